@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(sapwood LANGUAGES CXX)
+
+option(SAPWOOD_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# The source alone decides which operations fuse: that is what keeps the bits the same.
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE csrc)
+target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra)
+if(SAPWOOD_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_definitions(settings INTERFACE SAPWOOD_SANITIZE)
+  target_compile_options(settings INTERFACE ${sanitizers} -O1 -g1)
+  target_link_options(settings INTERFACE ${sanitizers})
+endif()
+
+nanobind_add_module(_native NOMINSIZE
+  csrc/bindings.cpp
+  csrc/runtime/attention.cpp
+  csrc/runtime/device.cpp
+  csrc/runtime/matrix.cpp
+  csrc/runtime/memory.cpp
+  csrc/runtime/pool.cpp
+  csrc/runtime/products.cpp
+  csrc/runtime/program.cpp
+  csrc/runtime/sampler.cpp)
+target_link_libraries(_native PRIVATE settings Threads::Threads)
+
+# Compiles the kernels for one instruction set. Nothing else is built with its flags.
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT csrc/kernels/table.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE
+    SAPWOOD_ISA=${isa} SAPWOOD_ISA_NAME="${isa}" SAPWOOD_ISA_HEADER="simd/${isa}.h")
+  target_compile_options(kernels_${isa} PRIVATE ${ARGN})
+  target_link_libraries(kernels_${isa} PRIVATE settings)
+  target_link_libraries(_native PRIVATE kernels_${isa})
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  target_compile_definitions(_native PRIVATE SAPWOOD_X86)
+  add_kernels(avx2 -mavx2 -mfma -mf16c -mtune=znver2)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION sapwood/backends/cpu)

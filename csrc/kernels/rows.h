@@ -1,0 +1,73 @@
+// Arithmetic on one token's row.
+#pragma once
+
+#include "kernels/table.h"
+#include "simd/vector.h"
+
+namespace sapwood::SAPWOOD_ISA {
+
+inline void quantize_block(const float* x, QuantizedBlock& block) {
+  // Magnitudes are compared as integers, so that a NaN wins and reaches the scale.
+  I32 largest{};
+  SAPWOOD_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+    largest = max(largest, load<I32>(x + i) & 0x7fffffff);
+  }
+  const float limit = __builtin_bit_cast(float, max_lanes<int32_t>(largest));
+  const float inverse = limit > 0x1p-100f ? 127 / limit : 0;
+  U32 sums{};  // The first half's sum in the low 16 bits, the second's above it.
+  SAPWOOD_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+    const U32 codes = U32(load<F32>(x + i) * inverse + kRounder) - U32(splat(kRounder));
+    store(block.codes + i, __builtin_convertvector(codes, Vector<uint8_t, kLanes>));
+    sums += i < kBlock / 2 ? codes : codes << 16;
+  }
+  const uint32_t both = sum_lanes<uint32_t>(sums);
+  block.half_sums[0] = int16_t(both);
+  block.half_sums[1] = int16_t((both - block.half_sums[0]) >> 16);
+  block.scale = limit / 127;
+  block.sum = block.scale * float(block.half_sums[0] + block.half_sums[1]);
+}
+
+inline void quantize(const float* x, int width, QuantizedBlock* blocks, size_t block_stride) {
+  for (int i = 0; i < width / kBlock; ++i) quantize_block(x + i * kBlock, blocks[i * block_stride]);
+}
+
+inline void rms_norm(const float* x, const float* weight, int width, float eps, float* out) {
+  F32 squares{};
+  for (int i = 0; i < width; i += kLanes) {
+    const F32 value = load_up_to(x + i, width - i);
+    squares = mul_add(value, value, squares);
+  }
+  const float scale = 1 / __builtin_sqrtf(sum_lanes<float>(squares) / float(width) + eps);
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    store_up_to(out + i, left, load_up_to(x + i, left) * scale * load_up_to(weight + i, left));
+  }
+}
+
+inline void add(const float* a, const float* b, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    store_up_to(out + i, left, load_up_to(a + i, left) + load_up_to(b + i, left));
+  }
+}
+
+// Turns each pair (x[i], x[half_width + i]). cos_sin holds the cosines, then the sines.
+inline void rotate(const float* x, const float* cos_sin, int half_width, float* out) {
+  for (int i = 0; i < half_width; i += kLanes) {
+    const int left = half_width - i, j = half_width + i;
+    const F32 a = load_up_to(x + i, left), b = load_up_to(x + j, left);
+    const F32 cos = load_up_to(cos_sin + i, left), sin = load_up_to(cos_sin + j, left);
+    store_up_to(out + i, left, a * cos - b * sin);
+    store_up_to(out + j, left, b * cos + a * sin);
+  }
+}
+
+// gate = silu(gate) * up, for whole blocks.
+inline void silu_gate(float* gate, const float* up, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 x = load<F32>(gate + i);
+    store(gate + i, x / (1.0f + exp2(min(x * -kLog2E, splat(100)))) * load<F32>(up + i));
+  }
+}
+
+}  // namespace sapwood::SAPWOOD_ISA

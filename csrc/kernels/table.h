@@ -1,0 +1,92 @@
+// The boundary between the runtime, compiled once, and the kernels, compiled per instruction set.
+// Kernels are single-threaded, allocate nothing and trust their arguments.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace sapwood {
+
+// Activations reach a product in blocks of this many columns.
+constexpr int kBlock = 32;
+// A product yields this many rows at once: one block of the next product's input.
+constexpr int kPanelRows = kBlock;
+// Tokens in a page of the KV cache.
+constexpr int kPageTokens = 16;
+// Attention folds spans of this many keys, fixed by position. Changing it changes the bits.
+constexpr int kSpanTokens = 256;
+constexpr int kSpanPages = kSpanTokens / kPageTokens;
+// A cached value is padded to a multiple of the widest vector.
+constexpr int kMaxLanes = 16;
+
+// One token's block for a product with quantised weights.
+struct QuantizedBlock {
+  int8_t codes[kBlock];  // -127..127
+  float scale;
+  float sum;             // scale * (sum of codes)
+  int16_t half_sums[2];  // sums of codes 0..15 and 16..31
+};
+
+// How one type of weight is stored, packed and multiplied.
+struct Format {
+  const char* name;
+  bool quantized;    // Takes QuantizedBlock inputs, or else blocks of plain floats.
+  int unit_columns;  // A packed row is a whole number of units,
+  int unit_bytes;    // each as large as it is in the file.
+
+  // Interleaves up to kPanelRows rows of a file into a zeroed panel.
+  void (*pack)(const uint8_t* rows, int num_rows, size_t row_bytes, int num_units, uint8_t* panel);
+  // Writes one row of a panel as floats.
+  void (*read_row)(const uint8_t* panel, int num_units, int row, float* out);
+  // inputs: [block][token]; out: [token][kPanelRows].
+  void (*multiply)(const uint8_t* panel, int num_units, const void* inputs, int num_tokens,
+                   float* out);
+};
+
+// The softmax of one query over some keys, not yet normalised. `padded_dim` floats of weighted
+// values come first, so a record is padded_dim + kMaxLanes floats.
+struct PartialTail {
+  float max;  // In base 2.
+  float sum;
+};
+
+// Queries of one KV head against one span of keys.
+struct Span {
+  // One head's part of each page, in FP16: keys [dim][token], then values [token][padded_dim].
+  const uint16_t* pages[kSpanPages];
+  int dim, padded_dim;
+  int num_queries;
+  const float* queries;  // [query][dim], scaled so that scores are in base 2.
+  const int* begins;     // Query i sees keys begins[i] <= key < ends[i] of the span: at least one.
+  const int* ends;
+  float* partials;  // [query] records.
+};
+
+struct Kernels {
+  const char* name;
+  const Format* formats;
+  int num_formats;
+
+  // Rows.
+  void (*quantize)(const float* x, int width, QuantizedBlock* blocks, size_t block_stride);
+  void (*rms_norm)(const float* x, const float* weight, int width, float eps, float* out);
+  void (*add)(const float* a, const float* b, int width, float* out);
+  void (*rotate)(const float* x, const float* cos_sin, int half_width, float* out);
+  void (*silu_gate)(float* gate, const float* up, int count);
+
+  // Attention.
+  void (*store_kv)(const float* key, const float* value, int dim, int padded_dim, int slot,
+                   uint16_t* page);
+  void (*attend)(const Span& span);
+  void (*fold)(float* total, const float* partial, int padded_dim);
+
+  // Logits. `count` is any length.
+  float (*maximum)(const float* x, int count);  // NaN if any value is.
+  int (*find_above)(const float* x, int begin, int count, float floor);
+  int (*count_above)(const float* x, int count, float floor);
+  float (*sum_above)(const float* x, int count, float floor);
+  void (*exponentiate)(const float* x, int count, float shift, float scale, float* out);
+  int (*race)(const float* weights, int count, float floor, uint64_t noise_key);
+};
+
+}  // namespace sapwood

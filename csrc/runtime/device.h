@@ -1,0 +1,36 @@
+// The processor as the runtime sees it: one set of kernels, threads, and memory for weights.
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "kernels/table.h"
+#include "runtime/memory.h"
+#include "runtime/pool.h"
+
+namespace sapwood {
+
+// The kernel sets that this processor can run, fastest first.
+std::vector<const Kernels*> supported_kernels();
+
+// Several programs may share a device. They take turns by holding its mutex.
+struct Device {
+  Device(const std::string& instruction_set, int num_threads);
+
+  // Calls body(row) for each row, in pieces large enough to be worth sharing.
+  template <class Body>
+  void for_rows(int num_rows, const Body& body) {
+    constexpr int kPiece = 8;
+    pool.run((num_rows + kPiece - 1) / kPiece, [&](int piece, int) {
+      for (int row = piece * kPiece; row < num_rows && row < (piece + 1) * kPiece; ++row) body(row);
+    });
+  }
+
+  const Kernels& kernels;
+  Pool pool;
+  Arena arena;
+  std::mutex mutex;
+};
+
+}  // namespace sapwood

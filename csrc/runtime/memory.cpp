@@ -1,0 +1,59 @@
+#include "runtime/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+
+#include "runtime/base.h"
+
+namespace sapwood {
+namespace {
+
+constexpr size_t kLineBytes = 64;
+constexpr size_t kHugePageBytes = size_t{2} << 20;
+#ifdef SAPWOOD_SANITIZE
+constexpr size_t kArenaBytes = 0;
+#else
+constexpr size_t kArenaBytes = size_t{1} << 30;
+#endif
+
+}  // namespace
+
+Region::Region(size_t bytes) : bytes_(bytes) {
+#ifdef SAPWOOD_SANITIZE
+  // The sanitizer sees the bounds of heap blocks, and not those of mappings.
+  void* block = nullptr;
+  if (posix_memalign(&block, kLineBytes, bytes) != 0) throw std::bad_alloc();
+  mapping_ = std::shared_ptr<void>(std::memset(block, 0, bytes), std::free);
+  data_ = static_cast<uint8_t*>(block);
+#else
+  const size_t length = bytes + kHugePageBytes;
+  void* start = mmap(nullptr, length, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+  mapping_ = std::shared_ptr<void>(start, [length](void* address) { munmap(address, length); });
+  data_ = reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<size_t>(start), kHugePageBytes));
+#ifdef MADV_HUGEPAGE
+  madvise(data_, bytes, MADV_HUGEPAGE);
+#endif
+#endif
+}
+
+Region Region::take(size_t bytes) {
+  Region first = *this;
+  first.bytes_ = bytes;
+  data_ += bytes;
+  bytes_ -= bytes;
+  return first;
+}
+
+Region Arena::allocate(size_t bytes) {
+  bytes = round_up(bytes, kLineBytes);
+  if (bytes > rest_.bytes()) rest_ = Region(std::max(bytes, kArenaBytes));
+  return rest_.take(bytes);
+}
+
+}  // namespace sapwood

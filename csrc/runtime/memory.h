@@ -1,0 +1,46 @@
+// Large zeroed regions that take memory only where they are touched.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace sapwood {
+
+class Region {
+ public:
+  Region() = default;
+  explicit Region(size_t bytes);
+
+  template <class T = uint8_t>
+  T* data() const {
+    return reinterpret_cast<T*>(data_);
+  }
+
+  // Makes room for `count` elements. Growing discards the contents.
+  template <class T>
+  T* reserve(size_t count) {
+    if (count * sizeof(T) > bytes_) *this = Region(count * sizeof(T));
+    return data<T>();
+  }
+
+  // Splits off the first `bytes`, which keep the memory alive.
+  Region take(size_t bytes);
+  size_t bytes() const { return bytes_; }
+
+ private:
+  std::shared_ptr<void> mapping_;
+  uint8_t* data_ = nullptr;
+  size_t bytes_ = 0;
+};
+
+// Places weights end to end, so that small matrices lie in huge pages too.
+class Arena {
+ public:
+  Region allocate(size_t bytes);
+
+ private:
+  Region rest_;
+};
+
+}  // namespace sapwood

@@ -1,0 +1,59 @@
+// A persistent thread pool for phases that last microseconds.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace sapwood {
+
+// Each thread works through its own run of items, which keeps its reads sequential, and then takes
+// items from the far end of the others' runs. A phase ends when its items do: it never waits for a
+// thread that is asleep or has lost its core, unless that thread holds an item.
+class Pool {
+ public:
+  explicit Pool(int num_threads);
+  ~Pool();
+
+  int num_threads() const { return int(runs_.size()); }
+
+  // Calls body(item, thread) for each item. The caller is thread 0. `body` must not throw.
+  template <class Body>
+  void run(int num_items, const Body& body) {
+    if (num_items == 1 || num_threads() == 1) {
+      for (int item = 0; item < num_items; ++item) body(item, 0);
+    } else if (num_items > 0) {
+      body_ = &body;
+      call_ = [](const void* erased, int item, int thread) {
+        (*static_cast<const Body*>(erased))(item, thread);
+      };
+      share(num_items);
+    }
+  }
+
+ private:
+  struct alignas(128) Run {
+    std::atomic<uint64_t> bounds{0};  // end << 32 | begin
+  };
+
+  void share(int num_items);
+  void drain(int thread);
+  void work(int thread);
+  void stop();
+
+  std::vector<Run> runs_;
+  std::vector<std::thread> workers_;
+  const void* body_ = nullptr;
+  void (*call_)(const void*, int, int) = nullptr;
+  alignas(128) std::atomic<int> num_unfinished_{0};
+  alignas(128) std::atomic<uint64_t> phase_{0};
+  std::atomic<int> num_asleep_{0};
+  std::atomic<bool> stopping_{false};
+  std::mutex sleep_mutex_;
+  std::condition_variable wake_;
+};
+
+}  // namespace sapwood

@@ -1,0 +1,83 @@
+// A recorded list of ops, replayed for each batch.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "runtime/attention.h"
+#include "runtime/products.h"
+#include "runtime/sampler.h"
+
+namespace sapwood {
+
+// Shapes are checked as ops are recorded, and indices as a batch arrives, so that nothing a caller
+// passes can take a kernel out of bounds.
+class Program {
+ public:
+  using Value = int;  // An FP32 activation: a row for each token, or for each output.
+
+  explicit Program(std::shared_ptr<Device> device);
+
+  Value embed(MatrixRef table);
+  Value rms_norm(Value x, std::vector<float> weight, float eps);
+  Value add(Value a, Value b);
+  std::vector<Value> linear(Value x, std::vector<MatrixRef> matrices);
+  Value gated_mlp(Value x, MatrixRef gate, MatrixRef up, MatrixRef down);
+  Value rope_angles(std::vector<float> inverse_frequencies, float magnitude);
+  Value rope(Value x, Value angles);
+  Value attention(Value queries, Value keys, Value values, int head_dim, float scale, int window);
+  Value output_rows(Value x);
+  // Ends the recording. `result` must have a row for each output.
+  void finish(Value result);
+
+  KvCache& cache() { return cache_; }
+  Device& device() { return *device_; }
+  int result_width() const { return width(result_); }
+
+  // The caller holds the device's mutex, and may read the result until the next run.
+  std::span<const float> run(const Batch& batch);
+  std::vector<Drawn> sample(std::span<const Draw> draws);
+
+ private:
+  struct Activation {
+    int width;
+    bool per_output;
+    int last_use;
+    int slot = -1;
+  };
+  struct Op {
+    std::vector<Value> outputs;
+    std::function<void()> run;
+  };
+
+  Value define(int width, bool per_output);
+  void record(std::vector<Value> inputs, std::vector<Value> outputs, std::function<void()> run);
+  void check_input(const MatrixRef& matrix, int width) const;
+  void accept(const Batch& batch);
+
+  const Activation& activation(Value value) const;
+  int width(Value value) const { return activation(value).width; }
+  bool per_output(Value value) const { return activation(value).per_output; }
+  int num_rows(Value value) const;
+  float* row(Value value, int index = 0) const;
+
+  std::shared_ptr<Device> device_;
+  KvCache cache_;
+  Products products_;
+  Attention attention_;
+  Sampler sampler_;
+
+  std::vector<Op> ops_;
+  std::vector<Activation> activations_;
+  std::vector<Region> slots_;
+  std::vector<Value> slot_shapes_;  // The first value to use each slot.
+  Value result_ = -1;
+  int num_embeddings_ = 1 << 30;
+
+  std::vector<Token> tokens_;
+  std::vector<int> output_rows_;
+};
+
+}  // namespace sapwood

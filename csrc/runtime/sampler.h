@@ -1,0 +1,56 @@
+// Turns rows of logits into tokens and logprobs, without sorting the vocabulary.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "runtime/device.h"
+
+namespace sapwood {
+
+// What to do with one row. sapwood.core.batch.Draw documents the fields.
+struct Draw {
+  int given_token = -1;
+  int num_logprobs = -1;
+  uint64_t noise_key = 0;
+  float temperature = 0, top_p = 1, min_p = 0;
+  int top_k = 0;
+  float repetition_penalty = 1, presence_penalty = 0, frequency_penalty = 0;
+  std::vector<int> history;
+  int num_prompt_tokens = 0;
+  std::vector<std::pair<int, float>> bias;
+  std::vector<int> banned;
+  std::vector<uint8_t> allowed;
+
+  // Throws if following this draw would index outside a row.
+  void check(int vocab_size) const;
+};
+
+struct Drawn {
+  int token_id = -1;  // Stays -1 if the row holds a NaN or leaves nothing to choose.
+  float logprob = 0;
+  int rank = 0;
+  std::vector<std::pair<int, float>> top;
+};
+
+class Sampler {
+ public:
+  explicit Sampler(Device& device) : device_(device), scratch_(device.pool.num_threads()) {}
+
+  std::vector<Drawn> sample(const float* logits, int vocab_size, std::span<const Draw> draws);
+
+ private:
+  struct Scratch {
+    std::vector<float> row;
+    std::vector<int> counts;  // All zero between draws.
+    std::vector<std::pair<int, float>> best;
+  };
+  class Row;
+
+  Device& device_;
+  std::vector<Scratch> scratch_;
+};
+
+}  // namespace sapwood

@@ -1,0 +1,104 @@
+// What every kernel is written in: one instruction set's primitives, and helpers built on them.
+#pragma once
+
+#include SAPWOOD_ISA_HEADER
+
+namespace sapwood::SAPWOOD_ISA {
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.44269504088896341f;
+
+// Not std::min and std::max: an out-of-line copy built for one instruction set could be linked
+// into the code of another.
+template <class V>
+SAPWOOD_INLINE V min(V a, V b) {
+  return a < b ? a : b;
+}
+template <class V>
+SAPWOOD_INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
+
+SAPWOOD_INLINE I32 lane_ids() {
+  static constexpr int32_t kIds[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<I32>(kIds);
+}
+
+// These two let a tail go through the same vector code as the body.
+SAPWOOD_INLINE F32 load_up_to(const float* source, int count, float fill = 0) {
+  if (count >= kLanes) [[likely]]
+    return load<F32>(source);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? source[i] : fill;
+  return load<F32>(lanes);
+}
+SAPWOOD_INLINE void store_up_to(float* target, int count, F32 value) {
+  if (count >= kLanes) [[likely]]
+    return store(target, value);
+  float lanes[kLanes];
+  store(lanes, value);
+  for (int i = 0; i < count; ++i) target[i] = lanes[i];
+}
+
+// Combines lanes as a fixed tree.
+template <class T, int kCount, class Combine>
+SAPWOOD_INLINE T reduce(Vector<T, kCount> value, Combine combine) {
+  if constexpr (kCount == 4) {
+    return combine(combine(value[0], value[2]), combine(value[1], value[3]));
+  } else {
+    Vector<T, kCount / 2> halves[2];
+    std::memcpy(halves, &value, sizeof value);
+    return reduce<T, kCount / 2>(combine(halves[0], halves[1]), combine);
+  }
+}
+template <class T>
+SAPWOOD_INLINE T sum_lanes(Vector<T> value) {
+  return reduce<T, kLanes>(value, [](auto a, auto b) { return a + b; });
+}
+template <class T>
+SAPWOOD_INLINE T max_lanes(Vector<T> value) {
+  return reduce<T, kLanes>(value, [](auto a, auto b) { return max(a, b); });
+}
+
+// Adding this leaves a small float's nearest integer in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
+
+// 2^x for x <= 126, to about one part in 10^7. Results under 2^-100 are zero, which keeps
+// subnormals, and their slow arithmetic, out of the products that follow.
+SAPWOOD_INLINE F32 exp2(F32 x) {
+  const F32 shifted = x + kRounder;
+  const F32 fraction = x - (shifted - kRounder);
+  F32 power = splat(1.5353362e-4f);
+  power = mul_add(power, fraction, splat(1.3398874e-3f));
+  power = mul_add(power, fraction, splat(9.6184374e-3f));
+  power = mul_add(power, fraction, splat(5.5503325e-2f));
+  power = mul_add(power, fraction, splat(2.4022648e-1f));
+  power = mul_add(power, fraction, splat(6.9314720e-1f));
+  power = mul_add(power, fraction, splat(1.0f));
+  return x < -100.0f ? F32{} : power * F32((U32(shifted) << 23) + 0x3f800000);
+}
+
+// One step of a register tile: sums[t][v] += scalar(t) * vector(v).
+template <int kScalars, int kVectors, class GetVector, class GetScalar>
+SAPWOOD_INLINE void add_outer_product(F32 (&sums)[kScalars][kVectors], GetVector vector,
+                                      GetScalar scalar) {
+  F32 vectors[kVectors];
+  SAPWOOD_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = vector(v);
+  SAPWOOD_UNROLL for (int t = 0; t < kScalars; ++t) {
+    const F32 factor = splat(scalar(t));
+    SAPWOOD_UNROLL for (int v = 0; v < kVectors; ++v) {
+      sums[t][v] = mul_add(vectors[v], factor, sums[t][v]);
+    }
+  }
+}
+
+// Calls body.operator()<count>() for a count in 1..kMost that is known only at run time.
+template <int kMost, class Body>
+SAPWOOD_INLINE void with_constant(int count, Body body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, body);
+  }
+  body.template operator()<kMost>();
+}
+
+}  // namespace sapwood::SAPWOOD_ISA
