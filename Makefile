@@ -1,0 +1,50 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= python3
+
+BIN := $(CURDIR)/.venv/bin
+CXX_SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
+export PATH := $(BIN):$(PATH)
+
+.PHONY: run test sanitize lint format clean
+
+run: .venv/installed
+	"$(BIN)/sapwood" serve "$(MODEL)" $(ARGS)
+
+test: .venv/dev
+	"$(BIN)/pytest" $(ARGS)
+
+# The kernel tests again, on a build with AddressSanitizer and UndefinedBehaviorSanitizer.
+# Python itself is not built with them, so their runtime has to be loaded first.
+sanitize: .venv/dev
+	"$(BIN)/cmake" -S . -B build/sanitize -G Ninja -DSAPWOOD_SANITIZE=ON \
+		-DPython_EXECUTABLE="$(BIN)/python" -Dnanobind_DIR="$$(python -m nanobind --cmake_dir)"
+	"$(BIN)/cmake" --build build/sanitize
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 pytest --capture=sys --native build/sanitize tests/kernels
+
+lint: .venv/dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-cache
+	"$(BIN)/clang-format" --dry-run --Werror $(CXX_SOURCES)
+
+format: .venv/dev
+	"$(BIN)/ruff" check --fix-only .
+	"$(BIN)/ruff" format .
+	"$(BIN)/clang-format" -i $(CXX_SOURCES)
+
+clean:
+	rm -rf .venv build
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml CMakeLists.txt $(CXX_SOURCES) | .venv/pyvenv.cfg
+	"$(BIN)/pip" install --editable .
+	touch $@
+
+.venv/dev: pyproject.toml CMakeLists.txt $(CXX_SOURCES) | .venv/pyvenv.cfg
+	"$(BIN)/pip" install --editable ".[dev]"
+	touch $@ .venv/installed

@@ -1,0 +1,30 @@
+"""Sapwood: an LLM inference and serving engine for agents and RAG."""
+
+from typing import TYPE_CHECKING
+
+from sapwood.core.errors import EngineError, LoadError, RequestError
+from sapwood.core.outputs import CompletionOutput, Logprob, RequestOutput
+from sapwood.core.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from sapwood.llm import LLM
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EngineError",
+    "LoadError",
+    "Logprob",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on first use, so that `sapwood --help` does not import the engine.
+    if name == "LLM":
+        from sapwood.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module 'sapwood' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from sapwood.cli.main import main
+
+main()

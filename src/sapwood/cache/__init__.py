@@ -1,0 +1,1 @@
+"""Which KV pages are free, and which are worth keeping. Integers only."""

@@ -1,0 +1,27 @@
+"""Which pages are free."""
+
+
+class PagePool:
+    """Reuses a page before it touches a new one, so that memory grows only with use."""
+
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        self._returned: list[int] = []
+        self._num_touched = 0
+
+    @property
+    def num_free(self) -> int:
+        return self.num_pages - self._num_touched + len(self._returned)
+
+    def take(self) -> int:
+        if self._returned:
+            return self._returned.pop()
+        assert self._num_touched < self.num_pages
+        self._num_touched += 1
+        return self._num_touched - 1
+
+    def give_back(self, page_id: int) -> None:
+        self._returned.append(page_id)
+
+    def free_ids(self) -> list[int]:
+        return [*self._returned, *range(self._num_touched, self.num_pages)]

@@ -1,0 +1,76 @@
+"""A conversation in the one form that templates expect, whichever client it came from."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sapwood.core.errors import RequestError
+
+Message = dict[str, Any]
+
+
+@dataclass
+class Conversation:
+    """Content is always a string, and the arguments of past calls are objects."""
+
+    messages: list[Message]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: Mapping[str, Any] = field(default_factory=dict)  # For the template.
+
+    def __post_init__(self) -> None:
+        if not self.messages:
+            raise RequestError("messages must not be empty", "messages")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise RequestError(
+                "continue_final_message needs add_generation_prompt to be false",
+                "continue_final_message",
+            )
+        self.messages = [_message(x, f"messages[{i}]") for i, x in enumerate(self.messages)]
+
+
+def _message(given: Any, where: str) -> Message:
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise RequestError(f"{where} must be an object with a role", where)
+    # Templates test whether a key is there, and clients send unused keys as null.
+    message = {key: value for key, value in given.items() if value is not None}
+    message["content"] = _text(message.get("content", ""), f"{where}.content")
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = _calls(calls, f"{where}.tool_calls")
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        message["reasoning"] = message["reasoning_content"] = reasoning
+    return message
+
+
+def _text(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise RequestError(f"{where} must be a string or a list of parts", where)
+    texts = []
+    for part in content:
+        match part:
+            case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "refusal", "refusal": str(text)}:
+                texts.append(text)
+            case {"type": str(kind)} if kind != "text":
+                raise RequestError(f"{where} has a {kind!r:.40} part; this model takes text", where)
+            case _:
+                raise RequestError(f"{where} has a part with no text", where)
+    return "\n".join(texts)
+
+
+def _calls(calls: Any, where: str) -> list[Message]:
+    parsed = []
+    try:
+        for call in calls:
+            arguments = call["function"].get("arguments") or {}
+            if isinstance(arguments, str):
+                arguments = json.loads(arguments)
+            parsed.append({**call, "function": {**call["function"], "arguments": arguments}})
+    except (TypeError, KeyError, AttributeError, ValueError, RecursionError):
+        raise RequestError(f"{where} must list functions with JSON arguments", where) from None
+    return parsed

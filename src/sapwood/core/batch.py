@@ -1,0 +1,43 @@
+"""What the engine asks of a backend in one step, and what comes back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(slots=True)
+class Draw:
+    """What to do with one row of logits. Adjustments apply in the order of these fields."""
+
+    given_token: int = -1  # Scores this token in place of choosing one.
+    num_logprobs: int = -1  # How many of the likeliest tokens to report; -1 for no logprobs at all.
+    allowed: bytes = b""  # A bit for each token, lowest first; empty allows all.
+    banned: Sequence[int] = ()
+    bias: Sequence[tuple[int, float]] = ()
+    history: Sequence[int] = ()  # Prompt, then output; empty when no penalty applies.
+    num_prompt_tokens: int = 0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    temperature: float = 0.0  # 0 is greedy, and ties go to the lowest id.
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    noise_key: int = 0  # 64 bits which, with a token's id, fix that token's Gumbel noise.
+
+
+class Drawn(NamedTuple):
+    token_id: int  # -1 if the logits are not finite, or no token is left to choose.
+    logprob: float  # This and the rest are of the unadjusted logits, and only if asked for.
+    rank: int
+    top: list[tuple[int, float]]  # (token id, logprob), likeliest first.
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive tokens of one request. A step's batch is a list of these."""
+
+    token_ids: Sequence[int]
+    start: int  # The position of the first token.
+    page_ids: Sequence[int]  # From position 0 to at least the last token.
+    draws: Sequence[Draw] = ()  # One for each of the last len(draws) tokens.

@@ -1,0 +1,22 @@
+"""Errors whose messages are meant for the user."""
+
+
+class LoadError(Exception):
+    """The model or an option cannot be used. The message is one line that names the cause."""
+
+
+class RequestError(ValueError):
+    """A request is refused before it runs. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineError(RuntimeError):
+    """A request failed while it ran, or the engine has stopped."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut to fit in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

@@ -1,0 +1,71 @@
+"""The contract between models, backends and the engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeVar
+
+from sapwood.core.batch import Chunk, Drawn
+from sapwood.core.weight import Weight
+
+Tensor = TypeVar("Tensor")
+
+
+class Linear(NamedTuple):
+    weight: Weight  # [output, input]
+    bias: Weight | None = None
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Pairs dimension i of each head with dimension i + half, and turns them by position."""
+
+    inverse_frequencies: tuple[float, ...]
+    magnitude: float = 1.0
+
+
+class Ops(Protocol[Tensor]):
+    """What a model is written in. A tensor has a row for each token of the batch.
+
+    A model cannot see into a tensor or the batch, so a backend may record its calls once and
+    replay them. Backends load each weight the first time that they meet it.
+    """
+
+    def embed(self, table: Weight) -> Tensor: ...
+
+    def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
+        """Normalises each run of len(weight) values: the whole row, or each head."""
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor: ...
+
+    def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
+        """One result for each layer."""
+
+    def gated_mlp(self, x: Tensor, gate: Linear, up: Linear, down: Linear) -> Tensor:
+        """down(silu(gate(x)) * up(x))"""
+
+    def rope(self, x: Tensor, rope: Rope) -> Tensor: ...
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, *, head_dim: int, scale: float, window: int | None
+    ) -> Tensor:
+        """Caches k and v, and attends causally. Each call has its own part of every page."""
+
+    def output_rows(self, x: Tensor) -> Tensor:
+        """Keeps only the rows that have a draw."""
+
+
+class Model(Protocol):
+    def forward(self, ops: Ops[Tensor]) -> Tensor:
+        """The logits of the output rows."""
+
+
+class Executor(Protocol):
+    """A model that a backend has loaded, with its KV cache."""
+
+    page_tokens: int
+    num_pages: int
+
+    def copy_page(self, source: int, target: int) -> None: ...
+
+    def run(self, batch: Sequence[Chunk]) -> list[Drawn]:
+        """One result for each draw, in order. Running a chunk twice is harmless."""

@@ -1,0 +1,144 @@
+"""Start-up options. Each is declared once here, for the command line and for `LLM` alike."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from sapwood.core.errors import LoadError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    parse: Callable[[str], Any] = str
+    aliases: tuple[str, ...] = ()
+    choices: tuple[str, ...] | None = None
+    many: bool = False
+
+
+def option(default: T, help: str, **details: Any) -> T:
+    return field(default=default, metadata={"option": Option(help, **details)})
+
+
+def count(text: str) -> int:
+    """A positive integer. As in vLLM, 1k is 1000 and 1K is 1024; likewise m, g and t."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?=[a-zA-Z])|\d+)([kmgtKMGT]?)", text)
+    if not match:
+        raise ValueError("expected a positive number, such as 512, 8k or 2G")
+    number, suffix = match.groups()
+    power = "kmgt".index(suffix.lower()) + 1 if suffix else 0
+    if (value := int(float(number) * (1024 if suffix.isupper() else 1000) ** power)) < 1:
+        raise ValueError("expected at least 1")
+    return value
+
+
+def count_or_auto(text: str) -> int | None:
+    return None if text in ("auto", "-1") else count(text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError("expected a JSON object")
+    return value
+
+
+def port(text: str) -> int:
+    if not 0 <= (value := int(text)) <= 65535:
+        raise ValueError("expected a port from 0 to 65535")
+    return value
+
+
+@dataclass
+class Options:
+    """Parses and checks each option the same way, whether it came as text or as a value."""
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            spec: Option | None = item.metadata.get("option")
+            value = getattr(self, item.name)
+            if spec is None or value is None or spec.many or isinstance(item.default, bool):
+                continue
+            try:
+                parsed = spec.parse(json.dumps(value) if isinstance(value, dict) else str(value))
+                if spec.choices and parsed not in spec.choices:
+                    raise ValueError(f"expected one of {', '.join(spec.choices)}")
+            except ValueError as error:
+                flag = item.name.replace("_", "-")
+                raise LoadError(f"--{flag} {value!r} is not valid: {error}") from None
+            setattr(self, item.name, parsed)
+
+
+@dataclass
+class EngineOptions(Options):
+    model: str
+    tokenizer: str | None = option(
+        None,
+        "hub id, folder or file to take the tokenizer from, in place of the model's",
+        aliases=("tokenizer-path",),
+    )
+    revision: str | None = option(None, "branch, tag or commit of a hub model")
+    download_dir: str | None = option(None, "where hub files go, in place of the usual cache")
+    load_format: str = option(
+        "auto", "dummy makes random weights from the model's config", choices=("auto", "dummy")
+    )
+    hf_overrides: Mapping[str, Any] | None = option(
+        None,
+        "JSON object whose keys replace those of the model's config",
+        parse=json_object,
+        aliases=("json-model-override-args",),
+    )
+    chat_template: str | None = option(None, "a Jinja chat template, or a file that holds one")
+    generation_config: str = option(
+        "auto",
+        "auto takes sampling defaults from the model; vllm keeps them neutral",
+        choices=("auto", "vllm"),
+    )
+    max_model_len: int | None = option(
+        None,
+        "most tokens in a prompt and its reply (default: the model's, or what the cache holds)",
+        parse=count_or_auto,
+        aliases=("context-length",),
+    )
+    max_num_seqs: int = option(
+        256, "most requests that run at once", parse=count, aliases=("max-running-requests",)
+    )
+    max_num_batched_tokens: int = option(
+        512, "most tokens in one step", parse=count, aliases=("chunked-prefill-size",)
+    )
+    kv_cache_memory_bytes: int | None = option(
+        None, "size of the KV cache (default: half of the memory left free)", parse=count
+    )
+    enable_prefix_caching: bool = option(True, "reuse what earlier requests computed")
+    threads: int | None = option(
+        None,
+        "compute threads (default: the least of physical cores, affinity and cgroup quota)",
+        parse=count,
+    )
+    instruction_set: str = option(
+        "auto",
+        "which CPU kernels to run; auto takes the fastest that the processor has",
+        choices=("auto", "avx512", "avx2", "portable"),
+    )
+    seed: int | None = option(
+        None, "seeds the requests that bring no seed", parse=int, aliases=("random-seed",)
+    )
+
+
+@dataclass
+class ServerOptions(Options):
+    host: str = option("127.0.0.1", "address to listen on")
+    port: int = option(8000, "port to listen on; 0 takes a free one", parse=port)
+    served_model_name: list[str] | None = option(
+        None, "names that clients use for the model (default: MODEL)", many=True
+    )
+
+
+@dataclass
+class ChatOptions(Options):
+    system_prompt: str | None = option(None, "a system message to begin with")
+    temperature: float | None = option(None, "0 is greedy (default: the model's)", parse=float)
+    max_tokens: int | None = option(None, "most tokens in a reply", parse=count)

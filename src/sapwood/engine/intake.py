@@ -1,0 +1,125 @@
+"""Checks what callers ask for and turns it into requests, in their threads and not the engine's."""
+
+import logging
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sapwood.core.errors import RequestError
+from sapwood.core.sampling_params import SamplingParams
+from sapwood.engine.request import Prompt, Request
+from sapwood.engine.sampling import Sampling, checked_ids, noise_seed
+from sapwood.text.stream import TextStream
+from sapwood.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+INHERITED = (
+    *("temperature", "top_p", "top_k", "min_p", "max_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+# Shorter text is simply tokenised, so that its refusal can give an exact count.
+ALWAYS_TOKENIZED_CHARS = 1 << 18
+
+
+def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `SamplingParams` that a model's generation config sets."""
+    values = {**generation_config, "max_tokens": generation_config.get("max_new_tokens")}
+    defaults = {}
+    for name in INHERITED:
+        if values.get(name) is not None:
+            try:
+                SamplingParams(**{name: values[name]})
+                defaults[name] = values[name]
+            except RequestError as error:
+                logger.warning("ignoring one of the model's sampling defaults: %s", error)
+    return defaults
+
+
+class Intake:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        vocab_size: int,
+        max_model_len: int,
+        end_ids: frozenset[int],
+        defaults: Mapping[str, Any],
+        seed: int | None = None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.vocab_size = vocab_size
+        self.max_model_len = max_model_len
+        self.defaults = dict(defaults)
+        if self.defaults.get("max_tokens", 0) > max_model_len:
+            self.defaults["max_tokens"] = None
+        self._end_ids = end_ids
+        self._seeds = random.Random(seed)
+
+    def requests(
+        self,
+        prompt: str | Sequence[int],
+        params: SamplingParams,
+        *,
+        add_special_tokens: bool = True,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        param: str = "prompt",
+    ) -> list[Request]:
+        """One for each choice. `param` is the caller's name for the prompt."""
+        params = replace(params)  # Checks it again, and keeps it from later changes.
+        if not isinstance(priority, int):
+            raise RequestError("priority must be an integer", "priority")
+        if not isinstance(cache_salt, str | None):
+            raise RequestError("cache_salt must be a string", "cache_salt")
+        for name in ("max_tokens", "truncate_prompt_tokens"):
+            if (value := getattr(params, name) or 0) > self.max_model_len:
+                raise self._too_long(f"{name} is {value}", name)
+        sampling = Sampling(params, self.tokenizer, self.vocab_size, self._end_ids)
+        checked = self._prompt(prompt, params, add_special_tokens, param)
+        room = self.max_model_len - len(checked.token_ids)
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        return [
+            Request(
+                checked,
+                sampling,
+                TextStream(self.tokenizer, params),
+                max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
+                noise_seed=noise_seed(seed, choice),
+                priority=priority,
+                cache_salt=cache_salt,
+                prompt_logprobs=[] if params.prompt_logprobs is not None and choice == 0 else None,
+            )
+            for choice in range(params.n)
+        ]
+
+    def _prompt(
+        self, prompt: str | Sequence[int], params: SamplingParams, add_special: bool, param: str
+    ) -> Prompt:
+        keep = params.truncate_prompt_tokens
+        if isinstance(prompt, str):
+            if keep is None and self._cannot_fit(prompt):
+                raise self._too_long(f"the prompt has {len(prompt)} characters", param)
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special, param=param)
+        limit = self.max_model_len - (params.max_tokens != 0)
+        kept = prompt if keep is None else prompt[-(limit if keep == -1 else min(keep, limit)) :]
+        if len(kept) > limit:
+            raise self._too_long(
+                f"the prompt has {len(kept)} tokens, and a reply needs room", param
+            )
+        if len(kept) == 0:
+            raise RequestError(f"{param} must not be empty", param)
+        return Prompt(checked_ids(kept, self.vocab_size, param), len(prompt) - len(kept))
+
+    def _cannot_fit(self, text: str) -> bool:
+        return (
+            len(text) > ALWAYS_TOKENIZED_CHARS
+            and len(text) > self.max_model_len * self.tokenizer.longest_token
+        )
+
+    def _too_long(self, problem: str, param: str) -> RequestError:
+        return RequestError(
+            f"This model's maximum context length is {self.max_model_len} tokens, but {problem}.",
+            param,
+        )

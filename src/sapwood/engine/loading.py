@@ -1,0 +1,125 @@
+"""Puts an engine together from its options."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sapwood.backends.cpu.executor import CpuExecutor
+from sapwood.cache.prefix_cache import PrefixCache
+from sapwood.core.errors import LoadError
+from sapwood.core.ops import Executor
+from sapwood.core.options import EngineOptions
+from sapwood.engine.intake import Intake, sampling_defaults
+from sapwood.engine.pacing import Pacer
+from sapwood.engine.scheduler import Scheduler
+from sapwood.engine.stepper import Stepper
+from sapwood.models.from_gguf import checkpoint_from_gguf
+from sapwood.models.registry import build_model
+from sapwood.text.from_folder import tokenizer_from_folder
+from sapwood.text.from_gguf import tokenizer_from_gguf
+from sapwood.text.tokenizer import Tokenizer
+from sapwood.weights.checkpoint import Checkpoint
+from sapwood.weights.gguf import GgufFile, is_gguf, read_gguf
+from sapwood.weights.hub import locate
+
+logger = logging.getLogger(__name__)
+
+
+def load(options: EngineOptions) -> tuple[Intake, Stepper]:
+    """What is quick to check comes first, so that a mistake shows before the weights load."""
+    dummy = options.load_format == "dummy"
+    with _phase("found the model"):
+        source = _open(options.model, options, revision=options.revision, weights=not dummy)
+        if isinstance(source, GgufFile):
+            checkpoint = checkpoint_from_gguf(source, dummy=dummy)
+        else:
+            checkpoint = Checkpoint.from_folder(source, dummy=dummy)
+        checkpoint.config |= options.hf_overrides or {}
+        model = build_model(checkpoint)
+    if (options.max_model_len or 0) > model.context_length:
+        raise LoadError(
+            f"--max-model-len {options.max_model_len} is more than the model's "
+            f"{model.context_length} tokens"
+        )
+    with _phase("read the tokenizer"):
+        tokenizer = _tokenizer(source, options)
+    with _phase("loaded the weights"):
+        weight_bytes = sum(weight.data.size for weight in checkpoint.taken)
+        executor = CpuExecutor(model, weight_bytes, options)
+
+    inherits = options.generation_config == "auto"
+    intake = Intake(
+        tokenizer,
+        vocab_size=model.vocab_size,
+        max_model_len=_fit_context(model.context_length, executor, options),
+        end_ids=_end_ids(checkpoint, tokenizer, model.vocab_size),
+        defaults=sampling_defaults(checkpoint.generation_config) if inherits else {},
+        seed=options.seed,
+    )
+    return intake, make_stepper(executor, options)
+
+
+def make_stepper(executor: Executor, options: EngineOptions) -> Stepper:
+    cache = PrefixCache(
+        executor.num_pages,
+        executor.page_tokens,
+        executor.copy_page,
+        enabled=options.enable_prefix_caching,
+    )
+    scheduler = Scheduler(cache, min(options.max_num_seqs, options.max_num_batched_tokens))
+    return Stepper(executor, scheduler, Pacer(options.max_num_batched_tokens))
+
+
+def _open(
+    name: str, options: EngineOptions, *, revision: str | None, weights: bool
+) -> GgufFile | Path:
+    """A GGUF file, or else a folder. Any other file stands for the folder that it is in."""
+    path = locate(name, revision=revision, cache_dir=options.download_dir, weights=weights)
+    if is_gguf(path):
+        return read_gguf(path)
+    if path.is_file() and path.suffix not in (".json", ".safetensors"):
+        raise LoadError(f"{path} is not a GGUF file")
+    return path if path.is_dir() else path.parent
+
+
+def _tokenizer(source: GgufFile | Path, options: EngineOptions) -> Tokenizer:
+    if options.tokenizer is not None:
+        source = _open(options.tokenizer, options, revision=None, weights=False)
+    if isinstance(source, GgufFile):
+        return tokenizer_from_gguf(source.metadata)
+    may_lack = options.load_format == "dummy" and options.tokenizer is None
+    if may_lack and not (source / "tokenizer.json").exists():
+        logger.warning("no tokenizer: prompts must be token ids, and replies have no text")
+        return Tokenizer.empty()
+    return tokenizer_from_folder(source)
+
+
+def _fit_context(context_length: int, executor: Executor, options: EngineOptions) -> int:
+    """One request must fit in the cache by itself."""
+    capacity = executor.num_pages * executor.page_tokens
+    wanted = options.max_model_len or context_length
+    if wanted > capacity:
+        if options.max_model_len:
+            raise LoadError(
+                f"--max-model-len {wanted} is more than the {capacity} tokens that the KV cache "
+                "holds: lower it, or raise --kv-cache-memory-bytes"
+            )
+        logger.warning("the KV cache limits the context to %d of %d tokens", capacity, wanted)
+    return min(wanted, capacity)
+
+
+def _end_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:
+    ids: list[object] = list(tokenizer.end_token_ids)
+    for config in (checkpoint.config, checkpoint.generation_config):
+        listed = config.get("eos_token_id")
+        ids += listed if isinstance(listed, list) else [listed]
+    return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < vocab_size)
+
+
+@contextmanager
+def _phase(name: str) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    logger.info("%s in %.2f s", name, time.perf_counter() - began)

@@ -1,0 +1,21 @@
+"""Sizes steps by how long they take, so that a long prompt does not freeze other streams."""
+
+TARGET_STEP_S = 0.35
+# With fewer tokens than this, a step's time goes on reading the weights.
+MIN_PROMPT_TOKENS = 32
+
+
+class Pacer:
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = max_tokens
+        self._tokens_per_s = 0.0
+
+    def budget(self, num_running: int, *, has_streams: bool) -> int:
+        """With no stream to hold up, steps only need to be short enough to notice new requests."""
+        target_s = TARGET_STEP_S if has_streams else 3 * TARGET_STEP_S
+        least = num_running + MIN_PROMPT_TOKENS
+        return min(self._max_tokens, max(least, int(self._tokens_per_s * target_s)))
+
+    def observe(self, num_tokens: int, elapsed_s: float) -> None:
+        if num_tokens >= MIN_PROMPT_TOKENS:
+            self._tokens_per_s = num_tokens / max(elapsed_s, 1e-9)

@@ -1,0 +1,85 @@
+"""RoPE frequencies and their scalings. All are fixed at start-up, whatever a sequence's length."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sapwood.core.errors import LoadError
+from sapwood.core.ops import Rope
+from sapwood.models.config import Config
+
+Floats = NDArray[np.float64]
+
+
+def read_rope(config: Config, head_dim: int) -> tuple[Rope, int]:
+    """The rotation, and the context length that it gives the model."""
+    # transformers 5 writes rope_parameters; earlier versions, rope_theta and rope_scaling.
+    newer, older = config.section("rope_parameters"), config.section("rope_scaling")
+    settings = Config({**config.values, **newer, **older})
+    named = Config(older or newer)
+    kind = named.get("rope_type", named.get("type", "default"))
+    if head_dim % 2 or settings.get("partial_rotary_factor", 1) != 1:
+        raise LoadError("RoPE over part of a head (partial_rotary_factor) is not supported")
+
+    theta = settings.number("rope_theta", 10_000)
+    context = config.size("max_position_embeddings")
+    frequencies: Floats = theta ** -(np.arange(0, head_dim, 2, dtype=np.float64) / head_dim)
+    magnitude = 1.0
+    if divisors := config.get("rope_divisors"):  # How GGUF stores Llama 3's scaling.
+        if np.shape(divisors) != frequencies.shape:
+            raise LoadError("tensor rope_freqs.weight does not match the size of a head")
+        frequencies = frequencies / np.array(divisors, np.float64)
+
+    if kind == "linear":
+        frequencies = frequencies / settings.number("factor")
+    elif kind == "llama3":
+        frequencies = _blend(frequencies, settings.number("factor"), _llama3(frequencies, settings))
+    elif kind == "yarn":
+        original = settings.size("original_max_position_embeddings", context)
+        factor = settings.number("factor", context / original)
+        frequencies = _blend(frequencies, factor, _yarn(head_dim, theta, original, settings))
+        magnitude = _yarn_magnitude(factor, settings)
+        context = max(context, int(original * factor))
+    elif kind != "default":
+        raise LoadError(f"RoPE scaling {kind!r} is not supported; linear, llama3 and yarn are")
+    return Rope(tuple(frequencies.tolist()), magnitude), context
+
+
+def _blend(frequencies: Floats, factor: float, share_scaled: Floats) -> Floats:
+    share = np.clip(share_scaled, 0, 1)
+    return frequencies * (1 - share + share / factor)
+
+
+def _llama3(frequencies: Floats, settings: Config) -> Floats:
+    """Dimensions that turn few times in the original context are scaled; fast ones are not."""
+    low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    turns = frequencies * settings.size("original_max_position_embeddings") / math.tau
+    return (high - turns) / max(high - low, 1e-9)
+
+
+def _yarn(head_dim: int, theta: float, original: int, settings: Config) -> Floats:
+    """The same idea, with a ramp that is linear in the dimension's index."""
+    if theta <= 1:
+        raise settings.invalid("rope_theta", "more than 1")
+
+    def index_turning(times: float) -> float:
+        return head_dim / 2 * math.log(original / (times * math.tau), theta)
+
+    first = index_turning(settings.number("beta_fast", 32))
+    last = index_turning(settings.number("beta_slow", 1))
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return (np.arange(head_dim // 2, dtype=np.float64) - first) / (last - first or 0.001)
+
+
+def _yarn_magnitude(factor: float, settings: Config) -> float:
+    def growth(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        default = growth(settings.number("mscale")) / growth(settings.number("mscale_all_dim"))
+    else:
+        default = growth(1)
+    return settings.number("attention_factor", default)

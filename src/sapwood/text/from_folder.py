@@ -1,0 +1,48 @@
+"""Reads a tokenizer from the files of a Hugging Face repository."""
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from sapwood.core.errors import LoadError, first_line
+from sapwood.text.tokenizer import Tokenizer
+from sapwood.weights.files import read_json, read_text
+
+
+def tokenizer_from_folder(folder: Path) -> Tokenizer:
+    file = folder / "tokenizer.json"
+    if not file.exists():
+        raise LoadError(f"{folder} has no tokenizer.json: name one with --tokenizer")
+    text = read_text(file)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing more specific.
+        raise LoadError(f"{file} is not a tokenizer: {first_line(error)}") from None
+
+    config = read_json(folder / "tokenizer_config.json", required=False)
+    named = {}
+    for source in (read_json(folder / "special_tokens_map.json", required=False), config):
+        for key, value in source.items():
+            token = value.get("content") if isinstance(value, dict) else value
+            if key.endswith("_token") and isinstance(token, str):
+                named[key] = token
+    eos_id = backend.token_to_id(named.get("eos_token", ""))
+    return Tokenizer(
+        backend,
+        named_tokens=named,
+        end_token_ids=[] if eos_id is None else [eos_id],
+        chat_template=_chat_template(folder, config),
+    )
+
+
+def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
+    if (file := folder / "chat_template.jinja").exists():
+        return read_text(file)
+    template = (config | read_json(folder / "chat_template.json", required=False)).get(
+        "chat_template"
+    )
+    if isinstance(template, list):
+        by_name = {item.get("name"): item.get("template") for item in template}
+        template = by_name.get("default")
+    return template if isinstance(template, str) else None

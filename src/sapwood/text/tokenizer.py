@@ -1,0 +1,109 @@
+"""A model's tokenizer, with the special tokens and chat template that came with it."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+
+import tokenizers
+
+from sapwood.core.batch import Drawn
+from sapwood.core.errors import RequestError
+from sapwood.core.outputs import Logprob
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        *,
+        named_tokens: Mapping[str, str] | None = None,
+        end_token_ids: Iterable[int] = (),
+        chat_template: str | None = None,
+    ) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self.named_tokens = dict(named_tokens or {})  # bos_token, eos_token and so on.
+        self.chat_template = chat_template
+        self.end_token_ids = frozenset(end_token_ids)
+        self.vocab_size: int = backend.get_vocab_size()
+        self._added = backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
+        self._spell = _choose_spelling(backend)
+        self._bytes: dict[int, bytes] = {}
+
+    @classmethod
+    def empty(cls) -> "Tokenizer":
+        """For a model that has none: token ids go in and out, and each spells nothing."""
+        return cls(tokenizers.Tokenizer(tokenizers.models.BPE()))
+
+    def encode(self, text: str, *, add_special_tokens: bool, param: str = "prompt") -> list[int]:
+        if self.vocab_size == 0:
+            raise RequestError("this model has no tokenizer: send token ids", param)
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError(f"{param} holds half of a UTF-16 surrogate pair", param) from None
+        # The batch call is the one that releases the GIL.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._backend.token_to_id(token)
+        return found
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to a text: perhaps part of a character, or nothing if it is padding."""
+        if (found := self._bytes.get(token_id)) is None:
+            if token_id in self._added:
+                found = self._added[token_id].content.encode()
+            else:
+                found = self._spell(self._backend.id_to_token(token_id) or "")
+            self._bytes[token_id] = found
+        return found
+
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def logprob_table(self, drawn: Drawn) -> dict[int, Logprob]:
+        """A position's own token first, then the likeliest ones."""
+        table = {
+            drawn.token_id: Logprob(drawn.logprob, drawn.rank, self.token_text(drawn.token_id))
+        }
+        for rank, (token_id, logprob) in enumerate(drawn.top, 1):
+            table.setdefault(token_id, Logprob(logprob, rank, self.token_text(token_id)))
+        return table
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token covers more characters than this."""
+        return max(map(len, self._backend.get_vocab()), default=1)
+
+
+def _choose_spelling(backend: tokenizers.Tokenizer) -> Callable[[str], bytes]:
+    decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
+    is_byte_level = any(
+        step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder])
+    )
+    return _spell_byte_level if is_byte_level else _spell_sentencepiece
+
+
+# Byte-level BPE writes a printable byte as itself, and the rest, in order, from U+0100 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
+    chr(0x100 + i): bytes([byte]) for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+def _spell_byte_level(token: str) -> bytes:
+    return b"".join(_BYTE_OF.get(char) or char.encode() for char in token)
+
+
+def _spell_sentencepiece(token: str) -> bytes:
+    if match := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
+        return bytes.fromhex(match[1])
+    return token.replace("▁", " ").encode()

@@ -1,0 +1,60 @@
+"""A model's settings and weights, under the names that Hugging Face gives them."""
+
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sapwood.core.errors import LoadError
+from sapwood.core.weight import Weight
+from sapwood.weights import safetensors
+from sapwood.weights.files import read_json
+
+
+@dataclass
+class Checkpoint:
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    weights: dict[str, Weight] | None  # None makes random ones.
+    taken: list[Weight] = field(default_factory=list)
+
+    @classmethod
+    def from_folder(cls, folder: Path, *, dummy: bool) -> "Checkpoint":
+        return cls(
+            read_json(folder / "config.json"),
+            read_json(folder / "generation_config.json", required=False),
+            None if dummy else safetensors.read_folder(folder),
+        )
+
+    def has(self, name: str) -> bool:
+        return self.weights is not None and name in self.weights
+
+    def take(self, name: str, *shape: int) -> Weight:
+        if self.weights is None:
+            declared = self.config.get("dtype") or self.config.get("torch_dtype")
+            weight = _random_weight(name, shape, str(declared))
+        elif name not in self.weights:
+            raise LoadError(f"the checkpoint lacks the tensor {name}")
+        elif (weight := self.weights[name]).shape != shape:
+            raise LoadError(f"tensor {weight.name} has shape {weight.shape}; expected {shape}")
+        self.taken.append(weight)
+        return weight
+
+
+def _random_weight(name: str, shape: tuple[int, ...], declared_dtype: str) -> Weight:
+    """Each row is the one before, shifted by one, so that a matrix takes no memory until loaded."""
+    num_rows, num_columns = (1, *shape)[-2:]
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    values = rng.standard_normal(num_rows + num_columns - 1, np.float32)
+    values *= num_columns**-0.5
+    values += name.endswith("norm.weight")
+    dtype = {"float32": "F32", "float16": "F16"}.get(declared_dtype, "BF16")
+    if dtype == "BF16":
+        raw = (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()
+    else:
+        raw = values.astype(declared_dtype).tobytes()
+    size = safetensors.ELEMENT_BYTES[dtype]
+    data = np.ndarray((num_rows, num_columns * size), np.uint8, raw, strides=(size, 1))
+    return Weight(name, dtype, shape, data)

@@ -1,0 +1,150 @@
+"""Turns a model's name into a local folder or GGUF file, downloading only what is needed."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from sapwood.core.errors import LoadError, first_line
+from sapwood.weights import safetensors
+from sapwood.weights.gguf import split_names
+
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    safetensors.INDEX_NAME,
+)
+HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?")
+DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
+NOT_THE_MODEL = ("mmproj", "imatrix", "mtp-", "eagle3-")
+
+
+def locate(
+    name: str, *, revision: str | None = None, cache_dir: str | None = None, weights: bool = True
+) -> Path:
+    """`name` is a path, `owner/repo` or `owner/repo:TAG`. Without `weights`, they may be absent."""
+    path = Path(name).expanduser()
+    if name and path.is_dir() and not any((path / file).exists() for file in SMALL_FILES):
+        names = [file.name for file in path.iterdir()]
+        if not (chosen := choose_gguf(name, names, None)):
+            raise LoadError(f"{name} holds neither a config.json nor a GGUF file")
+        return path / chosen
+    if name and path.exists():
+        return path
+    match = HUB_NAME.fullmatch(name)
+    if not match or name.endswith(".gguf"):
+        raise LoadError(f"{name!r} is not a file, a folder or a hub id")
+    repository = _Repository(match[1], match[2], revision, cache_dir, weights)
+    return repository.cached() or repository.download()
+
+
+def choose_gguf(where: str, names: Sequence[str], tag: str | None) -> str | None:
+    """Picks a file as llama.cpp's -hf does."""
+    models = _gguf_models(names)
+    if tag is not None:
+        if found := _with_tag(models, tag):
+            return found
+        raise LoadError(
+            f"{where} has no GGUF file for {tag}; it has: {', '.join(models) or 'none'}"
+        )
+    choices = [_with_tag(models, default) for default in DEFAULT_TAGS] + models
+    return next(filter(None, choices), None)
+
+
+def _gguf_models(names: Sequence[str]) -> list[str]:
+    return sorted(
+        name
+        for name in names
+        if name.endswith(".gguf") and not any(word in name.lower() for word in NOT_THE_MODEL)
+    )
+
+
+def _with_tag(names: Sequence[str], tag: str) -> str | None:
+    pattern = re.compile(rf"(^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE)
+    return next(filter(pattern.search, names), None)
+
+
+class _Repository:
+    def __init__(
+        self, repo_id: str, tag: str | None, revision: str | None, cache: str | None, weights: bool
+    ) -> None:
+        self.repo_id, self.tag, self.revision = repo_id, tag, revision
+        self.cache_dir, self.weights = cache, weights
+
+    def cached(self) -> Path | None:
+        """A complete earlier download, which starts without the network."""
+        folder = self.snapshot()
+        if folder is None:
+            return None
+        names = [str(file.relative_to(folder)) for file in folder.rglob("*")]
+        needed = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+        needed += safetensors.shard_names(folder) if self.weights else []
+        if self.tag is None and set(needed) <= set(names):
+            return folder
+        # With no tag, the hub may have a better choice than whichever file is here.
+        gguf = _with_tag(_gguf_models(names), self.tag or DEFAULT_TAGS[0])
+        return self.whole(folder, gguf)
+
+    def any_cached_gguf(self) -> Path | None:
+        if self.tag is not None or (folder := self.snapshot()) is None:
+            return None
+        names = [str(file.relative_to(folder)) for file in folder.rglob("*")]
+        return self.whole(folder, choose_gguf(self.repo_id, names, None))
+
+    def whole(self, folder: Path, gguf: str | None) -> Path | None:
+        if gguf and all((folder / part).exists() for part in split_names(gguf)):
+            return folder / gguf
+        return None
+
+    def snapshot(self) -> Path | None:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        root = Path(self.cache_dir or HF_HUB_CACHE) / f"models--{self.repo_id.replace('/', '--')}"
+        revision = self.revision or "main"
+        if (ref := root / "refs" / revision).is_file():
+            revision = ref.read_text().strip()
+        return folder if (folder := root / "snapshots" / revision).is_dir() else None
+
+    def download(self) -> Path:
+        from huggingface_hub import errors, list_repo_files
+
+        try:
+            names = list_repo_files(self.repo_id, revision=self.revision)
+            has_weights = {safetensors.SINGLE_NAME, safetensors.INDEX_NAME} & set(names)
+            if self.tag is not None or not has_weights:
+                if gguf := choose_gguf(self.repo_id, names, self.tag):
+                    return self.fetch(split_names(gguf)) / gguf
+                if self.weights:
+                    raise LoadError(f"{self.repo_id} has neither safetensors nor GGUF weights")
+            # Weights come last, so that their presence marks a complete download.
+            folder = self.fetch(SMALL_FILES)
+            return self.fetch(safetensors.shard_names(folder)) if self.weights else folder
+        except errors.GatedRepoError:
+            problem = "it is gated: accept its terms on the hub, and set HF_TOKEN"
+        except errors.RepositoryNotFoundError:
+            problem = "no such path or hub repository (a private one needs HF_TOKEN)"
+        except errors.RevisionNotFoundError:
+            problem = f"it has no revision {self.revision}"
+        except LoadError:
+            raise
+        except Exception as error:  # The HTTP client's errors share no base class with the hub's.
+            if found := self.any_cached_gguf():
+                return found
+            problem = first_line(error)
+        raise LoadError(f"cannot download {self.repo_id}: {problem}")
+
+    def fetch(self, names: Sequence[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
+        return Path(
+            snapshot_download(
+                self.repo_id,
+                revision=self.revision,
+                cache_dir=self.cache_dir,
+                allow_patterns=list(names),
+            )
+        )
