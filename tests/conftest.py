@@ -1,0 +1,46 @@
+import importlib.machinery
+import importlib.util
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--native", help="folder with another build of the native module to test")
+
+
+def pytest_configure(config):
+    if folder := config.getoption("--native"):
+        name = "sapwood.backends.cpu._native"
+        spec = importlib.machinery.PathFinder.find_spec(name, [folder])
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random Llama."""
+    from tests.support.tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tiny, tmp_path_factory):
+    from benchmarks.convert import convert
+
+    return convert(tiny, tmp_path_factory.mktemp("gguf") / "tiny-Q8_0.gguf", "Q8_0")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of a real model, downloaded once."""
+    from sapwood.weights.hub import locate
+
+    return locate("HuggingFaceTB/SmolLM2-135M-Instruct")

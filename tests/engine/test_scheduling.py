@@ -1,0 +1,213 @@
+"""The scheduler and the prefix cache, on a fake model with pages of 4 tokens."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sapwood import EngineError, SamplingParams
+from sapwood.engine.engine import Engine
+from sapwood.engine.pacing import MIN_PROMPT_TOKENS, TARGET_STEP_S, Pacer
+from sapwood.engine.scheduler import MAX_SCORED_TOKENS
+from tests.support.fake import continuation, fake_engine
+
+TEXT = list(range(100, 130))
+
+
+def num_computed(engine):
+    return sum(map(sum, engine.stepper.executor.batches))
+
+
+@pytest.mark.parametrize("shared", [0, 1, 3, 4, 5, 18, 29])
+def test_a_hit_is_exact_to_the_token(shared):
+    engine = fake_engine()
+    engine.run(TEXT)
+    assert engine.run([*TEXT[:shared], 7, 8]).num_cached_tokens == shared
+    assert num_computed(engine) == len(TEXT) + 2
+    assert engine.run(TEXT).num_cached_tokens == len(TEXT) - 1
+
+
+def test_generated_tokens_are_cached():
+    engine = fake_engine()
+    reply = engine.run(TEXT, 9).token_ids
+    assert engine.run([*TEXT, *reply, 7]).num_cached_tokens == len(TEXT) + 8
+
+
+def test_salts_share_nothing():
+    engine = fake_engine()
+    hits = [engine.run(TEXT, cache_salt=salt).num_cached_tokens for salt in ("a", "b", None, "a")]
+    assert hits == [0, 0, 0, len(TEXT) - 1]
+
+
+def test_caching_can_be_switched_off():
+    engine = fake_engine(enable_prefix_caching=False)
+    assert [engine.run(TEXT).num_cached_tokens for _ in range(2)] == [0, 0]
+
+
+def test_the_least_recently_used_pages_go_first():
+    engine = fake_engine(num_pages=6)
+    a, b, c = ([start + i for i in range(8)] for start in (100, 200, 300))
+    for prompt in (a, b, a, c, [400] * 8):
+        engine.run(prompt)
+    cache = engine.scheduler.cache
+    assert [cache.match(None, prompt, 8).num_tokens for prompt in (a, b, c)] == [8, 0, 8]
+
+
+def test_repeating_a_request_takes_no_more_pages():
+    engine = fake_engine(num_pages=14)
+    engine.run([500] * 8)
+    for _ in range(20):
+        engine.run(TEXT, 4)
+    assert engine.run([500] * 8).num_cached_tokens == 7
+
+
+@pytest.mark.parametrize("budget", [10, 512])
+def test_a_prefix_that_arrives_together_is_computed_once(budget):
+    engine = fake_engine(max_num_batched_tokens=budget)
+    for i in range(8):
+        engine.add([*TEXT, i, i])
+    engine.finish()
+    assert num_computed(engine) == len(TEXT) + 8 * 2
+
+
+def test_choices_share_their_prompt():
+    engine = fake_engine()
+    engine.run(TEXT, SamplingParams(n=5, max_tokens=1))
+    assert num_computed(engine) == len(TEXT) + 4
+
+
+def test_a_long_prompt_is_chunked_around_running_streams():
+    engine = fake_engine(max_num_batched_tokens=8)
+    engine.add([1], 20)
+    engine.step()
+    engine.add(TEXT, priority=-1)  # Outranks the stream, and still may not starve it.
+    engine.finish()
+    assert engine.stepper.executor.batches[1:6] == [[1, 7], [7, 1], [7, 1], [7, 1], [2, 1]]
+
+
+def test_lower_priority_values_run_first():
+    engine, finished = fake_engine(max_num_seqs=1), []
+    for priority in (5, 0, 5, -2):
+        request = engine.add([priority + 10], priority=priority)
+        request.listener = lambda update, request=request: finished.append(request.rank)
+    engine.finish()
+    assert finished == [(-2, 3), (0, 1), (5, 0), (5, 2)]
+
+
+def test_the_least_important_request_is_preempted_and_resumes():
+    engine = fake_engine(num_pages=8)
+    first, urgent = engine.add([10], 25), engine.add([11], 25, priority=-1)
+    while not engine.scheduler.num_preemptions:
+        engine.step()
+    assert (engine.scheduler.running, engine.scheduler.waiting) == ([urgent], [first])
+    engine.finish()
+    assert engine.outputs[first].token_ids == continuation([10], 25)
+    assert engine.outputs[first].num_cached_tokens == 0
+
+
+def test_an_abort_frees_pages_at_once_in_any_phase():
+    engine = fake_engine(max_num_batched_tokens=8)
+    decoding, prefilling, queued = engine.add([1], 50), engine.add(TEXT), engine.add([2])
+    engine.step()
+    assert (decoding.backlog, prefilling.backlog, queued.lease) == (1, 23, None)
+    for request in (decoding, prefilling, queued, queued):
+        engine.stepper.abort(request)
+        assert engine.outputs[request].finish_reason == "abort"
+    assert engine.scheduler.cache.num_available == 64
+    assert not engine.stepper.has_work
+
+
+def test_scoring_is_spread_over_steps():
+    engine, prompt = fake_engine(num_pages=200), list(range(600))
+    engine.run([999] * 100)  # Lets the pacer see that steps are quick.
+    output = engine.run(prompt, SamplingParams(max_tokens=0, prompt_logprobs=0))
+    assert [drawn.token_id for drawn in output.prompt_logprobs] == prompt[1:]
+    assert max(map(sum, engine.stepper.executor.batches)) == MAX_SCORED_TOKENS + 1
+
+
+def test_an_error_in_a_batch_fails_only_its_request():
+    engine = fake_engine()
+    run = engine.stepper.executor.run
+
+    def fail_on_13(batch):
+        if any(13 in chunk.token_ids for chunk in batch):
+            raise ValueError("unlucky")
+        return run(batch)
+
+    engine.stepper.executor.run = fail_on_13
+    good, bad = engine.add([12], 5), engine.add([13], 5)
+    engine.finish()
+    assert engine.outputs[good].token_ids == continuation([12], 5)
+    assert (engine.outputs[bad].finish_reason, engine.outputs[bad].error) == ("error", "unlucky")
+
+
+def test_a_crash_of_the_loop_fails_requests_and_never_hangs():
+    parts = fake_engine()
+    parts.scheduler.plan = lambda budget: 1 / 0
+    engine = Engine(parts.intake, parts.stepper)
+    for _ in range(2):
+        with pytest.raises(EngineError, match="stopped"):
+            list(engine.stream(parts.intake.requests([1], SamplingParams())))
+    assert not engine.is_alive
+
+
+def test_the_budget_follows_step_time():
+    pacer = Pacer(max_tokens=512)
+    pacer.observe(100, TARGET_STEP_S)
+    pacer.observe(2, 1.0)  # Too small a step to say anything about prefill.
+    assert pacer.budget(2, has_streams=True) == 100 < pacer.budget(0, has_streams=False)
+    pacer.observe(100, 60.0)
+    assert pacer.budget(2, has_streams=True) == 2 + MIN_PROMPT_TOKENS
+    pacer.observe(100, 0.001)
+    assert pacer.budget(2, has_streams=True) == 512
+
+
+submits = st.fixed_dictionaries(
+    {
+        "prompt": st.builds(
+            lambda shared, own: ([0, 1] * 8)[:shared] + own,
+            st.integers(0, 16),
+            st.lists(st.integers(0, 2), min_size=1, max_size=8),
+        ),
+        "params": st.builds(
+            SamplingParams,
+            n=st.integers(1, 2),
+            max_tokens=st.integers(0, 8),
+            prompt_logprobs=st.sampled_from([None, None, 0]),
+        ),
+        "priority": st.integers(0, 1),
+        "cache_salt": st.sampled_from([None, None, "salt"]),
+    }
+)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(submits | st.just("step") | st.integers(0, 20), min_size=8, max_size=40),
+    st.integers(8, 20),
+    st.integers(1, 30),
+    st.booleans(),
+)
+def test_pages_balance_and_answers_hold_after_any_submits_and_aborts(
+    actions, num_pages, budget, caching
+):
+    engine = fake_engine(num_pages, max_num_batched_tokens=budget, enable_prefix_caching=caching)
+    for action in actions:
+        if action == "step":
+            engine.step()
+            engine.step()
+        elif isinstance(action, dict):
+            engine.add(**action)
+        elif engine.outputs:
+            engine.stepper.abort(list(engine.outputs)[action % len(engine.outputs)])
+            engine.scheduler.audit()
+    engine.finish()
+    assert engine.scheduler.cache.num_available == num_pages
+    assert all(sum(batch) <= budget for batch in engine.stepper.executor.batches)
+    for request, output in engine.outputs.items():
+        prompt = request.prompt.token_ids
+        assert output.token_ids == continuation(prompt, len(output.token_ids))
+        if output.finish_reason != "abort":
+            assert (output.finish_reason, len(output.token_ids)) == ("length", request.max_tokens)
+            if request.prompt_logprobs is not None:
+                scored = [(x.token_id, -x.logprob) for x in output.prompt_logprobs]
+                assert scored == [(token, i) for i, token in enumerate(prompt)][1:]

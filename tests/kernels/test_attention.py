@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+
+from tests.support.native import PAGE, chunk, forward, record
+
+LENGTH = 560  # Three spans.
+SHAPES = [  # query heads, KV heads, head size, window
+    (3, 1, 64, None),
+    (2, 2, 128, None),
+    (14, 2, 20, None),
+    (4, 2, 80, 300),
+    (2, 1, 16, 5),
+    (50, 1, 8, 256),
+]
+
+
+class Case:
+    def __init__(self, rng, heads, kv_heads, dim, window):
+        self.dim, self.window = dim, window
+        self.q = 2 * rng.standard_normal((LENGTH, heads * dim), np.float32)
+        self.k, self.v = rng.standard_normal((2, LENGTH, kv_heads * dim), np.float32)
+
+    def program(self, isa, threads, num_pages):
+        """With every page full of NaN."""
+
+        def body(ops, q, k, v):
+            return ops.attention(
+                q, k, v, head_dim=self.dim, scale=self.dim**-0.5, window=self.window
+            )
+
+        program = record(isa, body, self.q, self.k, self.v, threads=threads, num_pages=num_pages)
+        for page_id in range(num_pages):
+            program.write_page(page_id, b"\xff" * program.page_bytes())
+        return program
+
+    def expected(self):
+        def by_head(x):
+            return x.astype(float).reshape(LENGTH, -1, self.dim).transpose(1, 0, 2)
+
+        q = by_head(self.q)
+        k, v = (by_head(x.astype(np.float16)) for x in (self.k, self.v))
+        k, v = (x.repeat(len(q) // len(x), axis=0) for x in (k, v))
+        distance = np.arange(LENGTH)[:, None] - np.arange(LENGTH)
+        seen = (distance >= 0) & (distance < (self.window or LENGTH))
+        weights = np.exp(q @ k.transpose(0, 2, 1) * self.dim**-0.5) * seen
+        mixed = weights / weights.sum(axis=-1, keepdims=True) @ v
+        return mixed.transpose(1, 0, 2).reshape(LENGTH, -1)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_attention_is_right_and_has_the_same_bits_however_it_is_cut(isa, rng, shape):
+    case, num_pages = Case(rng, *shape), LENGTH // PAGE
+    whole = forward(case.program(isa, 1, num_pages), chunk(range(LENGTH), 0, [*range(num_pages)]))
+    np.testing.assert_allclose(whole, case.expected(), atol=2e-5)
+
+    # Two sequences, on shuffled pages, advance by uneven pieces: together, and one at a time.
+    program = case.program(isa, 3, 2 * num_pages)
+    tables = rng.permutation(2 * num_pages).reshape(2, -1).tolist()
+    positions = [0, 0]
+    while min(positions) < LENGTH:
+        chunks = []
+        for i, start in enumerate(positions):
+            end = min(LENGTH, start + int(rng.choice([0, 1, 1, 1, 2, 7, 61])))
+            chunks.append(chunk(range(start, end), start, tables[i]))
+            positions[i] = end
+        if rows := [token for each in chunks for token in each.token_ids]:
+            np.testing.assert_array_equal(forward(program, *chunks), whole[rows])
+
+
+def test_the_cache_rounds_to_nearest_and_saturates(isa, rng):
+    values = rng.standard_normal((1, 4096)) * 10.0 ** rng.uniform(-9, 6, 4096)
+    values[0, :4] = 1 + 2.0**-11, 1 + 3 * 2.0**-11, 2.0**-25, 3 * 2.0**-25  # Ties.
+    values = values.astype(np.float32)
+
+    def body(ops, zeros, v):  # With one key, attention returns its value as it was stored.
+        return ops.attention(zeros, zeros, v, head_dim=64, scale=1, window=None)
+
+    got = forward(record(isa, body, 0 * values, values), chunk([0]))
+    np.testing.assert_array_equal(got, values.clip(-65504, 65504).astype(np.float16))
+
+
+def test_a_copied_page_stands_in_for_its_source(isa, rng):
+    program = Case(rng, 3, 1, 64, None).program(isa, 2, 2)
+    expected = forward(program, chunk(range(10), 0, [0]))
+    program.copy_page(0, 1)
+    np.testing.assert_array_equal(forward(program, chunk(range(6, 10), 6, [1])), expected[6:])

@@ -1,0 +1,145 @@
+"""Each weight format against the `gguf` package's dequantisation."""
+
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+
+from sapwood.backends.cpu import recorder
+from sapwood.core.ops import Linear
+from sapwood.core.weight import Weight
+from tests.support.native import apply, chunk, forward, record, weight
+
+# Where each format keeps its FP16 scales.
+SCALES_AT = {"Q8_0": [0], "Q4_0": [0], "Q5_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+DTYPES = ["F32", "F16", "BF16", *SCALES_AT]
+
+
+def random_matrix(rng, dtype, rows, columns, fill=None):
+    """The weight, and its values. Every byte of a quantised one is random, or else `fill`."""
+    kind = gguf.GGMLQuantizationType[dtype]
+    if dtype in SCALES_AT:
+        block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        data = rng.integers(0, 256, (rows * columns // block, block_bytes), np.uint8)
+        if fill is not None:
+            data[:] = fill
+        for at in SCALES_AT[dtype]:
+            scales = rng.normal(0, 1e-2 if block == 32 else 1e-4, (len(data), 1))
+            data[:, at : at + 2] = scales.astype(np.float16).view(np.uint8)
+        stored = Weight("test", dtype, (rows, columns), data.reshape(rows, -1))
+    else:
+        stored = weight(rng.normal(0, 0.1, (rows, columns)), dtype)
+    return stored, gguf.dequantize(stored.data, kind).astype(np.float64)
+
+
+def as_multiplied(x, dtype):
+    """Quantised weights meet activations rounded to 8 bits in blocks of 32."""
+    if dtype not in SCALES_AT:
+        return x
+    blocks = x.astype(np.float32).reshape(-1, 32)
+    limits = np.abs(blocks).max(axis=1, keepdims=True)
+    return (np.rint(blocks * (np.float32(127) / limits)) * limits / 127).reshape(x.shape)
+
+
+def product(stored):
+    return lambda ops, x: ops.linear(x, Linear(stored))[0]
+
+
+def assert_is_product(got, x, values):
+    # FP32 rounding, against the size of the terms that were summed.
+    assert np.all(np.abs(got - x @ values.T) <= 1e-6 * (np.abs(x) @ np.abs(values).T))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embedding_reads_back_the_stored_values(isa, rng, dtype):
+    stored, values = random_matrix(rng, dtype, 70, 512)
+    np.testing.assert_array_equal(apply(isa, lambda ops, x: x, stored), values)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "tokens"), [(1, 1), (33, 5), (100, 131)])
+def test_product(isa, rng, dtype, rows, tokens):
+    stored, values = random_matrix(rng, dtype, rows, 768)
+    x = rng.standard_normal((tokens, 768))
+    assert_is_product(apply(isa, product(stored), x), as_multiplied(x, dtype), values)
+
+
+@pytest.mark.parametrize("dtype", SCALES_AT)
+@pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
+def test_extreme_codes_do_not_overflow_the_integer_sums(isa, rng, dtype, fill):
+    stored, values = random_matrix(rng, dtype, 32, 256, fill)
+    x = np.array([[1.0] * 256, [-1.0] * 256])
+    np.testing.assert_allclose(apply(isa, product(stored), x), x @ values.T, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["F32", "F16", "BF16"])
+@pytest.mark.parametrize("columns", [1, 31, 45])
+def test_float_rows_need_not_be_whole_blocks(isa, rng, dtype, columns):
+    stored, values = random_matrix(rng, dtype, 19, columns)
+    x = rng.standard_normal((7, columns))
+    assert_is_product(apply(isa, product(stored), x), x, values)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa, rng, dtype):
+    stored, _ = random_matrix(rng, dtype, 75, 512)
+    x = rng.standard_normal((120, 512))
+    together = apply(isa, product(stored), x, threads=3)
+    program = record(isa, product(stored), x, threads=1)
+    for count in range(1, 15):
+        rows = rng.permutation(len(x))[:count].tolist()
+        np.testing.assert_array_equal(forward(program, chunk(rows)), together[rows])
+
+
+def test_layers_of_mixed_types_share_an_input_and_add_their_biases(isa, rng):
+    x, bias = rng.standard_normal((9, 256)), rng.standard_normal(40)
+    matrices = [random_matrix(rng, dtype, 40, 256) for dtype in ("Q4_K", "BF16", "Q6_K")]
+    layers = [Linear(stored, weight(bias)) for stored, _ in matrices]
+    for i, (stored, values) in enumerate(matrices):
+        got = apply(isa, lambda ops, x, i=i: ops.linear(x, *layers)[i], x)
+        np.testing.assert_allclose(got, as_multiplied(x, stored.dtype) @ values.T + bias, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "hidden"), [("F32 F16 BF16", 77), ("Q8_0 BF16 F32", 96), ("Q4_K Q5_K Q6_K", 256)]
+)
+def test_gated_mlp(isa, rng, dtypes, hidden):
+    shapes = [(hidden, 256), (hidden, 256), (50, hidden)]
+    dtypes = dtypes.split()
+    stored, values = zip(
+        *(random_matrix(rng, t, *shape) for t, shape in zip(dtypes, shapes, strict=True)),
+        strict=True,
+    )
+    x = rng.standard_normal((101, 256))
+    gate, up = (as_multiplied(x, dtypes[i]) @ values[i].T for i in range(2))
+    expected = as_multiplied(gate / (1 + np.exp(-gate)) * up, dtypes[2]) @ values[2].T
+    got = apply(isa, lambda ops, x: ops.gated_mlp(x, *map(Linear, stored)), x)
+    # A hidden value on a rounding boundary may go either way, so a few outputs move further.
+    errors = np.abs(got - expected) / np.abs(expected).mean()
+    assert np.median(errors) < 1e-5
+    assert errors.max() < 1e-2
+
+
+def test_a_matrix_loads_in_pieces_and_in_another_order(isa, rng, monkeypatch):
+    monkeypatch.setattr(recorder, "PIECE_BYTES", 1)
+    stored, values = random_matrix(rng, "Q5_0", 100, 64)
+    order = rng.permutation(100)
+    got = apply(isa, lambda ops, x: x, replace(stored, order=order))
+    np.testing.assert_array_equal(got, values[order])
+
+
+def test_nan_and_zero_inputs_stay_in_their_own_rows(isa, rng):
+    stored, _ = random_matrix(rng, "Q4_0", 32, 64)
+    x = rng.standard_normal((3, 64))
+    x[0, 5], x[1] = np.nan, 0
+    got = apply(isa, product(stored), x)
+    assert np.isnan(got[0]).all()
+    assert (got[1] == 0).all()
+    assert np.isfinite(got[2]).all()
+
+
+def test_every_half_widens_exactly(isa):
+    halves = np.arange(65536, dtype=np.uint16).view(np.float16).reshape(-1, 64)
+    stored = Weight("test", "F16", halves.shape, halves.view(np.uint8))
+    np.testing.assert_array_equal(apply(isa, lambda ops, x: x, stored), halves.astype(np.float32))

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from sapwood.core.ops import Linear, Rope
+from tests.support.native import apply, chunk, forward, record, weight
+
+
+@pytest.mark.parametrize(("width", "part"), [(576, 576), (37, 37), (60, 20)])
+def test_rms_norm(isa, rng, width, part):
+    x, scales = rng.standard_normal((19, width)), rng.standard_normal(part)
+    parts = x.reshape(-1, part)
+    expected = parts / np.sqrt((parts**2).mean(axis=1, keepdims=True) + 0.01) * scales
+    got = apply(isa, lambda ops, x: ops.rms_norm(x, weight(scales), 0.01), x)
+    np.testing.assert_allclose(got, expected.reshape(x.shape), rtol=2e-6)
+
+
+def test_add(isa, rng):
+    a, b = rng.standard_normal((2, 11, 45), np.float32)
+    np.testing.assert_array_equal(apply(isa, lambda ops, a, b: ops.add(a, b), a, b), a + b)
+
+
+@pytest.mark.parametrize("half", [3, 40, 64])
+def test_rope(isa, rng, half):
+    x = rng.standard_normal((20, 3 * 2 * half))
+    frequencies = rng.random(half, np.float32)
+    program = record(isa, lambda ops, x: ops.rope(x, Rope(tuple(frequencies.tolist()), 1.25)), x)
+    angles = np.arange(5000, 5020, dtype=np.float32)[:, None, None] * frequencies
+    pairs = x.reshape(20, 3, 2, half)
+    turned = (pairs[:, :, 0] + 1j * pairs[:, :, 1]) * 1.25 * np.exp(1j * angles.astype(float))
+    expected = np.stack([turned.real, turned.imag], axis=2).reshape(x.shape)
+    np.testing.assert_allclose(forward(program, chunk(range(20), 5000)), expected, atol=2e-6)
+
+
+def test_silu_over_its_whole_range(isa):
+    x = np.concatenate([np.linspace(-20, 20, 400), [-1e4, -90, 90, 1e4]])[:, None]
+    one = Linear(weight([[1]]))
+    constant = Linear(weight([[0]]), weight([1]))
+    got = apply(isa, lambda ops, x: ops.gated_mlp(x, one, constant, one), x)
+    np.testing.assert_allclose(got, x * np.exp(-np.logaddexp(0, -x)), rtol=4e-6, atol=1e-20)

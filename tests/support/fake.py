@@ -1,0 +1,102 @@
+"""An engine whose model is a hash of the tokens that it reads back from its pages."""
+
+import zlib
+from collections import defaultdict
+
+from sapwood import SamplingParams
+from sapwood.core.batch import Drawn
+from sapwood.core.options import EngineOptions
+from sapwood.core.outputs import Update
+from sapwood.engine.intake import Intake
+from sapwood.engine.loading import make_stepper
+from sapwood.text.tokenizer import Tokenizer
+
+
+def next_token(tokens):
+    return zlib.crc32(repr(list(tokens)).encode()) % 3
+
+
+def continuation(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+class FakeExecutor:
+    """A slot holds its token's whole history, so a page from the wrong sequence is caught."""
+
+    page_tokens = 4
+
+    def __init__(self, num_pages):
+        self.num_pages = num_pages
+        self.pages = defaultdict(dict)
+        self.batches = []
+
+    def copy_page(self, source, target):
+        self.pages[target] = dict(self.pages[source])
+
+    def run(self, batch):
+        self.batches.append([len(chunk.token_ids) for chunk in batch])
+        results = []
+        for chunk in batch:
+            slots = [
+                (self.pages[chunk.page_ids[i // self.page_tokens]], i % self.page_tokens)
+                for i in range(chunk.start + len(chunk.token_ids))
+            ]
+            stored = [page[slot] for page, slot in slots[: chunk.start]]
+            tokens = (*(history[-1] for history in stored), *chunk.token_ids)
+            assert stored == [tokens[: i + 1] for i in range(chunk.start)]
+            for i, (page, slot) in enumerate(slots[chunk.start :], chunk.start):
+                page[slot] = tokens[: i + 1]
+            for end, draw in enumerate(chunk.draws, len(tokens) - len(chunk.draws) + 1):
+                token = draw.given_token if draw.given_token >= 0 else next_token(tokens[:end])
+                results.append(Drawn(token, -float(end), 1, []))
+        return results
+
+
+class Driver:
+    """Steps an engine by hand, auditing its pages as it goes."""
+
+    def __init__(self, intake, stepper):
+        self.intake, self.stepper, self.scheduler = intake, stepper, stepper.scheduler
+        self.outputs = {}
+
+    def add(self, prompt, params=None, **options):
+        if not isinstance(params, SamplingParams):
+            params = SamplingParams(max_tokens=params or 1)
+        requests = self.intake.requests(prompt, params, **options)
+        for request in requests:
+            self.outputs[request] = Update(0)
+            request.listener = self.outputs[request].extend
+            self.scheduler.add(request)
+        return requests[0]
+
+    def step(self):
+        if self.stepper.has_work:
+            self.stepper.step()
+        self.scheduler.audit()
+
+    def finish(self):
+        for _ in range(10_000):
+            if not self.stepper.has_work:
+                return
+            self.step()
+        raise AssertionError("the engine makes no progress")
+
+    def run(self, *arguments, **options):
+        request = self.add(*arguments, **options)
+        self.finish()
+        return self.outputs[request]
+
+
+def fake_engine(num_pages=64, **options):
+    executor = FakeExecutor(num_pages)
+    intake = Intake(
+        Tokenizer.empty(),
+        vocab_size=1000,
+        max_model_len=num_pages * executor.page_tokens,
+        end_ids=frozenset(),
+        defaults={},
+    )
+    return Driver(intake, make_stepper(executor, EngineOptions("fake", **options)))

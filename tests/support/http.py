@@ -1,0 +1,30 @@
+"""Plain HTTP, for what the official client will not send or does not show."""
+
+import json
+import time
+from contextlib import closing
+from http.client import HTTPConnection
+
+
+def begin(port, path, body=None):
+    connection = HTTPConnection("127.0.0.1", port, timeout=120)
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+    method = "GET" if body is None else "POST"
+    connection.request(method, path, data, {"Content-Type": "application/json"})
+    return connection
+
+
+def call(port, path, body=None):
+    """The status, and the body: parsed if it is JSON."""
+    with closing(begin(port, path, body)) as connection:
+        response = connection.getresponse()
+        text = response.read().decode()
+    is_json = response.getheader("content-type") == "application/json"
+    return response.status, json.loads(text) if is_json else text
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)

@@ -1,0 +1,41 @@
+"""Drives single ops of the CPU backend, with inputs of a test's choosing."""
+
+import gguf
+import numpy as np
+
+from sapwood.backends.cpu import _native
+from sapwood.backends.cpu.recorder import Recorder
+from sapwood.core.batch import Chunk, Draw
+from sapwood.core.weight import Weight
+
+INSTRUCTION_SETS = _native.instruction_sets()
+PAGE = _native.PAGE_TOKENS
+
+
+def weight(values, dtype="F32"):
+    values = np.asarray(values, np.float32)
+    data = gguf.quantize(np.atleast_2d(values), gguf.GGMLQuantizationType[dtype])
+    return Weight("test", dtype, values.shape, data.view(np.uint8))
+
+
+def record(isa, body, *inputs, threads=2, num_pages=1):
+    """A program for body(ops, *tensors), where token i stands for row i of each input."""
+    ops = Recorder(_native.Device(isa, threads))
+    tensors = [ops.embed(x if isinstance(x, Weight) else weight(x)) for x in inputs]
+    ops.program.finish(ops.output_rows(body(ops, *tensors)))
+    ops.program.allocate_pages(num_pages)
+    return ops.program
+
+
+def chunk(token_ids, start=0, page_ids=None):
+    page_ids = page_ids or [0] * ((start + len(token_ids)) // PAGE + 1)
+    return Chunk(list(token_ids), start, page_ids, [Draw()] * len(token_ids))
+
+
+def forward(program, *chunks):
+    num_rows = sum(len(each.draws) for each in chunks)
+    return np.frombuffer(program.forward(chunks), np.float32).reshape(num_rows, -1)
+
+
+def apply(isa, body, *inputs, **options):
+    return forward(record(isa, body, *inputs, **options), chunk(range(inputs[0].shape[0])))

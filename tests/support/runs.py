@@ -1,0 +1,43 @@
+"""Short ways to run the product."""
+
+import json
+import random
+import shutil
+
+import numpy as np
+
+from sapwood import LLM, SamplingParams
+
+
+def open_llm(model, **options):
+    return LLM(model, **{"kv_cache_memory_bytes": "64M", **options})
+
+
+def random_ids(count, seed=0, vocab_size=300):
+    rng = random.Random(seed)
+    return [rng.randrange(3, vocab_size) for _ in range(count)]
+
+
+def generate(llm, prompt, **params):
+    return llm.generate(prompt, SamplingParams(**params), use_tqdm=False)[0]
+
+
+def score(llm, token_ids, top=5):
+    return generate(llm, token_ids, max_tokens=0, prompt_logprobs=top).prompt_logprobs[1:]
+
+
+def logprob_errors(tables, reference):
+    """How far each reported logprob is from reference[position, token]."""
+    return np.array(
+        [
+            abs(entry.logprob - reference[position, token_id])
+            for position, table in enumerate(tables)
+            for token_id, entry in table.items()
+        ]
+    )
+
+
+def edited_copy(folder, target, file="config.json", **changes):
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    (target / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
+    return target

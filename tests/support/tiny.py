@@ -1,0 +1,85 @@
+"""Tiny random models, made and scored by transformers."""
+
+import functools
+import json
+
+import tokenizers
+import torch
+import transformers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+from transformers.masking_utils import eager_mask
+from transformers.models.llama.modeling_llama import eager_attention_forward
+
+VOCAB_SIZE = 333
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+@functools.cache
+def train_tokenizer():
+    tokenizer = tokenizers.Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE - 3,  # Real models have rows that no token uses, too.
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    text = (
+        "the quick brown fox jumps over the lazy dog while another user and an assistant "
+        "stop to wonder whether the system will answer these questions about sapwood"
+    )
+    tokenizer.train_from_iterator([text], trainer)
+    return tokenizer
+
+
+def save_model(folder, model_type, dtype=torch.float32, max_shard_size="1GB", **overrides):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **{**SHAPE, **overrides})
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        # Large enough that attention is sharp, and that no bias or norm is neutral.
+        for name, parameter in model.named_parameters():
+            scale = 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[1] ** -0.5
+            parameter.normal_(float("norm" in name), scale)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    train_tokenizer().save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": "<|im_end|>", "bos_token": "<|im_start|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def attend_in_fp16_cache(module, query, key, value, *arguments, **options):
+    key, value = key.half().float(), value.half().float()
+    return eager_attention_forward(module, query, key, value, *arguments, **options)
+
+
+transformers.AttentionInterface.register("fp16_cache", attend_in_fp16_cache)
+transformers.AttentionMaskInterface.register("fp16_cache", eager_mask)
+
+
+def reference_model(folder, attention="fp16_cache"):
+    """In FP32. By default keys and values are rounded as ours are, which allows tight bounds."""
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation=attention
+    )
+
+
+def reference_logprobs(model, token_ids):
+    """[position, token]"""
+    with torch.no_grad():
+        return model(torch.tensor([token_ids])).logits[0].log_softmax(-1).numpy()
