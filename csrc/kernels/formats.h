@@ -20,16 +20,16 @@ SAPWOOD_INLINE I32 signed_byte_of(U32 word, int index) {
   return I32(word << (24 - 8 * index)) >> 24;
 }
 
-// Sums steps [first, first + count) in 16 bits for as long as kMaxCode allows, then widens.
-template <int kMaxCode, class Codes>
-SAPWOOD_INLINE I32 dot_steps(const Codes* codes, const QuantizedBlock& input, int first, int count,
+// Sums steps [kFirst, kEnd) in 16 bits for as long as kMaxCode allows, then widens.
+template <int kMaxCode, int kFirst = 0, int kEnd = kSteps, class Codes>
+SAPWOOD_INLINE I32 dot_steps(const Codes* codes, const QuantizedBlock& input,
                              I16 multiplier = I16{} + 1) {
   constexpr int kChain = 32767 / (2 * 127 * kMaxCode);
   I32 total{};
-  SAPWOOD_UNROLL for (int chain = first; chain < first + count; chain += kChain) {
+  SAPWOOD_UNROLL for (int chain = kFirst; chain < kEnd; chain += kChain) {
     I16 sums{};
-    SAPWOOD_UNROLL for (int i = chain; i < chain + kChain; ++i) {
-      sums += dot_bytes(codes[i], splat_word(input.codes + 4 * i));
+    SAPWOOD_UNROLL for (int i = 0; i < kChain; ++i) {
+      sums += dot_bytes(codes[chain + i], splat_word(input.codes + 4 * (chain + i)));
     }
     total += dot_shorts(sums, multiplier);
   }
@@ -44,7 +44,7 @@ struct SignedTile {
   F32 scale;
 
   SAPWOOD_INLINE F32 add_product(const QuantizedBlock& input, F32 sum) const {
-    return mul_add(to_float(dot_steps<128>(codes, input, 0, kSteps)), scale * input.scale, sum);
+    return mul_add(to_float(dot_steps<128>(codes, input)), scale * input.scale, sum);
   }
   F32 weight(int column) const {
     return scale * to_float(signed_byte_of(words[column / 4], column % 4));
@@ -59,7 +59,7 @@ struct OffsetTile {
   F32 scale, offset;
 
   SAPWOOD_INLINE F32 add_product(const QuantizedBlock& input, F32 sum) const {
-    const F32 dot = to_float(dot_steps<kMaxCode>(codes, input, 0, kSteps));
+    const F32 dot = to_float(dot_steps<kMaxCode>(codes, input));
     return mul_add(dot, scale * input.scale, mul_add(offset, splat(input.sum), sum));
   }
   F32 weight(int column) const {
@@ -83,8 +83,8 @@ struct HalvedTile {
   }
   SAPWOOD_INLINE F32 add_product(const QuantizedBlock& input, F32 sum) const {
     const I32 dot = dot_shorts(zeros, I16(splat_word(input.half_sums))) +
-                    dot_steps<2 * kZero>(codes, input, 0, kSteps / 2, multipliers[0]) +
-                    dot_steps<2 * kZero>(codes, input, kSteps / 2, kSteps / 2, multipliers[1]);
+                    dot_steps<2 * kZero, 0, kSteps / 2>(codes, input, multipliers[0]) +
+                    dot_steps<2 * kZero, kSteps / 2>(codes, input, multipliers[1]);
     return mul_add(to_float(dot), scale * input.scale, sum);
   }
   F32 weight(int column) const {

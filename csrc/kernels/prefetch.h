@@ -6,19 +6,14 @@
 namespace sapwood::SAPWOOD_ISA {
 
 constexpr int kLineBytes = 64;
-#ifndef PF_DIST
-#define PF_DIST 4096
-#endif
-#ifndef PF_HINT
-#define PF_HINT 2
-#endif
-constexpr int kPrefetchBytes = PF_DIST;
+// On Skylake-SP, 2 KiB ahead was 5% slower, and so was fetching into the L2 cache only.
+constexpr int kPrefetchBytes = 6144;
 
 // A prefetch never faults, so the address may lie past the end of the weights.
 SAPWOOD_INLINE void prefetch(const void* base, size_t offset, int bytes) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
   SAPWOOD_UNROLL for (int i = 0; i < bytes; i += kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + i), 0, PF_HINT);
+    __builtin_prefetch(reinterpret_cast<const void*>(address + i));
   }
 }
 

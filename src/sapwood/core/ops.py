@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sapwood.core.batch import Chunk, Drawn
 from sapwood.core.weight import Weight
 
@@ -69,3 +72,6 @@ class Executor(Protocol):
 
     def run(self, batch: Sequence[Chunk]) -> list[Drawn]:
         """One result for each draw, in order. Running a chunk twice is harmless."""
+
+    def logits(self, batch: Sequence[Chunk]) -> NDArray[np.float32]:
+        """Runs a batch without sampling, for measurements: [draw, token]."""

@@ -3,6 +3,9 @@
 import logging
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sapwood.backends.cpu import _native, machine
 from sapwood.backends.cpu.recorder import Recorder
 from sapwood.core.batch import Chunk, Drawn
@@ -55,6 +58,10 @@ class CpuExecutor:
 
     def run(self, batch: Sequence[Chunk]) -> list[Drawn]:
         return [Drawn(*row) for row in self._program.step(batch)]
+
+    def logits(self, batch: Sequence[Chunk]) -> NDArray[np.float32]:
+        rows = np.frombuffer(self._program.forward(batch), np.float32)
+        return rows.reshape(sum(len(chunk.draws) for chunk in batch), -1)
 
 
 def _open_device(options: EngineOptions) -> _native.Device:
