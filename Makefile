@@ -6,13 +6,19 @@ BIN := $(CURDIR)/.venv/bin
 CXX_SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test sanitize lint format clean
+.PHONY: run test gpu-check sanitize lint format clean
 
 run: .venv/installed
 	"$(BIN)/sapwood" serve "$(MODEL)" $(ARGS)
 
 test: .venv/dev
 	"$(BIN)/pytest" $(ARGS)
+
+# Needs only PyTorch, Triton and pytest in $(PYTHON): nothing is built, installed or downloaded.
+gpu-check:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch sees no GPU')"
+	PYTHONPATH=src $(PYTHON) -m pytest -q --confcutdir tests/gpu tests/gpu
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 # The kernel tests again, on a build with AddressSanitizer and UndefinedBehaviorSanitizer.
 # Python itself is not built with them, so their runtime has to be loaded first.

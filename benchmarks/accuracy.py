@@ -44,7 +44,7 @@ def llama_logits(llama, file, threads, ids):
 
 def sapwood_logits(file, threads, ids):
     """The API reports at most 20 logprobs a token, so this asks the backend."""
-    _, stepper = load(EngineOptions(str(file), threads=threads))
+    _, stepper = load(EngineOptions(str(file), device="cpu", threads=threads))
     pages = list(range(NUM_TOKENS // stepper.executor.page_tokens))
     chunks = [Chunk(row, 0, pages, [Draw()] * NUM_TOKENS) for row in ids.tolist()]
     return np.stack([stepper.executor.logits([chunk]) for chunk in chunks])

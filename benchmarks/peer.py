@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
-SAPWOOD = [sys.executable, "-m", "sapwood", "serve"]
+SAPWOOD = [sys.executable, "-m", "sapwood", "serve", "--device", "cpu"]
 
 
 def make_parser(description):

@@ -19,7 +19,7 @@ PROMPT_TOKENS, NEW_TOKENS = 512, 64
 
 
 def time_sapwood(file, threads, instruction_set):
-    options = {"threads": threads, "instruction_set": instruction_set}
+    options = {"device": "cpu", "threads": threads, "instruction_set": instruction_set}
     with LLM(file, enable_prefix_caching=False, **options) as llm:
 
         def seconds(num_prompt, num_new):

@@ -21,6 +21,8 @@ def pytest_configure(config):
         spec = importlib.machinery.PathFinder.find_spec(name, [folder])
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
+    else:
+        importlib.import_module("tests.support.device")  # Before anything imports Triton.
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ import pytest
 from sapwood.cli.flags import read_flags
 from sapwood.cli.main import build_parser
 from sapwood.core.options import EngineOptions
-from tests.support.http import call
+from tests.support.http import call, read_port
 from tests.support.runs import edited_copy
 
 COMMAND = [sys.executable, "-m", "sapwood"]
@@ -23,15 +23,12 @@ def run(*arguments, typed=""):
 
 
 def test_serve_answers_and_stops_on_ctrl_c(tiny_gguf):
-    command = [*COMMAND, "serve", tiny_gguf, "--port", "0", "--served-model-name", "a", "b"]
+    command = [*COMMAND, "serve", tiny_gguf, "--port", "0", "--device", "cpu"]
+    command += ["--served-model-name", "a", "b"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            log = ""
-            while not (ready := re.search(r"serving a at http://127.0.0.1:(\d+)", log)):
-                line = server.stderr.readline()
-                assert line, log
-                log += line
-            status, reply = call(int(ready[1]), "/v1/completions", {"model": "b", "prompt": "hi"})
+            port, log = read_port(server)
+            status, reply = call(port, "/v1/completions", {"model": "b", "prompt": "hi"})
             server.send_signal(signal.SIGINT)
             log += server.communicate(timeout=60)[1]
         finally:

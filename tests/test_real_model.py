@@ -42,6 +42,5 @@ def test_chat_from_safetensors_and_from_gguf(smollm, reference, tmp_path):
             [output] = llm.chat(MESSAGES, SamplingParams(temperature=0, max_tokens=20))
             assert llm.get_tokenizer().encode(TEXT) == own_tokenizer.encode(TEXT).ids
         assert output.prompt_token_ids + output.outputs[0].token_ids == expected
-        assert output.outputs[0].text == tokenizer.decode(
-            expected[len(ids) :], skip_special_tokens=True
-        )
+        text = tokenizer.decode(expected[len(ids) :], skip_special_tokens=True)
+        assert output.outputs[0].text == text.rstrip("\ufffd")  # The limit may cut a character.

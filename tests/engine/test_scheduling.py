@@ -5,12 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sapwood import EngineError, SamplingParams
+from sapwood.core.batch import MAX_SCORED_TOKENS
 from sapwood.engine.engine import Engine
 from sapwood.engine.pacing import MIN_PROMPT_TOKENS, TARGET_STEP_S, Pacer
-from sapwood.engine.scheduler import MAX_SCORED_TOKENS
 from tests.support.fake import continuation, fake_engine
 
 TEXT = list(range(100, 130))
+either_way = pytest.mark.parametrize("runs_ahead", [False, True])
 
 
 def num_computed(engine):
@@ -61,8 +62,9 @@ def test_repeating_a_request_takes_no_more_pages():
 
 
 @pytest.mark.parametrize("budget", [10, 512])
-def test_a_prefix_that_arrives_together_is_computed_once(budget):
-    engine = fake_engine(max_num_batched_tokens=budget)
+@either_way
+def test_a_prefix_that_arrives_together_is_computed_once(budget, runs_ahead):
+    engine = fake_engine(max_num_batched_tokens=budget, runs_ahead=runs_ahead)
     for i in range(8):
         engine.add([*TEXT, i, i])
     engine.finish()
@@ -124,17 +126,34 @@ def test_scoring_is_spread_over_steps():
     assert max(map(sum, engine.stepper.executor.batches)) == MAX_SCORED_TOKENS + 1
 
 
-def test_an_error_in_a_batch_fails_only_its_request():
-    engine = fake_engine()
-    run = engine.stepper.executor.run
+def test_the_next_step_is_launched_before_this_one_is_awaited():
+    engine, events = fake_engine(runs_ahead=True), []
+    launch = engine.stepper.executor.launch
+
+    def noted(batch):
+        events.append([chunk.token_ids for chunk in batch])
+        wait = launch(batch)
+        return lambda: events.append("wait") or wait()
+
+    engine.stepper.executor.launch = noted
+    assert engine.run([5, 6], 3).token_ids == continuation([5, 6], 3)
+    assert events == [[[5, 6]], [[-1]], "wait", [[-1]], "wait", "wait"]
+
+
+@either_way
+def test_an_error_in_a_batch_fails_only_its_request(runs_ahead):
+    engine = fake_engine(runs_ahead=runs_ahead)
+    run = engine.stepper.executor.launch
 
     def fail_on_13(batch):
         if any(13 in chunk.token_ids for chunk in batch):
             raise ValueError("unlucky")
         return run(batch)
 
-    engine.stepper.executor.run = fail_on_13
-    good, bad = engine.add([12], 5), engine.add([13], 5)
+    engine.stepper.executor.launch = fail_on_13
+    good = engine.add([12], 5)
+    engine.step()
+    bad = engine.add([13], 5)
     engine.finish()
     assert engine.outputs[good].token_ids == continuation([12], 5)
     assert (engine.outputs[bad].finish_reason, engine.outputs[bad].error) == ("error", "unlucky")
@@ -172,6 +191,7 @@ submits = st.fixed_dictionaries(
             SamplingParams,
             n=st.integers(1, 2),
             max_tokens=st.integers(0, 8),
+            stop_token_ids=st.sampled_from([[], [], [2]]),
             prompt_logprobs=st.sampled_from([None, None, 0]),
         ),
         "priority": st.integers(0, 1),
@@ -180,7 +200,8 @@ submits = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=300)
+@either_way
+@settings(max_examples=200)
 @given(
     st.lists(submits | st.just("step") | st.integers(0, 20), min_size=8, max_size=40),
     st.integers(8, 20),
@@ -188,9 +209,9 @@ submits = st.fixed_dictionaries(
     st.booleans(),
 )
 def test_pages_balance_and_answers_hold_after_any_submits_and_aborts(
-    actions, num_pages, budget, caching
+    runs_ahead, actions, num_pages, budget, caching
 ):
-    engine = fake_engine(num_pages, max_num_batched_tokens=budget, enable_prefix_caching=caching)
+    engine = fake_engine(num_pages, budget, runs_ahead, enable_prefix_caching=caching)
     for action in actions:
         if action == "step":
             engine.step()
@@ -207,7 +228,11 @@ def test_pages_balance_and_answers_hold_after_any_submits_and_aborts(
         prompt = request.prompt.token_ids
         assert output.token_ids == continuation(prompt, len(output.token_ids))
         if output.finish_reason != "abort":
-            assert (output.finish_reason, len(output.token_ids)) == ("length", request.max_tokens)
+            expected = continuation(prompt, request.max_tokens)
+            if stops := 2 in expected and bool(request.sampling.stop_ids):
+                expected = expected[: expected.index(2) + 1]
+            assert output.token_ids == expected
+            assert output.finish_reason == ("stop" if stops else "length")
             if request.prompt_logprobs is not None:
                 scored = [(x.token_id, -x.logprob) for x in output.prompt_logprobs]
                 assert scored == [(token, i) for i, token in enumerate(prompt)][1:]

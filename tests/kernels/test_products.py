@@ -6,28 +6,20 @@ import gguf
 import numpy as np
 import pytest
 
+from benchmarks.synthetic import BLOCKS, random_quantized
 from sapwood.backends.cpu import recorder
 from sapwood.core.ops import Linear
 from sapwood.core.weight import Weight
 from tests.support.native import apply, chunk, forward, record, weight
 
-# Where each format keeps its FP16 scales.
-SCALES_AT = {"Q8_0": [0], "Q4_0": [0], "Q5_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
-DTYPES = ["F32", "F16", "BF16", *SCALES_AT]
+DTYPES = ["F32", "F16", "BF16", *BLOCKS]
 
 
 def random_matrix(rng, dtype, rows, columns, fill=None):
     """The weight, and its values. Every byte of a quantised one is random, or else `fill`."""
     kind = gguf.GGMLQuantizationType[dtype]
-    if dtype in SCALES_AT:
-        block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-        data = rng.integers(0, 256, (rows * columns // block, block_bytes), np.uint8)
-        if fill is not None:
-            data[:] = fill
-        for at in SCALES_AT[dtype]:
-            scales = rng.normal(0, 1e-2 if block == 32 else 1e-4, (len(data), 1))
-            data[:, at : at + 2] = scales.astype(np.float16).view(np.uint8)
-        stored = Weight("test", dtype, (rows, columns), data.reshape(rows, -1))
+    if dtype in BLOCKS:
+        stored = random_quantized(rng, dtype, rows, columns, fill)
     else:
         stored = weight(rng.normal(0, 0.1, (rows, columns)), dtype)
     return stored, gguf.dequantize(stored.data, kind).astype(np.float64)
@@ -35,7 +27,7 @@ def random_matrix(rng, dtype, rows, columns, fill=None):
 
 def as_multiplied(x, dtype):
     """Quantised weights meet activations rounded to 8 bits in blocks of 32."""
-    if dtype not in SCALES_AT:
+    if dtype not in BLOCKS:
         return x
     blocks = x.astype(np.float32).reshape(-1, 32)
     limits = np.abs(blocks).max(axis=1, keepdims=True)
@@ -65,7 +57,7 @@ def test_product(isa, rng, dtype, rows, tokens):
     assert_is_product(apply(isa, product(stored), x), as_multiplied(x, dtype), values)
 
 
-@pytest.mark.parametrize("dtype", SCALES_AT)
+@pytest.mark.parametrize("dtype", BLOCKS)
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 def test_extreme_codes_do_not_overflow_the_integer_sums(isa, rng, dtype, fill):
     stored, values = random_matrix(rng, dtype, 32, 256, fill)

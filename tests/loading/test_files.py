@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from benchmarks.convert import convert
 from sapwood import LoadError, RequestError
-from sapwood.backends.cpu import machine
+from sapwood.backends import machine
 from sapwood.weights import safetensors
 from sapwood.weights.gguf import read_gguf
 from tests.support.runs import edited_copy, generate, open_llm, random_ids, score

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from sapwood.backends.cpu import machine
+from sapwood.backends import machine
 
 GB = 10**9
 

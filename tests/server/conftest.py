@@ -16,7 +16,9 @@ class Running:
     """A real server on loopback, in this process so that tests can see its engine."""
 
     def __init__(self, model):
-        intake, stepper = load(EngineOptions(str(model), kv_cache_memory_bytes="200M"))
+        intake, stepper = load(
+            EngineOptions(str(model), device="cpu", kv_cache_memory_bytes="200M")
+        )
         self.engine = Engine(intake, stepper)
         service = Service(self.engine, ChatTemplate(intake.tokenizer), str(model), ["m", "alias"])
         listener = socket.create_server(("127.0.0.1", 0))

@@ -98,7 +98,7 @@ def test_a_client_that_hangs_up_is_dropped_after_the_current_step(
 ):
     engine = tiny_server.engine
     executor, scheduler = engine.stepper.executor, engine.stepper.scheduler
-    run, abort = executor.run, engine.abort
+    run, abort = executor.launch, engine.abort
     steps, held, aborted = queue.Queue(), threading.Event(), threading.Event()
 
     def run_and_hold(batch):
@@ -108,7 +108,7 @@ def test_a_client_that_hangs_up_is_dropped_after_the_current_step(
             assert aborted.wait(60)
         return run(batch)
 
-    executor.run, engine.abort = run_and_hold, lambda requests: (abort(requests), aborted.set())
+    executor.launch, engine.abort = run_and_hold, lambda requests: (abort(requests), aborted.set())
     # The second choice of a long prompt is still queued, waiting for the first one's pages.
     body = {"prompt": [5] * prompt_tokens, "n": 2, "max_tokens": 20, "ignore_eos": True}
     connection = begin(tiny_server.port, TEXT, body | {"stream": stream})

@@ -9,7 +9,7 @@ from sapwood.core.options import EngineOptions
 from sapwood.core.outputs import Update
 from sapwood.engine.intake import Intake
 from sapwood.engine.loading import make_stepper
-from sapwood.text.tokenizer import Tokenizer
+from sapwood.text.tokenizer import NoTokenizer
 
 
 def next_token(tokens):
@@ -28,15 +28,16 @@ class FakeExecutor:
 
     page_tokens = 4
 
-    def __init__(self, num_pages):
-        self.num_pages = num_pages
+    def __init__(self, num_pages, step_tokens, runs_ahead):
+        self.num_pages, self.step_tokens, self.runs_ahead = num_pages, step_tokens, runs_ahead
+        self.drawn = []
         self.pages = defaultdict(dict)
         self.batches = []
 
     def copy_page(self, source, target):
         self.pages[target] = dict(self.pages[source])
 
-    def run(self, batch):
+    def launch(self, batch):
         self.batches.append([len(chunk.token_ids) for chunk in batch])
         results = []
         for chunk in batch:
@@ -45,14 +46,23 @@ class FakeExecutor:
                 for i in range(chunk.start + len(chunk.token_ids))
             ]
             stored = [page[slot] for page, slot in slots[: chunk.start]]
-            tokens = (*(history[-1] for history in stored), *chunk.token_ids)
+            new = [x if x >= 0 else self.drawn[-1 - x].token_id for x in chunk.token_ids]
+            assert self.runs_ahead or new == chunk.token_ids
+            tokens = (*(history[-1] for history in stored), *new)
             assert stored == [tokens[: i + 1] for i in range(chunk.start)]
             for i, (page, slot) in enumerate(slots[chunk.start :], chunk.start):
                 page[slot] = tokens[: i + 1]
             for end, draw in enumerate(chunk.draws, len(tokens) - len(chunk.draws) + 1):
                 token = draw.given_token if draw.given_token >= 0 else next_token(tokens[:end])
                 results.append(Drawn(token, -float(end), 1, []))
-        return results
+        self.drawn = results
+        return lambda: results
+
+    def check(self):
+        pass
+
+    def close(self):
+        pass
 
 
 class Driver:
@@ -90,10 +100,10 @@ class Driver:
         return self.outputs[request]
 
 
-def fake_engine(num_pages=64, **options):
-    executor = FakeExecutor(num_pages)
+def fake_engine(num_pages=64, max_num_batched_tokens=512, runs_ahead=False, **options):
+    executor = FakeExecutor(num_pages, max_num_batched_tokens, runs_ahead)
     intake = Intake(
-        Tokenizer.empty(),
+        NoTokenizer(),
         vocab_size=1000,
         max_model_len=num_pages * executor.page_tokens,
         end_ids=frozenset(),

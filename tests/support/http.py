@@ -1,6 +1,7 @@
 """Plain HTTP, for what the official client will not send or does not show."""
 
 import json
+import re
 import time
 from contextlib import closing
 from http.client import HTTPConnection
@@ -21,6 +22,16 @@ def call(port, path, body=None):
         text = response.read().decode()
     is_json = response.getheader("content-type") == "application/json"
     return response.status, json.loads(text) if is_json else text
+
+
+def read_port(server):
+    """Reads a server process's log until it is ready. Returns its port, and the log so far."""
+    log = ""
+    while not (ready := re.search(r"serving \S+ at http://127.0.0.1:(\d+)", log)):
+        line = server.stderr.readline()
+        assert line, log
+        log += line
+    return int(ready[1]), log
 
 
 def wait_until(condition):

@@ -10,7 +10,7 @@ from sapwood import LLM, SamplingParams
 
 
 def open_llm(model, **options):
-    return LLM(model, **{"kv_cache_memory_bytes": "64M", **options})
+    return LLM(model, **{"device": "cpu", "kv_cache_memory_bytes": "64M", **options})
 
 
 def random_ids(count, seed=0, vocab_size=300):

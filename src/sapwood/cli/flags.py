@@ -16,6 +16,7 @@ def add_flags(parser: argparse.ArgumentParser, options: type[Options], title: st
         if spec is None:
             continue
         names = [f"--{name}" for name in (item.name.replace("_", "-"), *spec.aliases)]
+        names += [f"-{name}" for name in spec.aliases if len(name) == 2]
         shape: dict[str, Any]
         if isinstance(item.default, bool):
             shape = {"action": argparse.BooleanOptionalAction}

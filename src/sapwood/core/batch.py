@@ -4,6 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# A step has a draw for each request, and at most this many more: a row of logits can be a megabyte.
+MAX_SCORED_TOKENS = 128
+
+
+def placeholder(draw_index: int) -> int:
+    """Stands for the token of one of the previous step's draws, in a chunk or a history."""
+    return -1 - draw_index
+
 
 @dataclass(slots=True)
 class Draw:

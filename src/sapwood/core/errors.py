@@ -17,6 +17,10 @@ class EngineError(RuntimeError):
     """A request failed while it ran, or the engine has stopped."""
 
 
+class BackendError(Exception):
+    """The backend can run nothing more, for any request."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

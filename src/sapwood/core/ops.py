@@ -1,6 +1,6 @@
 """The contract between models, backends and the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -58,20 +58,33 @@ class Ops(Protocol[Tensor]):
 
 
 class Model(Protocol):
+    vocab_size: int
+    context_length: int
+
+    @property
+    def weight_bytes(self) -> int: ...
+
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         """The logits of the output rows."""
 
 
 class Executor(Protocol):
-    """A model that a backend has loaded, with its KV cache."""
+    """A model that a backend has loaded, with its KV cache. Work happens in the order given."""
 
     page_tokens: int
     num_pages: int
+    step_tokens: int  # The most in one batch.
+    runs_ahead: bool  # Whether it takes a batch, with placeholders, while the last one still runs.
 
     def copy_page(self, source: int, target: int) -> None: ...
 
-    def run(self, batch: Sequence[Chunk]) -> list[Drawn]:
-        """One result for each draw, in order. Running a chunk twice is harmless."""
+    def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[Drawn]]:
+        """Returns a way to wait for each draw's result. Running a chunk twice is harmless."""
 
     def logits(self, batch: Sequence[Chunk]) -> NDArray[np.float32]:
         """Runs a batch without sampling, for measurements: [draw, token]."""
+
+    def check(self) -> None:
+        """Raises BackendError if the backend has failed while idle."""
+
+    def close(self) -> None: ...

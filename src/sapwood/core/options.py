@@ -46,6 +46,12 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def share(text: str) -> float:
+    if not 0 < (value := float(text)) <= 1:
+        raise ValueError("expected a number above 0 and at most 1")
+    return value
+
+
 def port(text: str) -> int:
     if not 0 <= (value := int(text)) <= 65535:
         raise ValueError("expected a port from 0 to 65535")
@@ -106,13 +112,44 @@ class EngineOptions(Options):
     max_num_seqs: int = option(
         256, "most requests that run at once", parse=count, aliases=("max-running-requests",)
     )
-    max_num_batched_tokens: int = option(
-        512, "most tokens in one step", parse=count, aliases=("chunked-prefill-size",)
+    max_num_batched_tokens: int | None = option(
+        None,
+        "most tokens in one step (default: 512 on a CPU, 8192 on a GPU)",
+        parse=count,
+        aliases=("chunked-prefill-size",),
     )
     kv_cache_memory_bytes: int | None = option(
-        None, "size of the KV cache (default: half of the memory left free)", parse=count
+        None,
+        "size of the KV cache (default: half of the memory left free; on a GPU, what "
+        "--gpu-memory-utilization leaves)",
+        parse=count,
     )
     enable_prefix_caching: bool = option(True, "reuse what earlier requests computed")
+    device: str = option(
+        "auto",
+        "auto takes a GPU if one is usable; cuda covers ROCm too",
+        choices=("auto", "cpu", "cuda"),
+    )
+    backend: str = option(
+        "auto",
+        "whose kernels run: auto is native on a CPU and triton on a GPU; torch is plain PyTorch",
+        choices=("auto", "native", "triton", "torch"),
+    )
+    dtype: str = option(
+        "auto",
+        "type of activations, KV cache and unquantised weights on a GPU",
+        choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
+    )
+    gpu_memory_utilization: float = option(
+        0.92, "share of each GPU's memory to use", parse=share, aliases=("mem-fraction-static",)
+    )
+    enforce_eager: bool = option(False, "run without CUDA graphs", aliases=("disable-cuda-graph",))
+    deterministic: bool = option(
+        False, "give a request the same bits in any batch on a GPU, as a CPU always does"
+    )
+    tensor_parallel_size: int = option(
+        1, "how many GPUs share the model", parse=count, aliases=("tp-size", "tp")
+    )
     threads: int | None = option(
         None,
         "compute threads (default: the least of physical cores, affinity and cgroup quota)",

@@ -4,16 +4,18 @@ import atexit
 import logging
 import threading
 from collections.abc import Generator, Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Literal
 
-from sapwood.core.errors import EngineError
+from sapwood.core.errors import BackendError, EngineError, first_line
 from sapwood.core.outputs import Update
 from sapwood.engine.intake import Intake
 from sapwood.engine.request import Listener, Request
 from sapwood.engine.stepper import Stepper
 
 logger = logging.getLogger(__name__)
+
+IDLE_CHECK_S = 0.5
 
 Message = tuple[Literal["submit", "abort", "close"], Sequence[Request]]
 
@@ -25,6 +27,8 @@ class Engine:
         self.intake = intake
         self.stepper = stepper
         self.is_alive = True
+        self.failure: str | None = None  # Why it stopped, if nobody asked it to.
+        self.stopped = threading.Event()
         self._inbox: SimpleQueue[Message] = SimpleQueue()
         self._lock = threading.Lock()  # So that nothing is submitted after the last reading.
         self._thread = threading.Thread(target=self._serve, name="sapwood-engine", daemon=True)
@@ -37,7 +41,7 @@ class Engine:
             request.index, request.listener = index, listener
         with self._lock:
             if not self.is_alive:
-                raise EngineError("the engine has stopped")
+                raise EngineError(self._epitaph)
             self._inbox.put(("submit", requests))
 
     def stream(self, requests: Sequence[Request]) -> Generator[Update, None, None]:
@@ -68,15 +72,28 @@ class Engine:
         try:
             while self._read_messages():
                 self.stepper.step()
-        except Exception:
-            logger.exception("the engine has stopped")
+        except Exception as error:
+            self.failure = first_line(error)
+            logger.error("%s", self._epitaph, exc_info=not isinstance(error, BackendError))
         finally:
             self._fail_remaining()
+            self.stepper.executor.close()
+            self.stopped.set()
+
+    @property
+    def _epitaph(self) -> str:
+        return (
+            f"the engine has stopped: {self.failure}" if self.failure else "the engine has stopped"
+        )
 
     def _read_messages(self) -> bool:
         """Waits until there is work. False means close."""
         while not self._inbox.empty() or not self.stepper.has_work:
-            kind, requests = self._inbox.get()
+            try:
+                kind, requests = self._inbox.get(timeout=IDLE_CHECK_S)
+            except Empty:
+                self.stepper.executor.check()
+                continue
             if kind == "close":
                 return False
             for request in requests:
@@ -91,4 +108,4 @@ class Engine:
             kind, requests = self._inbox.get()
             remaining += requests if kind == "submit" else ()
         for request in remaining:
-            request.listener(request.update("error", "the engine has stopped"))
+            request.listener(request.update("error", self._epitaph))

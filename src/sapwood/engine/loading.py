@@ -4,12 +4,13 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from sapwood.backends.cpu.executor import CpuExecutor
+from sapwood.backends.choice import open_executor
 from sapwood.cache.prefix_cache import PrefixCache
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Executor
+from sapwood.core.ops import Executor, Model
 from sapwood.core.options import EngineOptions
 from sapwood.engine.intake import Intake, sampling_defaults
 from sapwood.engine.pacing import Pacer
@@ -17,9 +18,7 @@ from sapwood.engine.scheduler import Scheduler
 from sapwood.engine.stepper import Stepper
 from sapwood.models.from_gguf import checkpoint_from_gguf
 from sapwood.models.registry import build_model
-from sapwood.text.from_folder import tokenizer_from_folder
-from sapwood.text.from_gguf import tokenizer_from_gguf
-from sapwood.text.tokenizer import Tokenizer
+from sapwood.text.tokenizer import NoTokenizer, Tokenizer
 from sapwood.weights.checkpoint import Checkpoint
 from sapwood.weights.gguf import GgufFile, is_gguf, read_gguf
 from sapwood.weights.hub import locate
@@ -29,14 +28,8 @@ logger = logging.getLogger(__name__)
 
 def load(options: EngineOptions) -> tuple[Intake, Stepper]:
     """What is quick to check comes first, so that a mistake shows before the weights load."""
-    dummy = options.load_format == "dummy"
     with _phase("found the model"):
-        source = _open(options.model, options, revision=options.revision, weights=not dummy)
-        if isinstance(source, GgufFile):
-            checkpoint = checkpoint_from_gguf(source, dummy=dummy)
-        else:
-            checkpoint = Checkpoint.from_folder(source, dummy=dummy)
-        checkpoint.config |= options.hf_overrides or {}
+        source, checkpoint = _open_checkpoint(options)
         model = build_model(checkpoint)
     if (options.max_model_len or 0) > model.context_length:
         raise LoadError(
@@ -46,8 +39,7 @@ def load(options: EngineOptions) -> tuple[Intake, Stepper]:
     with _phase("read the tokenizer"):
         tokenizer = _tokenizer(source, options)
     with _phase("loaded the weights"):
-        weight_bytes = sum(weight.data.size for weight in checkpoint.taken)
-        executor = CpuExecutor(model, weight_bytes, options)
+        executor = open_executor(model, partial(_open_model, options), options)
 
     inherits = options.generation_config == "auto"
     intake = Intake(
@@ -68,8 +60,23 @@ def make_stepper(executor: Executor, options: EngineOptions) -> Stepper:
         executor.copy_page,
         enabled=options.enable_prefix_caching,
     )
-    scheduler = Scheduler(cache, min(options.max_num_seqs, options.max_num_batched_tokens))
-    return Stepper(executor, scheduler, Pacer(options.max_num_batched_tokens))
+    scheduler = Scheduler(cache, min(options.max_num_seqs, executor.step_tokens))
+    return Stepper(executor, scheduler, Pacer(executor.step_tokens))
+
+
+def _open_model(options: EngineOptions) -> Model:
+    return build_model(_open_checkpoint(options)[1])
+
+
+def _open_checkpoint(options: EngineOptions) -> tuple[GgufFile | Path, Checkpoint]:
+    dummy = options.load_format == "dummy"
+    source = _open(options.model, options, revision=options.revision, weights=not dummy)
+    if isinstance(source, GgufFile):
+        checkpoint = checkpoint_from_gguf(source, dummy=dummy)
+    else:
+        checkpoint = Checkpoint.from_folder(source, dummy=dummy)
+    checkpoint.config |= options.hf_overrides or {}
+    return source, checkpoint
 
 
 def _open(
@@ -85,14 +92,19 @@ def _open(
 
 
 def _tokenizer(source: GgufFile | Path, options: EngineOptions) -> Tokenizer:
+    is_bare = isinstance(source, Path) and not (source / "tokenizer.json").exists()
     if options.tokenizer is not None:
         source = _open(options.tokenizer, options, revision=None, weights=False)
+    elif is_bare and options.load_format == "dummy":
+        logger.warning("no tokenizer: prompts must be token ids, and replies have no text")
+        return NoTokenizer()
+
+    # Imported late, so that an engine of token ids runs without the tokenizers package.
+    from sapwood.text.from_folder import tokenizer_from_folder
+    from sapwood.text.from_gguf import tokenizer_from_gguf
+
     if isinstance(source, GgufFile):
         return tokenizer_from_gguf(source.metadata)
-    may_lack = options.load_format == "dummy" and options.tokenizer is None
-    if may_lack and not (source / "tokenizer.json").exists():
-        logger.warning("no tokenizer: prompts must be token ids, and replies have no text")
-        return Tokenizer.empty()
     return tokenizer_from_folder(source)
 
 

@@ -74,6 +74,8 @@ class Sampling:
                 if checked_ids(ids, vocab_size, "bad_words"):
                     self._banned_after.setdefault(tuple(ids[:-1]), []).append(ids[-1])
         self._lead_lengths = sorted({len(lead) for lead in self._banned_after})
+        # If so, a placeholder will not do for the next draw.
+        self.needs_last_token = any(self._lead_lengths)
 
     def draw(self, tokens: Sequence[int], num_prompt_tokens: int, seed: int) -> Draw:
         """For the token that follows `tokens`."""

@@ -5,12 +5,10 @@ from bisect import bisect_left, insort
 from operator import attrgetter
 
 from sapwood.cache.prefix_cache import PrefixCache
+from sapwood.core.batch import MAX_SCORED_TOKENS
 from sapwood.engine.request import Request
 
 Grant = tuple[Request, int]  # A request, and how many tokens of its backlog to compute.
-
-# A scored prompt needs logits for every token, and a row of them can be a megabyte.
-MAX_SCORED_TOKENS = 128
 
 _by_rank = attrgetter("rank")
 
@@ -38,18 +36,20 @@ class Scheduler:
     def plan(self, budget: int) -> list[Grant]:
         has_room = self._reserve_pages()
         # Every running request gets one token, so that a long prompt cannot starve the streams.
-        step = _Step(spare=budget - len(self.running))
-        for request in self.running:
+        ready = [request for request in self.running if request.backlog]
+        step = _Step(spare=budget - len(ready))
+        for request in ready:
             step.spare += 1
             step.grant(request)
         if has_room:
             self._admit(step)
         return step.grants
 
-    def commit(self, request: Request, num_tokens: int) -> None:
-        assert request.lease is not None
-        request.num_computed += num_tokens
-        self.cache.publish(request.lease, request.tokens, request.num_computed)
+    def confirm(self, request: Request, end: int) -> None:
+        """Only tokens whose step has come back enter the cache."""
+        if request.lease is not None:  # It may have been preempted while that step ran.
+            request.num_confirmed = end
+            self.cache.publish(request.lease, request.tokens, end)
 
     def audit(self) -> None:
         self.cache.audit(request.lease for request in self.running if request.lease)
@@ -58,7 +58,8 @@ class Scheduler:
         """Makes room for each running request's tokens. False if some had to give way."""
         before = self.num_preemptions
         for request in list(self.running):
-            while request.lease and not self.cache.grow(request.lease, len(request.tokens)):
+            num_tokens = request.num_computed + request.backlog
+            while request.lease and not self.cache.grow(request.lease, num_tokens):
                 # What the victim computed stays cached for as long as its pages are not needed.
                 victim = self.running[-1]
                 self.remove(victim)
@@ -71,7 +72,7 @@ class Scheduler:
             if step.spare <= 0:
                 return
             hit = self.cache.match(request.cache_salt, request.tokens, request.first_output)
-            if self._is_being_computed(request, hit.num_tokens, step):
+            if self._is_being_computed(request, hit.num_tokens):
                 continue
             # A page to spare for each running request, or this one would soon be preempted.
             spare = len(self.running)
@@ -79,23 +80,24 @@ class Scheduler:
             if lease is None:
                 return
             self.remove(request)
-            request.lease, request.num_computed = lease, hit.num_tokens
+            request.lease = lease
+            request.num_computed = request.num_confirmed = hit.num_tokens
             if request.num_cached_tokens is None:
                 request.num_cached_tokens = hit.num_tokens
             insort(self.running, request, key=_by_rank)
             step.grant(request)
 
-    def _is_being_computed(self, request: Request, num_cached: int, step: "_Step") -> bool:
+    def _is_being_computed(self, request: Request, num_cached: int) -> bool:
         """Whether waiting for a running request would add a page or more to this one's hit."""
         end = num_cached + self.cache.page_tokens
         if not self.cache.enabled or end > request.first_output:
             return False
         return any(
-            other.num_computed < end
+            other.num_confirmed < end
             and other.cache_salt == request.cache_salt
             and other.tokens[num_cached:end] == request.tokens[num_cached:end]
             and other.tokens[:num_cached] == request.tokens[:num_cached]
-            for other, _ in step.grants
+            for other in self.running
         )
 
 
@@ -106,7 +108,7 @@ class _Step:
         self._spare_outputs = MAX_SCORED_TOKENS
 
     def grant(self, request: Request) -> None:
-        num_unscored = request.first_output - request.num_computed
+        num_unscored = max(0, request.first_output - request.num_computed)
         num_tokens = max(
             1, min(request.backlog, self.spare, num_unscored + self._spare_outputs + 1)
         )

@@ -1,10 +1,12 @@
-"""One step of the engine: plan, run, commit."""
+"""One step of the engine: plan, launch, and take the results of this step or the one before."""
 
 import logging
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from sapwood.core.batch import Drawn
-from sapwood.core.errors import EngineError, first_line
+from sapwood.core.errors import BackendError, EngineError, first_line
 from sapwood.core.ops import Executor
 from sapwood.core.outputs import Update
 from sapwood.engine.pacing import Pacer
@@ -14,6 +16,16 @@ from sapwood.engine.scheduler import Grant, Scheduler
 logger = logging.getLogger(__name__)
 
 
+@dataclass
+class _Flight:
+    """A batch that the backend has been given."""
+
+    wait: Callable[[], list[Drawn]]
+    parts: list[tuple[Request, int, slice]]  # The position that each has reached, and its draws.
+    num_tokens: int
+    began: float
+
+
 class Stepper:
     """Not thread-safe: `Engine` gives it a thread of its own."""
 
@@ -21,10 +33,11 @@ class Stepper:
         self.executor = executor
         self.scheduler = scheduler
         self._pacer = pacer
+        self._flight: _Flight | None = None
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._flight)
 
     def abort(self, request: Request) -> None:
         if not request.is_finished:
@@ -32,37 +45,64 @@ class Stepper:
 
     def step(self) -> None:
         running = self.scheduler.running
-        has_streams = any(request.backlog == 1 for request in running)
-        grants = self.scheduler.plan(self._pacer.budget(len(running), has_streams=has_streams))
-        began = time.perf_counter()
-        results = self._run(grants)
-        self._pacer.observe(sum(count for _, count in grants), time.perf_counter() - began)
-        for (request, num_tokens), result in zip(grants, results, strict=True):
-            if update := self._commit(request, num_tokens, result):
-                self._send(request, update)
+        has_streams = any(request.backlog <= 1 for request in running)
+        self._run(self.scheduler.plan(self._pacer.budget(len(running), has_streams=has_streams)))
 
-    def _run(self, grants: list[Grant]) -> list[list[Drawn] | Exception]:
-        """A batch that fails is run again a request at a time, to fail only the one at fault."""
+    def _run(self, grants: list[Grant]) -> None:
         try:
-            batch = [request.chunk(num_tokens) for request, num_tokens in grants]
-            rows = iter(self.executor.run(batch))
-            return [[next(rows) for _ in chunk.draws] for chunk in batch]
+            flight = self._launch(grants) if grants else None
+        except BackendError:
+            raise
         except Exception as error:
-            if len(grants) > 1:
-                return [self._run([grant])[0] for grant in grants]
-            logger.exception("a request failed in the backend")
-            return [error]
+            self._isolate(grants, error)
+            return
+        if self._land() and flight:
+            flight.began = time.perf_counter()  # It had to wait for the one before.
+        self._flight = flight
+        if not self.executor.runs_ahead:
+            self._land()
 
-    def _commit(
-        self, request: Request, num_tokens: int, result: list[Drawn] | Exception
-    ) -> Update | None:
-        if isinstance(result, Exception):
-            return request.update("error", first_line(result))
-        self.scheduler.commit(request, num_tokens)
-        try:
-            return request.accept(result)
-        except EngineError as error:
-            return request.update("error", str(error))
+    def _launch(self, grants: list[Grant]) -> _Flight:
+        began = time.perf_counter()
+        batch = [request.chunk(num_tokens) for request, num_tokens in grants]
+        flight = _Flight(self.executor.launch(batch), [], sum(n for _, n in grants), began)
+        num_draws = 0
+        for (request, num_tokens), chunk in zip(grants, batch, strict=True):
+            draws = slice(num_draws, num_draws := num_draws + len(chunk.draws))
+            request.advance(num_tokens, num_draws - 1)
+            flight.parts.append((request, request.num_computed, draws))
+        return flight
+
+    def _land(self) -> bool:
+        flight, self._flight = self._flight, None
+        if flight is None:
+            return False
+        results = flight.wait()
+        self._pacer.observe(flight.num_tokens, time.perf_counter() - flight.began)
+        for request, end, draws in flight.parts:
+            if request.is_finished:  # It ended, or was aborted, after this step was planned.
+                continue
+            self.scheduler.confirm(request, end)
+            try:
+                update = request.accept(end, results[draws])
+            except EngineError as error:
+                update = request.update("error", str(error))
+            if update:
+                self._send(request, update)
+        return True
+
+    def _isolate(self, grants: list[Grant], error: Exception) -> None:
+        """Runs a failed batch again a request at a time, to fail only the one at fault."""
+        self._land()
+        for request, num_tokens in grants:
+            if request.is_finished:
+                continue
+            if len(grants) > 1:
+                self._run([(request, num_tokens)])
+                self._land()
+            else:
+                logger.error("a request failed in the backend", exc_info=error)
+                self._send(request, request.update("error", first_line(error)))
 
     def _send(self, request: Request, update: Update) -> None:
         if update.finish_reason:

@@ -48,6 +48,10 @@ class Llama:
         else:
             self.head = self.read_linear("lm_head", self.vocab_size, self.width)
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.data.size for weight in self.checkpoint.taken)
+
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         x = ops.embed(self.embedding)
         for layer in self.layers:

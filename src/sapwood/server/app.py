@@ -2,10 +2,12 @@
 
 import logging
 import socket
+import threading
 
 import uvicorn
 from fastapi import FastAPI, Response
 
+from sapwood.core.errors import EngineError
 from sapwood.server import errors
 from sapwood.server.limits import BodyLimit
 from sapwood.server.openai.routes import add_routes
@@ -51,4 +53,12 @@ def serve(service: Service, bound: socket.socket) -> None:
     host, port = bound.getsockname()[:2]
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     logger.info("serving %s at http://%s", service.names[0], address)
+
+    def exit_with_engine() -> None:
+        service.engine.stopped.wait()
+        server.should_exit = True
+
+    threading.Thread(target=exit_with_engine, daemon=True).start()
     server.run([bound])
+    if service.engine.failure:
+        raise EngineError(service.engine.failure)

@@ -4,18 +4,20 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-
-import tokenizers
+from typing import TYPE_CHECKING
 
 from sapwood.core.batch import Drawn
 from sapwood.core.errors import RequestError
 from sapwood.core.outputs import Logprob
 
+if TYPE_CHECKING:
+    import tokenizers
+
 
 class Tokenizer:
     def __init__(
         self,
-        backend: tokenizers.Tokenizer,
+        backend: "tokenizers.Tokenizer",
         *,
         named_tokens: Mapping[str, str] | None = None,
         end_token_ids: Iterable[int] = (),
@@ -27,20 +29,12 @@ class Tokenizer:
         self.named_tokens = dict(named_tokens or {})  # bos_token, eos_token and so on.
         self.chat_template = chat_template
         self.end_token_ids = frozenset(end_token_ids)
-        self.vocab_size: int = backend.get_vocab_size()
         self._added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
         self._spell = _choose_spelling(backend)
         self._bytes: dict[int, bytes] = {}
 
-    @classmethod
-    def empty(cls) -> "Tokenizer":
-        """For a model that has none: token ids go in and out, and each spells nothing."""
-        return cls(tokenizers.Tokenizer(tokenizers.models.BPE()))
-
     def encode(self, text: str, *, add_special_tokens: bool, param: str = "prompt") -> list[int]:
-        if self.vocab_size == 0:
-            raise RequestError("this model has no tokenizer: send token ids", param)
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -84,7 +78,26 @@ class Tokenizer:
         return max(map(len, self._backend.get_vocab()), default=1)
 
 
-def _choose_spelling(backend: tokenizers.Tokenizer) -> Callable[[str], bytes]:
+class NoTokenizer(Tokenizer):
+    """For a model that has none: token ids go in and out, and each spells nothing."""
+
+    longest_token = 1
+
+    def __init__(self) -> None:
+        self.named_tokens, self.chat_template = {}, None
+        self.end_token_ids = self.special_ids = frozenset()
+
+    def encode(self, text: str, *, add_special_tokens: bool, param: str = "prompt") -> list[int]:
+        raise RequestError("this model has no tokenizer: send token ids", param)
+
+    def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        return ""
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return b""
+
+
+def _choose_spelling(backend: "tokenizers.Tokenizer") -> Callable[[str], bytes]:
     decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
     is_byte_level = any(
         step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder])

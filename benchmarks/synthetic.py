@@ -1,0 +1,72 @@
+"""Engines on random weights, quantised or not, with token ids in and out. No file is needed."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from sapwood.backends.choice import open_executor
+from sapwood.core.options import EngineOptions
+from sapwood.core.weight import Weight
+from sapwood.engine.intake import Intake
+from sapwood.engine.loading import make_stepper
+from sapwood.models.registry import build_model
+from sapwood.text.tokenizer import NoTokenizer
+from sapwood.weights.checkpoint import Checkpoint
+
+# Each type's columns and bytes in a block, the places of its FP16 scales, and about how large its
+# weights are for each unit of scale when its other bytes are random.
+BLOCKS = {
+    "Q8_0": (32, 34, [0], 74),
+    "Q4_0": (32, 18, [0], 5),
+    "Q5_0": (32, 22, [0], 9),
+    "Q4_K": (256, 144, [0, 2], 320),
+    "Q5_K": (256, 176, [0, 2], 660),
+    "Q6_K": (256, 210, [208], 1370),
+}
+DISTINCT_ROWS = 1021
+
+
+def random_quantized(rng, dtype, rows, columns, fill=None):
+    """Every byte but the scales is random, or else `fill`. A tall matrix repeats its rows."""
+    block, block_bytes, scales_at, spread = BLOCKS[dtype]
+    num_distinct = min(rows, DISTINCT_ROWS)
+    data = rng.integers(0, 256, (num_distinct * columns // block, block_bytes), np.uint8)
+    if fill is not None:
+        data[:] = fill
+    for at in scales_at:
+        scales = rng.normal(0, columns**-0.5 / spread, (len(data), 1))
+        data[:, at : at + 2] = scales.astype(np.float16).view(np.uint8)
+    order = np.arange(rows) % num_distinct if rows > num_distinct else None
+    return Weight("random", dtype, (rows, columns), data.reshape(num_distinct, -1), order=order)
+
+
+@dataclass
+class Q4KM(Checkpoint):
+    """The mix of llama.cpp's Q4_K_M: Q6_K for the head and for half of v and down."""
+
+    def take(self, name, *shape):
+        if len(shape) == 1:
+            return super().take(name, *shape)
+        is_sensitive = ("v_proj" in name or "down_proj" in name) and int(name.split(".")[2]) % 2
+        dtype = "Q6_K" if is_sensitive or "lm_head" in name else "Q4_K"
+        self.taken.append(random_quantized(np.random.default_rng(len(self.taken)), dtype, *shape))
+        return self.taken[-1]
+
+
+def make_model(config, quantized=False):
+    return build_model((Q4KM if quantized else Checkpoint)(config, {}, None))
+
+
+def make_engine(config, quantized=False, **options):
+    """(intake, stepper)"""
+    reopen, options = partial(make_model, config, quantized), EngineOptions("random", **options)
+    executor = open_executor(model := reopen(), reopen, options)
+    intake = Intake(
+        NoTokenizer(),
+        vocab_size=model.vocab_size,
+        max_model_len=min(model.context_length, executor.num_pages * executor.page_tokens),
+        end_ids=frozenset(),
+        defaults={},
+    )
+    return intake, make_stepper(executor, options)

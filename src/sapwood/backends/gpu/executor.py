@@ -1,0 +1,134 @@
+"""A model, or one rank's shard of it, on one device."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sapwood.backends import sizing
+from sapwood.backends.gpu.graphs import Graphs
+from sapwood.backends.gpu.group import Group
+from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, pack_batch
+from sapwood.backends.gpu.kernels.plain import PlainKernels
+from sapwood.backends.gpu.platform import CudaPlatform, HostPlatform, Platform
+from sapwood.backends.gpu.program import Program
+from sapwood.backends.gpu.sampler import Sampler
+from sapwood.backends.gpu.trace import Embed, trace
+from sapwood.core.batch import MAX_SCORED_TOKENS, Chunk, Draw, Drawn
+from sapwood.core.errors import LoadError
+from sapwood.core.ops import Model
+from sapwood.core.options import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+
+class GpuExecutor:
+    """Ready once `allocate` is called. Ranks must first agree on the number of pages."""
+
+    page_tokens = PAGE_TOKENS
+    runs_ahead = True
+
+    def __init__(self, model: Model, options: EngineOptions, rank: int = 0) -> None:
+        self.num_pages = 0
+        self._model, self._options = model, options
+        kind = CudaPlatform if options.device == "cuda" else HostPlatform
+        self._platform: Platform = kind(options, rank, model.weight_bytes)
+        self.step_tokens = options.max_num_batched_tokens or self._platform.step_tokens
+        self._max_rows = min(options.max_num_seqs, self.step_tokens)
+        self._max_draws = min(self._max_rows + MAX_SCORED_TOKENS, self.step_tokens)
+        self._graphs: Graphs | None = None
+
+        nodes = trace(model)
+        stored = next(node.table.dtype for node in nodes if isinstance(node, Embed))
+        is_auto = options.dtype == "auto"
+        dtype = self._platform.default_dtype(stored) if is_auto else getattr(torch, options.dtype)
+        self._kernels = _open_kernels(options, self._platform, dtype)
+        group = Group(rank, options.tensor_parallel_size, in_order=options.deterministic)
+        logger.info("%s kernels on %s, in %s", options.backend, self._platform.name, dtype)
+        with self._fitting("the model"):
+            self.program = Program(nodes, self._kernels, group, dtype, self._platform.device)
+            self._sampler = Sampler(self._kernels, self._platform, self._max_draws)
+
+    def measure_capacity(self) -> int:
+        """How many pages fit beside the largest step."""
+        self.program.allocate(1)  # Every token of that step lands on this one page.
+        draw = Draw(num_logprobs=1, allowed=b"\x01", history=[0], temperature=1)
+        pages = [0] * (self.step_tokens // PAGE_TOKENS + 1)
+        batch = [Chunk([0] * self.step_tokens, 0, pages, [draw] * self._max_draws)]
+        with self._fitting("a step of --max-num-batched-tokens"):
+            cache_bytes = self._platform.cache_bytes(lambda: self.launch(batch)())
+        return sizing.count_pages(cache_bytes, self.program.page_bytes)
+
+    def allocate(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        max_len = self._options.max_model_len or self._model.context_length
+        has_graphs = self._kernels.can_capture or self._options.device == "cpu"
+        with self._fitting("the KV cache"):
+            self.program.allocate(num_pages)
+            if has_graphs and not self._options.enforce_eager:
+                self._graphs = Graphs(
+                    self._forward,
+                    self._platform,
+                    max_rows=self._max_rows,
+                    max_pages_per_row=-(-max_len // PAGE_TOKENS),
+                    vocab_size=self._model.vocab_size,
+                )
+        cache_bytes = num_pages * self.program.page_bytes
+        sizing.log_sizes(self.program.weight_bytes, cache_bytes, num_pages * PAGE_TOKENS)
+
+    def copy_page(self, source: int, target: int) -> None:
+        if source != target:
+            self.program.copy_page(source, target)
+
+    def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[Drawn]]:
+        return self._sampler.sample(self._run(batch), [x for chunk in batch for x in chunk.draws])
+
+    def logits(self, batch: Sequence[Chunk]) -> NDArray[np.float32]:
+        return self._run(batch).cpu().numpy().copy()
+
+    def check(self) -> None:
+        """Nothing runs between steps, so nothing can fail there."""
+
+    def close(self) -> None:
+        """The device's memory goes with this object."""
+
+    def _run(self, batch: Sequence[Chunk]) -> Tensor:
+        if self._graphs and (logits := self._graphs.run(batch)) is not None:
+            return logits
+        is_decoding = all(len(chunk.token_ids) == 1 for chunk in batch)
+        tile_tokens = 1 if is_decoding else self.program.tile_tokens
+        packed = pack_batch(batch, tile_tokens)
+        views = packed.views(self._platform.upload(packed.words))
+        logits = self._forward(Inputs.from_views(views, tile_tokens))
+        return logits[: sum(len(chunk.draws) for chunk in batch)].float().contiguous()
+
+    def _forward(self, inputs: Inputs) -> Tensor:
+        return self.program.run(replace(inputs, token_ids=self._sampler.resolve(inputs.token_ids)))
+
+    @contextmanager
+    def _fitting(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise LoadError(
+                f"{what} is too large for the memory of {self._platform.name}"
+            ) from None
+
+
+def _open_kernels(options: EngineOptions, platform: Platform, dtype: torch.dtype) -> PlainKernels:
+    if options.backend == "torch":
+        return PlainKernels()
+    if options.device == "cpu":
+        if dtype == torch.bfloat16:
+            raise LoadError("Triton's interpreter multiplies bfloat16 wrongly: use another --dtype")
+        os.environ.setdefault("TRITON_INTERPRET", "1")  # Read when Triton is first imported.
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Its default is due to change.
+    from sapwood.backends.gpu.kernels.fused import FusedKernels
+
+    return FusedKernels(invariant=options.deterministic, num_processors=platform.num_processors)

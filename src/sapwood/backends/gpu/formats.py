@@ -1,0 +1,124 @@
+"""Quantised weights on the device. Every GGUF type is repacked, losslessly, into one scheme:
+
+    weight = scale * sub_scale * (code - zero) - minimum * sub_minimum
+
+Each term is a plane of shape [along the row, row], so that neighbouring threads read neighbouring
+rows. A type is then only a function that takes its blocks apart.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+Planes = dict[str, Tensor]  # low, scales, and perhaps high, minimums, sub_scales, sub_minimums.
+
+
+@dataclass(frozen=True)
+class Format:
+    block: int  # Columns that share a scale.
+    block_bytes: int
+    group: int  # Columns that share a sub-scale.
+    low_bits: int
+    high_bits: int
+    zero: int
+    take_apart: Callable[[Tensor], Planes]  # [block, byte] to "codes" and scales, each [block, *].
+
+    def pack(self, rows: Tensor) -> Planes:
+        """From a file's [row, byte]."""
+        parts = self.take_apart(rows.reshape(-1, self.block_bytes))
+        codes = parts.pop("codes").int()
+        parts["low"] = _pack_bits(codes & (1 << self.low_bits) - 1, self.low_bits)
+        if self.high_bits:
+            parts["high"] = _pack_bits(codes >> self.low_bits, self.high_bits)
+        return {name: part.reshape(len(rows), -1).T for name, part in parts.items()}
+
+    def expand(self, planes: Planes) -> Tensor:
+        """[row, column] in FP32."""
+        codes = _unpack_bits(planes["low"].T, self.low_bits)
+        if self.high_bits:
+            codes |= _unpack_bits(planes["high"].T, self.high_bits) << self.low_bits
+        codes = codes.view(len(codes), -1, self.block // self.group, self.group)
+
+        def factor(name: str) -> Tensor:
+            value = planes[name].T[:, :, None, None].float()
+            sub = planes.get(f"sub_{name}")
+            return value if sub is None else value * sub.T.reshape(*codes.shape[:3], 1)
+
+        values = factor("scales") * (codes - self.zero)
+        return (values - factor("minimums") if "minimums" in planes else values).flatten(1)
+
+
+def _shifts(bits: int, width: int, like: Tensor) -> Tensor:
+    return torch.arange(0, width, bits, dtype=like.dtype, device=like.device)
+
+
+def _pack_bits(values: Tensor, bits: int) -> Tensor:
+    fields = values.reshape(len(values), -1, 32 // bits) << _shifts(bits, 32, values)
+    return fields.sum(-1, dtype=torch.int32)
+
+
+def _unpack_bits(words: Tensor, bits: int) -> Tensor:
+    return (words[:, :, None] >> _shifts(bits, 32, words) & (1 << bits) - 1).flatten(1).contiguous()
+
+
+def _fields(data: Tensor, bits: int, run: int) -> Tensor:
+    """GGUF's order: in each run of bytes, the lowest field of every byte, then the next field."""
+    runs = data.reshape(len(data), -1, 1, run)
+    return (runs >> _shifts(bits, 8, data)[:, None] & (1 << bits) - 1).flatten(1)
+
+
+def _half(blocks: Tensor, at: int) -> Tensor:
+    return blocks[:, at : at + 2].flatten().clone().view(torch.float16)[:, None]
+
+
+def _q8_0(blocks: Tensor) -> Planes:
+    return {"scales": _half(blocks, 0), "codes": blocks[:, 2:] ^ 128}
+
+
+def _q4_0(blocks: Tensor) -> Planes:
+    return {"scales": _half(blocks, 0), "codes": _fields(blocks[:, 2:], 4, 16)}
+
+
+def _q5_0(blocks: Tensor) -> Planes:
+    codes = _fields(blocks[:, 6:], 4, 16) | _fields(blocks[:, 2:6], 1, 1) << 4
+    return {"scales": _half(blocks, 0), "codes": codes}
+
+
+def _q4_k(blocks: Tensor) -> Planes:
+    def six_bits(own: Tensor, nibbles: Tensor) -> Tensor:
+        return torch.cat([own & 63, nibbles | own >> 6 << 4], 1).view(torch.int8)
+
+    return {
+        "scales": _half(blocks, 0),
+        "minimums": _half(blocks, 2),
+        "sub_scales": six_bits(blocks[:, 4:8], blocks[:, 12:16] & 15),
+        "sub_minimums": six_bits(blocks[:, 8:12], blocks[:, 12:16] >> 4),
+        "codes": _fields(blocks[:, -128:], 4, 32),
+    }
+
+
+def _q5_k(blocks: Tensor) -> Planes:
+    parts = _q4_k(blocks)
+    return parts | {"codes": parts["codes"] | _fields(blocks[:, 16:48], 1, 32) << 4}
+
+
+def _q6_k(blocks: Tensor) -> Planes:
+    return {
+        "scales": _half(blocks, 208),
+        "sub_scales": blocks[:, 192:208].view(torch.int8),
+        "codes": _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4,
+    }
+
+
+FORMATS = {
+    "Q8_0": Format(32, 34, 32, 8, 0, 128, _q8_0),
+    "Q4_0": Format(32, 18, 32, 4, 0, 8, _q4_0),
+    "Q5_0": Format(32, 22, 32, 4, 1, 16, _q5_0),
+    "Q4_K": Format(256, 144, 32, 4, 0, 0, _q4_k),
+    "Q5_K": Format(256, 176, 32, 4, 1, 0, _q5_k),
+    "Q6_K": Format(256, 210, 16, 4, 2, 32, _q6_k),
+}

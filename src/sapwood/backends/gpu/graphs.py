@@ -1,0 +1,58 @@
+"""Decoding under CUDA graphs. A batch is padded to the next size that has one."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from sapwood.backends.gpu.inputs import Inputs, pack_batch
+from sapwood.backends.gpu.platform import Platform
+from sapwood.core.batch import Chunk
+
+MAX_GRAPH_ROWS = 512
+SIZES = (1, 2, 4, 8, 16, 32, 48, 64, *range(96, MAX_GRAPH_ROWS + 1, 32))
+
+
+class Graphs:
+    """A graph replays fixed addresses, so all of them read one buffer and write another."""
+
+    def __init__(
+        self,
+        forward: Callable[[Inputs], Tensor],
+        platform: Platform,
+        *,
+        max_rows: int,
+        max_pages_per_row: int,
+        vocab_size: int,
+    ) -> None:
+        largest = min(max_rows, MAX_GRAPH_ROWS)
+        self._sizes = [*(size for size in SIZES if size < largest), largest]
+        self._platform = platform
+        num_words = len(pack_batch([], 1, largest).words) + largest * max_pages_per_row + 4
+        self._words = torch.zeros(num_words, dtype=torch.int32, device=platform.device)
+        self._logits = self._words.new_empty(largest, vocab_size, dtype=torch.float32)
+        # Largest first, so that the others fit in the memory that it takes.
+        self._replays = {size: self._capture(forward, size) for size in reversed(self._sizes)}
+
+    def _capture(self, forward: Callable[[Inputs], Tensor], size: int) -> Callable[[], None]:
+        packed = pack_batch([], 1, size)  # All padding, so the cache is not touched.
+        self._words[: len(packed.words)] = self._platform.upload(packed.words)
+        views = [*packed.views(self._words)[:-1], self._words[len(packed.words) :]]
+        inputs = Inputs.from_views(views, tile_tokens=1)
+
+        def work() -> None:
+            self._logits[:size] = forward(inputs)
+
+        return self._platform.capture(work)
+
+    def run(self, batch: Sequence[Chunk]) -> Tensor | None:
+        """The logits, until the next run. None if no graph fits the batch."""
+        is_decoding = all(len(chunk.token_ids) == len(chunk.draws) == 1 for chunk in batch)
+        if not is_decoding or len(batch) > self._sizes[-1]:
+            return None
+        size = self._sizes[bisect_left(self._sizes, len(batch))]
+        words = pack_batch(batch, 1, size).words
+        self._words[: len(words)] = self._platform.upload(words)
+        self._replays[size]()
+        return self._logits[: len(batch)]

@@ -1,0 +1,35 @@
+"""The ranks that share a model, and the two things that they do together."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor, distributed
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    in_order: bool = False  # An all-reduce adds in an order that depends on the batch's size.
+
+    def add_up(self, x: Tensor) -> Tensor:
+        if self.size == 1:
+            return x
+        if self.in_order:
+            first, *rest = self._gather(x)
+            return reduce(torch.add, rest, first)
+        distributed.all_reduce(x)
+        return x
+
+    def join_columns(self, x: Tensor, width: int) -> Tensor:
+        """Each rank has an equal share of `width` columns, but for the last."""
+        if self.size == 1:
+            return x
+        padded = torch.nn.functional.pad(x, (0, -(-width // self.size) - x.shape[1]))
+        return self._gather(padded).transpose(0, 1).flatten(1)[:, :width]
+
+    def _gather(self, x: Tensor) -> Tensor:
+        gathered = x.new_empty(self.size * len(x), x.shape[1])
+        distributed.all_gather_into_tensor(gathered, x.contiguous())
+        return gathered.view(self.size, *x.shape)

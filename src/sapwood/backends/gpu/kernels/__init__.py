@@ -1,0 +1,1 @@
+"""The arithmetic: `plain` defines it in PyTorch, and `fused` launches the Triton kernels."""

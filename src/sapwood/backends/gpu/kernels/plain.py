@@ -1,0 +1,131 @@
+"""Each kernel in plain PyTorch: the definition that the Triton ones are tested against."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs
+from sapwood.backends.gpu.matrix import Matrix
+from sapwood.core.sampling_params import MAX_LOGPROBS
+
+# A row of results: token id, rank, logprob, then (token id, logprob) pairs. Floats keep their bits.
+RESULT_WORDS = 3 + 2 * MAX_LOGPROBS
+
+
+class Turns(NamedTuple):
+    inverse_frequencies: Tensor
+    magnitude: float
+
+
+class Settings(NamedTuple):
+    """Of each draw."""
+
+    # given token, number of logprobs, top_k, and the low and high halves of the noise key
+    integers: Tensor
+    floats: Tensor  # temperature, min_p, top_p
+
+
+class PlainKernels:
+    """A layer's cache is [page, key or value, head, token, dimension]."""
+
+    can_capture = False  # Attention and sampling read tensors on the host.
+
+    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return x @ matrix.expanded().to(x.dtype).T
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        parts = x.float().reshape(len(x), -1, len(weight))
+        scales = (parts.square().mean(-1, keepdim=True) + eps).rsqrt()
+        return (parts * scales * weight).flatten(1).to(x.dtype)
+
+    def add_norm(self, a: Tensor, b: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """The sum, and its norm."""
+        return (total := a + b), self.rms_norm(total, weight, eps)
+
+    def silu_gate(self, gate: Tensor, up: Tensor) -> Tensor:
+        return (torch.nn.functional.silu(gate.float()) * up).to(gate.dtype)
+
+    def turn_and_store(
+        self, q: Tensor, k: Tensor, v: Tensor, turns: Turns | None, cache: Tensor, inputs: Inputs
+    ) -> Tensor:
+        """Applies RoPE, writes keys and values to the cache, and returns the queries."""
+        q, k, v = (x.reshape(len(x), -1, cache.shape[-1]) for x in (q, k, v))
+        if turns is not None:
+            angles = inputs.positions[:, None, None] * turns.inverse_frequencies
+            cos, sin = angles.cos() * turns.magnitude, angles.sin() * turns.magnitude
+            halves = (x.float().chunk(2, -1) for x in (q, k))
+            q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], -1) for a, b in halves)
+        real = inputs.slots >= 0
+        slots, pairs = inputs.slots[real], torch.stack([k.to(v.dtype), v], 1)[real]
+        cache[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = pairs
+        return q.flatten(1).to(v.dtype)
+
+    def attend(
+        self, q: Tensor, cache: Tensor, inputs: Inputs, scale: float, window: int | None
+    ) -> Tensor:
+        num_kv_heads, dim = cache.shape[2], cache.shape[4]
+        out = torch.zeros_like(q)
+        for first_row, count, start, table in inputs.tiles.tolist():
+            if count == 0:
+                continue
+            end, rows = start + count, slice(first_row, first_row + count)
+            pages = cache[inputs.page_ids[table : table + math.ceil(end / PAGE_TOKENS)]]
+            keys, values = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end].float()
+            queries = q[rows].float().view(count, num_kv_heads, -1, dim)
+            scores = torch.einsum("thgd,hkd->hgtk", queries, keys) * scale
+            positions = torch.arange(end, device=q.device)
+            distances = positions[start:, None] - positions
+            hidden = (distances < 0) | (distances >= (window or end))
+            weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
+            out[rows] = torch.einsum("hgtk,hkd->thgd", weights, values).flatten(1)
+        return out
+
+    def draw(self, logits: Tensor, adjusted: Tensor, settings: Settings) -> Tensor:
+        """Chooses from `adjusted`, and reports on `logits`: [row, RESULT_WORDS]."""
+        results = logits.new_zeros(len(logits), RESULT_WORDS, dtype=torch.int32)
+        rows = zip(settings.integers.tolist(), settings.floats.tolist(), strict=True)
+        for i, ((token_id, num_logprobs, top_k, *key), floats) in enumerate(rows):
+            if not logits[i].max().isfinite():
+                token_id = -1
+            elif token_id < 0:
+                token_id = _choose(adjusted[i], key, top_k, *floats)
+            results[i, 0] = token_id
+            if token_id >= 0 and num_logprobs >= 0:
+                logprobs = logits[i].log_softmax(0).view(torch.int32)
+                best = logits[i].argsort(descending=True, stable=True)[:num_logprobs]
+                results[i, 1] = 1 + (logits[i] > logits[i, token_id]).sum()
+                results[i, 2] = logprobs[token_id]
+                results[i, 3 : 3 + 2 * len(best)] = torch.stack([best, logprobs[best]], 1).flatten()
+        return results
+
+
+def _choose(
+    logits: Tensor, key: list[int], top_k: int, temperature: float, min_p: float, top_p: float
+) -> int:
+    if not (top := logits.max()).isfinite():
+        return -1
+    if temperature == 0:
+        return int(logits.argmax())
+    weights = ((logits - top) / temperature).exp()
+    weights[weights < min_p] = 0
+    if 0 < top_k < len(weights):
+        weights[weights < weights.topk(top_k).values[-1]] = 0
+    if top_p < 1:
+        ordered = weights.double().sort(descending=True).values
+        num_kept = (ordered.cumsum(0) - ordered < top_p * ordered.sum()).sum().clamp(min=1)
+        weights[weights < ordered[num_kept - 1]] = 0
+
+    # The CPU backend's noise, so that a seed means the same on every device.
+    ids = torch.arange(len(weights), device=weights.device)
+    hashes = _scramble(_scramble(ids ^ key[0]) + key[1])
+    uniform = (((hashes >> 1).float() + 0.5) * 2**-31).clamp(max=1 - 2**-24)
+    return int((weights / -(-uniform).log1p()).argmax())
+
+
+def _scramble(x: Tensor) -> Tensor:
+    x = x & 0xFFFFFFFF
+    x = (x ^ x >> 16) * 0x85EBCA6B & 0xFFFFFFFF
+    x = (x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
+    return x ^ x >> 16

@@ -1,0 +1,114 @@
+"""Triton kernels that work on one token's row. Outputs are contiguous."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def rms_norm(
+    x: tl.tensor,
+    addend: tl.tensor,  # If not None, x + addend goes to `total`, and is what is normalised.
+    weight: tl.tensor,
+    total: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    addend_stride: tl.tensor,
+    eps: tl.tensor,
+    width: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """Grid: (row, run of `width` values within it)."""
+    row, i = tl.program_id(0).to(tl.int64), tl.arange(0, tile)
+    columns, inside = tl.program_id(1) * width + i, i < width
+    target = row * tl.num_programs(1) * width + columns
+    values = tl.load(x + row * x_stride + columns, inside, 0).to(tl.float32)
+    if addend is not None:
+        values += tl.load(addend + row * addend_stride + columns, inside, 0).to(tl.float32)
+        rounded = values.to(total.dtype.element_ty)
+        tl.store(total + target, rounded, inside)
+        values = rounded.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values) / width + eps)
+    tl.store(out + target, values * scale * tl.load(weight + i, inside, 0), inside)
+
+
+@triton.jit
+def silu_gate(
+    gate: tl.tensor,
+    up: tl.tensor,
+    out: tl.tensor,
+    gate_stride: tl.tensor,
+    up_stride: tl.tensor,
+    width: tl.tensor,
+    tile: tl.constexpr,
+) -> None:
+    """Grid: (row, tile)."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * tile + tl.arange(0, tile)
+    inside = columns < width
+    x = tl.load(gate + row * gate_stride + columns, inside, 0).to(tl.float32)
+    factor = tl.load(up + row * up_stride + columns, inside, 0).to(tl.float32)
+    tl.store(out + row * width + columns, x / (1 + tl.exp(tl.minimum(-x, 80.0))) * factor, inside)
+
+
+@triton.jit
+def _copy_turned(
+    source: tl.tensor,
+    target: tl.tensor,
+    mask: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    half: tl.constexpr,
+) -> None:
+    a = tl.load(source, mask, 0).to(tl.float32)
+    b = tl.load(source + half, mask, 0).to(tl.float32)
+    if cos is not None:
+        a, b = a * cos - b * sin, b * cos + a * sin
+    tl.store(target, a, mask)
+    tl.store(target + half, b, mask)
+
+
+@triton.jit
+def turn_and_store(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    inverse_frequencies: tl.tensor,  # None for no RoPE.
+    magnitude: tl.tensor,
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
+    num_heads: tl.constexpr,
+    num_kv_heads: tl.constexpr,
+    dim: tl.constexpr,
+    page_tokens: tl.constexpr,
+    tile_heads: tl.constexpr,
+    tile_half: tl.constexpr,
+) -> None:
+    """Grid: (row, tile of heads)."""
+    half: tl.constexpr = dim // 2
+    row = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * tile_heads + tl.arange(0, tile_heads))[:, None]
+    i = tl.arange(0, tile_half)[None, :]
+    columns = heads * dim + i
+    cos = None
+    sin = None
+    if inverse_frequencies is not None:
+        angles = tl.load(positions + row) * tl.load(inverse_frequencies + i, i < half, 0)
+        cos = tl.cos(angles) * magnitude
+        sin = tl.sin(angles) * magnitude
+    mask = (heads < num_heads) & (i < half)
+    _copy_turned(
+        q + row * q_stride + columns, out + row * num_heads * dim + columns, mask, cos, sin, half
+    )
+
+    slot = tl.load(slots + row).to(tl.int64)
+    mask = (heads < tl.where(slot >= 0, num_kv_heads, 0)) & (i < half)
+    page_head = slot // page_tokens * 2 * num_kv_heads + heads
+    keys = cache + (page_head * page_tokens + slot % page_tokens) * dim + i
+    _copy_turned(k + row * k_stride + columns, keys, mask, cos, sin, half)
+    values = keys + num_kv_heads * page_tokens * dim
+    _copy_turned(v + row * v_stride + columns, values, mask, None, None, half)

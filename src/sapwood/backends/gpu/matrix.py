@@ -1,0 +1,62 @@
+"""A weight matrix on the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.backends.gpu.formats import FLOAT_TYPES, FORMATS, Format, Planes
+from sapwood.core.errors import LoadError
+from sapwood.core.weight import Weight
+
+PIECE_WEIGHTS = 1 << 24  # Repacking takes a few words for each.
+
+
+@dataclass(frozen=True)
+class Matrix:
+    num_rows: int
+    num_columns: int
+    format: Format | None
+    planes: Planes  # With no format, only "dense": [row, column] in the activations' type.
+
+    @classmethod
+    def load(cls, parts: Sequence[Weight], dtype: torch.dtype, device: torch.device) -> "Matrix":
+        """Stacks the rows of weights that share a type and a width."""
+        kind, num_columns = parts[0].dtype, parts[0].shape[1]
+        if kind not in FORMATS and kind not in FLOAT_TYPES:
+            raise LoadError(f"cannot load tensor {parts[0].name}: no kernel for tensor type {kind}")
+        matrix = cls(sum(part.shape[0] for part in parts), num_columns, FORMATS.get(kind), {})
+        row = 0
+        for part in parts:
+            for _, piece in part.pieces(PIECE_WEIGHTS // num_columns + 1):
+                data = torch.from_numpy(np.array(piece)).to(device)
+                if matrix.format is None:
+                    matrix._put("dense", data.view(FLOAT_TYPES[kind]).to(dtype), 0, row)
+                else:
+                    for name, plane in matrix.format.pack(data).items():
+                        matrix._put(name, plane, 1, row)
+                row += len(piece)
+        return matrix
+
+    def _put(self, name: str, piece: Tensor, row_axis: int, first_row: int) -> None:
+        if name not in self.planes:
+            shape = list(piece.shape)
+            shape[row_axis] = self.num_rows
+            self.planes[name] = piece.new_empty(shape)
+        self.planes[name].narrow(row_axis, first_row, piece.shape[row_axis]).copy_(piece)
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(plane.nbytes for plane in self.planes.values())
+
+    def rows(self, ids: Tensor) -> Tensor:
+        if self.format is None:
+            return self.planes["dense"].index_select(0, ids)
+        return self.format.expand(
+            {k: plane.index_select(1, ids) for k, plane in self.planes.items()}
+        )
+
+    def expanded(self) -> Tensor:
+        return self.planes["dense"] if self.format is None else self.format.expand(self.planes)

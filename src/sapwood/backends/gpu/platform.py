@@ -1,0 +1,111 @@
+"""All that differs between a GPU and a CPU standing in for one."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sapwood.backends import machine, sizing
+from sapwood.backends.gpu.inputs import Ints
+from sapwood.core.errors import LoadError
+from sapwood.core.options import EngineOptions
+
+# Room for CUDA graphs and their activations, which come after the cache is sized.
+GRAPH_BYTES = 512 << 20
+
+
+class HostPlatform:
+    step_tokens = sizing.CPU_STEP_TOKENS
+    num_processors = 4  # Enough that small batches take the kernels' split paths.
+    name = "the CPU"
+
+    def __init__(self, options: EngineOptions, rank: int, weight_bytes: int) -> None:
+        self.device = torch.device("cpu")
+        size, asked = options.tensor_parallel_size, options.kv_cache_memory_bytes
+        self._cache_bytes = sizing.host_cache_bytes(weight_bytes, asked and asked * size) // size
+        torch.set_num_threads(max(1, (options.threads or machine.default_threads()) // size))
+
+    def default_dtype(self, stored: str) -> torch.dtype:
+        return torch.float32
+
+    def upload(self, words: Ints) -> Tensor:
+        return torch.from_numpy(words)
+
+    def download(self, tensor: Tensor) -> Callable[[], Ints]:
+        """Starts the copy, and returns a way to wait for it."""
+        return tensor.numpy
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        return work
+
+    def cache_bytes(self, largest_step: Callable[[], object]) -> int:
+        return self._cache_bytes
+
+
+class CudaPlatform:
+    """NVIDIA or AMD: PyTorch gives both this name."""
+
+    step_tokens = sizing.GPU_STEP_TOKENS
+
+    def __init__(self, options: EngineOptions, rank: int, weight_bytes: int) -> None:
+        self.device = torch.device("cuda", rank)
+        torch.cuda.set_device(self.device)
+        properties = torch.cuda.get_device_properties(self.device)
+        self.name, self.num_processors = properties.name, properties.multi_processor_count
+        self._options = options
+        self._free_at_start, self._total = torch.cuda.mem_get_info(self.device)
+        self._has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        self._graph_pool = torch.cuda.graph_pool_handle()
+        if options.dtype == "bfloat16" and not self._has_bfloat16:
+            raise LoadError(f"{self.name} has no bfloat16: use --dtype float16")
+
+    def default_dtype(self, stored: str) -> torch.dtype:
+        return torch.bfloat16 if self._has_bfloat16 and stored != "F16" else torch.float16
+
+    def upload(self, words: Ints) -> Tensor:
+        # PyTorch reuses pinned memory only once the copy from it is done.
+        return torch.from_numpy(words).pin_memory().to(self.device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Callable[[], Ints]:
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        host.copy_(tensor, non_blocking=True)
+        done = torch.cuda.current_stream(self.device).record_event()
+
+        def wait() -> Ints:
+            done.synchronize()
+            return host.numpy()
+
+        return wait
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        work()  # Compiles the kernels, which cannot happen during a capture.
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread makes CUDA calls of its own meanwhile.
+        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+    def cache_bytes(self, largest_step: Callable[[], object]) -> int:
+        """What is left of our share of the memory after the weights and the largest step."""
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        largest_step()
+        torch.cuda.synchronize(self.device)
+        peak = torch.cuda.max_memory_reserved(self.device)
+        torch.cuda.empty_cache()
+        working = peak - torch.cuda.memory_reserved(self.device)
+        working += 0 if self._options.enforce_eager else GRAPH_BYTES
+        free, _ = torch.cuda.mem_get_info(self.device)
+        if asked := sizing.granted(self._options.kv_cache_memory_bytes, free - working):
+            return asked
+        allowed = min(self._free_at_start, int(self._total * self._options.gpu_memory_utilization))
+        needed = self._free_at_start - free + working
+        if needed >= allowed:
+            raise LoadError(
+                f"the model is too large for {self.name}: it needs {sizing.size(needed)} before "
+                f"any KV cache, and may use {sizing.size(allowed)} (see --gpu-memory-utilization)"
+            )
+        return allowed - needed
+
+
+Platform = HostPlatform | CudaPlatform

@@ -1,0 +1,201 @@
+"""Turns a traced model into a list of calls on one rank's shard of the weights."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sapwood.backends.gpu import trace
+from sapwood.backends.gpu.group import Group
+from sapwood.backends.gpu.inputs import PAGE_TOKENS, TILE_QUERIES, Inputs, tile_tokens
+from sapwood.backends.gpu.kernels.plain import PlainKernels, Turns
+from sapwood.backends.gpu.matrix import Matrix
+from sapwood.backends.gpu.sharding import plan_shards
+from sapwood.backends.gpu.trace import Node
+from sapwood.core.ops import Linear, Rope
+from sapwood.core.weight import Weight
+
+Call = Callable[..., Sequence[Tensor]]  # Takes the batch's Inputs, then its nodes' tensors.
+Part = tuple[Linear, range | None, range | None]  # A layer's rows and columns; None for all.
+
+
+class _Step(NamedTuple):
+    call: Call
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+
+
+class Program:
+    def __init__(
+        self,
+        nodes: list[Node],
+        kernels: PlainKernels,
+        group: Group,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.tile_tokens = TILE_QUERIES
+        self._kernels, self._group, self._dtype, self._device = kernels, group, dtype, device
+        self._shards = plan_shards(nodes, group.rank, group.size)
+        self._widths: dict[Node, int] = {}  # On this rank.
+        self._matrices: dict[tuple[tuple[Weight, range, range], ...], Matrix] = {}
+        self._turns: dict[Rope | None, Turns | None] = {None: None}
+        # Layers of one shape share a tensor, so that copying a page is one call for them all.
+        self._num_layers: Counter[tuple[int, int]] = Counter()
+        self._caches: dict[tuple[int, int], Tensor] = {}
+
+        self._result = nodes[-1]
+        self._steps: list[_Step] = []
+        for node, following in zip(nodes, [*nodes[1:], None], strict=True):
+            if node not in self._widths:  # Or else an earlier step makes it too.
+                self._steps.append(step := self._compile(node, following))
+                for output in step.outputs:
+                    self._widths[output] = self._width(output)
+        last_use = {node: step for step in self._steps for node in step.inputs}
+        self._dead = [{x for x in step.inputs if last_use[x] is step} for step in self._steps]
+
+    def run(self, inputs: Inputs) -> Tensor:
+        """The logits, whole on every rank. The token ids must hold no placeholders."""
+        values: dict[Node, Tensor] = {}
+        for step, dead in zip(self._steps, self._dead, strict=True):
+            results = step.call(inputs, *(values[node] for node in step.inputs))
+            values.update(zip(step.outputs, results, strict=True))
+            for node in dead:
+                del values[node]
+        return self._group.join_columns(values[self._result], self._result.width)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(matrix.num_bytes for matrix in self._matrices.values())
+
+    @property
+    def page_bytes(self) -> int:
+        width = sum(count * heads * dim for (heads, dim), count in self._num_layers.items())
+        return 2 * width * PAGE_TOKENS * self._dtype.itemsize
+
+    def allocate(self, num_pages: int) -> None:
+        self._caches.clear()
+        for (heads, dim), count in self._num_layers.items():
+            shape = (count, num_pages, 2, heads, PAGE_TOKENS, dim)
+            self._caches[heads, dim] = torch.empty(shape, dtype=self._dtype, device=self._device)
+
+    def copy_page(self, source: int, target: int) -> None:
+        for cache in self._caches.values():
+            cache[:, target] = cache[:, source]
+
+    def _width(self, node: Node) -> int:
+        if isinstance(node, trace.Product):
+            return len(self._shards.rows.get(node, range(node.width)))
+        return self._widths[node.inputs[0]] if isinstance(node, trace.Norm) else node.width
+
+    def _compile(self, node: Node, following: Node | None) -> _Step:
+        kernels = self._kernels
+        outputs: Sequence[Node] = [node]
+        call: Call
+        match node, following:
+            case trace.Add(), trace.Norm(inputs=[source]) as norm if source is node:
+                outputs, weight = [node, norm], self._vector(norm.weight)
+                call = lambda _, a, b: kernels.add_norm(a, b, weight, norm.eps)
+            case trace.Add(), _:
+                call = lambda _, a, b: [a + b]
+            case trace.Norm() as norm, _:
+                weight = self._vector(norm.weight)
+                call = lambda _, x: [kernels.rms_norm(x, weight, norm.eps)]
+            case trace.OutputRows(), _:
+                call = lambda inputs, x: [x.index_select(0, inputs.output_rows)]
+            case trace.Product(siblings=siblings), _:
+                rows, columns = self._shards.rows.get, self._shards.columns.get
+                project = self._projection([(x.layer, rows(x), columns(x)) for x in siblings])
+                outputs, call = siblings, lambda _, x: project(x)
+            case trace.Embed() as embed, _:
+                call = self._embed(embed)
+            case trace.GatedMlp() as mlp, _:
+                call = self._gated_mlp(mlp)
+            case trace.Attention() as attention, _:
+                call = self._attention(attention)
+            case _:
+                raise TypeError(type(node))
+        return _Step(call, node.inputs, outputs)
+
+    def _embed(self, node: trace.Embed) -> Call:
+        rows = self._shards.rows.get(node)
+        table = self._matrix([(Linear(node.table), rows, None)])
+
+        def embed(inputs: Inputs) -> list[Tensor]:
+            if rows is None:
+                return [table.rows(inputs.token_ids).to(self._dtype)]
+            ids = inputs.token_ids - rows.start
+            own = ids.clamp(0, len(rows) - 1)
+            values = table.rows(own).to(self._dtype).masked_fill((own != ids)[:, None], 0)
+            return [self._group.add_up(values.contiguous())]
+
+        return embed
+
+    def _gated_mlp(self, node: trace.GatedMlp) -> Call:
+        hidden = self._shards.rows.get(node)
+        widen = self._projection([(node.gate, hidden, None), (node.up, hidden, None)])
+        narrow = self._projection([(node.down, None, hidden)])
+        return lambda _, x: narrow(self._kernels.silu_gate(*widen(x)))
+
+    def _attention(self, node: trace.Attention) -> Call:
+        q_width, kv_width = (self._widths[x] for x in node.inputs[:2])
+        self.tile_tokens = min(self.tile_tokens, tile_tokens(q_width // kv_width))
+        shape = (kv_width // node.head_dim, node.head_dim)
+        layer = self._num_layers[shape]
+        self._num_layers[shape] += 1
+        if node.rope is not None and node.rope not in self._turns:
+            frequencies = torch.tensor(
+                node.rope.inverse_frequencies, dtype=torch.float32, device=self._device
+            )
+            self._turns[node.rope] = Turns(frequencies, node.rope.magnitude)
+        turns = self._turns[node.rope]
+
+        def attend(inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+            cache = self._caches[shape][layer]
+            q = self._kernels.turn_and_store(q, k, v, turns, cache, inputs)
+            return [self._kernels.attend(q, cache, inputs, node.scale, node.window)]
+
+        return attend
+
+    def _projection(self, parts: list[Part]) -> Callable[[Tensor], list[Tensor]]:
+        """Neighbours of one type become one product. A share of the columns gives a partial sum."""
+        is_partial = parts[0][2] is not None
+        runs = []
+        for (_, is_biased), members in groupby(
+            parts, lambda x: (x[0].weight.dtype, bool(x[0].bias))
+        ):
+            run = list(members)
+            spans = [rows or range(layer.weight.shape[0]) for layer, rows, _ in run]
+            biases = [
+                self._vector(layer.bias)[span.start : span.stop].to(self._dtype)
+                for (layer, _, _), span in zip(run, spans, strict=True)
+                if layer.bias
+            ]
+            bias = torch.cat(biases) if is_biased else None
+            runs.append((self._matrix(run), bias, [len(span) for span in spans]))
+
+        def project(x: Tensor) -> list[Tensor]:
+            results: list[Tensor] = []
+            for matrix, bias, widths in runs:
+                product = self._kernels.multiply(x, matrix)
+                product = self._group.add_up(product) if is_partial else product
+                results += (product if bias is None else product + bias).split_with_sizes(widths, 1)
+            return results
+
+        return project
+
+    def _matrix(self, parts: list[Part]) -> Matrix:
+        key = tuple(
+            (weight, rows or range(weight.shape[0]), columns or range(weight.shape[1]))
+            for (weight, _), rows, columns in parts
+        )
+        if key not in self._matrices:
+            weights = [weight.part(rows, columns) for weight, rows, columns in key]
+            self._matrices[key] = Matrix.load(weights, self._dtype, self._device)
+        return self._matrices[key]
+
+    def _vector(self, weight: Weight) -> Tensor:
+        return torch.from_numpy(weight.floats()).to(self._device)

@@ -1,0 +1,89 @@
+"""The process of one tensor-parallel rank: `python -m sapwood.backends.gpu.rank RANK SOCKET`.
+
+Every rank runs every step and draws the same tokens. Rank 0 sends them back.
+"""
+
+import logging
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+
+from torch import cuda, distributed
+
+from sapwood.backends.gpu.executor import GpuExecutor
+from sapwood.core.errors import LoadError
+
+
+def main(rank: int, engine: Connection) -> None:
+    try:
+        executor = _start(rank, engine)
+    except LoadError as error:
+        engine.send(error)
+        engine.recv()  # Exiting now could be noticed before the reason is.
+        return
+
+    # Results are awaited in another thread, so that the next step can be launched meanwhile.
+    replies: SimpleQueue[Callable[[], object]] = SimpleQueue()
+    _in_background(partial(_send_replies, replies, engine))
+    while True:
+        match engine.recv():
+            case "copy_page", source, target:
+                executor.copy_page(source, target)
+            case "launch", batch:
+                wait = executor.launch(batch)
+                if rank == 0:
+                    replies.put(wait)
+            case "logits", batch:
+                logits = executor.logits(batch)
+                if rank == 0:
+                    replies.put(logits.copy)
+
+
+def _start(rank: int, engine: Connection) -> GpuExecutor:
+    reopen, options, meeting_file, log_level = engine.recv()
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s rank {rank}: %(message)s", datefmt="%X")
+    logging.getLogger("sapwood").setLevel(log_level)
+    logging.getLogger("sapwood").info("process %d", os.getpid())
+    if options.device == "cuda":
+        cuda.set_device(rank)
+    distributed.init_process_group(
+        "nccl" if options.device == "cuda" else "gloo",
+        init_method=f"file://{meeting_file}",
+        rank=rank,
+        world_size=options.tensor_parallel_size,
+    )
+    executor = GpuExecutor(reopen(), options, rank)
+    engine.send((executor.measure_capacity(), executor.step_tokens, executor.program.weight_bytes))
+    executor.allocate(*engine.recv())
+    engine.send("ready")
+    return executor
+
+
+def _send_replies(replies: SimpleQueue[Callable[[], object]], engine: Connection) -> None:
+    while True:
+        engine.send(replies.get()())
+
+
+def _in_background(work: Callable[[], object]) -> None:
+    threading.Thread(target=_then_exit, args=(work,), daemon=True).start()
+
+
+def _then_exit(work: Callable[[], object]) -> None:
+    """Ends the process outright: an orderly exit could wait for ever on a collective."""
+    try:
+        work()
+    except (EOFError, ConnectionError):
+        pass  # The engine has gone.
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    _in_background(partial(os.read, sys.stdin.fileno(), 1))
+    _then_exit(partial(main, int(sys.argv[1]), Connection(int(sys.argv[2]))))

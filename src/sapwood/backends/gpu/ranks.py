@@ -1,0 +1,153 @@
+"""Tensor parallelism, from the engine's side.
+
+Every rank is a child process, and this one touches no GPU. So when a rank dies and leaves the
+others waiting in a collective, they can simply be killed.
+"""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sapwood.backends.gpu.inputs import PAGE_TOKENS
+from sapwood.backends.gpu.sharding import plan_shards
+from sapwood.backends.gpu.trace import trace
+from sapwood.core.batch import Chunk, Drawn
+from sapwood.core.errors import BackendError, LoadError
+from sapwood.core.ops import Model
+from sapwood.core.options import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+
+class RanksExecutor:
+    page_tokens = PAGE_TOKENS
+    runs_ahead = True
+
+    def __init__(self, model: Model, reopen: Callable[[], Model], options: EngineOptions) -> None:
+        size = options.tensor_parallel_size
+        plan_shards(trace(model), 0, size)  # Refuses a bad size before any process starts.
+        self.ranks = _Ranks(size)
+        self.close = weakref.finalize(self, self.ranks.stop)
+        try:
+            self.ranks.send(reopen, options, self.ranks.meeting_file, logger.getEffectiveLevel())
+            capacities, step_tokens, self.shard_bytes = zip(*self.ranks.gather(), strict=True)
+            self.num_pages: int = min(capacities)
+            self.step_tokens: int = min(step_tokens)
+            self.ranks.send(self.num_pages)
+            self.ranks.gather()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, BackendError):
+                raise LoadError(str(error)) from None
+            raise
+
+    def copy_page(self, source: int, target: int) -> None:
+        self.ranks.send("copy_page", source, target)
+
+    def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[Drawn]]:
+        self.ranks.send("launch", batch)
+        return self.ranks.receive  # Results come in the order of their launches.
+
+    def logits(self, batch: Sequence[Chunk]) -> NDArray[np.float32]:
+        self.ranks.send("logits", batch)
+        return np.asarray(self.ranks.receive(), np.float32)
+
+    def check(self) -> None:
+        if self.ranks.died.is_set():
+            raise self.ranks.failure()
+
+
+class _Ranks:
+    """The processes, and a connection to each."""
+
+    def __init__(self, size: int) -> None:
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self.died = threading.Event()
+        self._connections: list[Connection] = []
+        self._cause = "a rank stopped answering"
+        self._first_death = threading.Lock()
+        self._folder = tempfile.TemporaryDirectory(prefix="sapwood-")
+        self.meeting_file = f"{self._folder.name}/ranks"
+        # The ranks are all on this machine, so nothing else should be able to reach them.
+        loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        environment = loopback | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        for rank in range(size):
+            ours, theirs = socket.socketpair()
+            with theirs:
+                # Not multiprocessing, which would run the user's script again in each rank.
+                command = [sys.executable, "-P", "-m", "sapwood.backends.gpu.rank"]
+                process = subprocess.Popen(
+                    [*command, str(rank), str(theirs.fileno())],
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.PIPE,  # A rank exits when this closes.
+                    env=environment,
+                    start_new_session=True,  # Ctrl-C is for this process to handle.
+                )
+            self.processes.append(process)
+            self._connections.append(Connection(ours.detach()))
+        for rank in range(size):
+            threading.Thread(target=self._watch, args=(rank,), daemon=True).start()
+
+    def send(self, *message: object) -> None:
+        data = ForkingPickler.dumps(message)
+        try:
+            for connection in self._connections:
+                connection.send_bytes(data)
+        except OSError:
+            raise self.failure() from None
+
+    def receive(self, rank: int = 0) -> Any:
+        try:
+            message = self._connections[rank].recv()
+        except (OSError, EOFError):
+            raise self.failure() from None
+        if isinstance(message, LoadError):
+            raise message
+        return message
+
+    def gather(self) -> list[Any]:
+        """A message from each rank, as they come: one rank's refusal can hold up the others."""
+        messages: dict[int, Any] = {}
+        while pending := [x for rank, x in enumerate(self._connections) if rank not in messages]:
+            ready = wait(pending)
+            for rank, connection in enumerate(self._connections):
+                if connection in ready:
+                    messages[rank] = self.receive(rank)
+        return [messages[rank] for rank in sorted(messages)]
+
+    def failure(self) -> BackendError:
+        self.died.wait(5)
+        return BackendError(self._cause)
+
+    def stop(self) -> None:
+        for process in self.processes:
+            process.kill()
+        for process, connection in zip(self.processes, self._connections, strict=True):
+            with suppress(subprocess.TimeoutExpired):  # A stuck driver can outlast a kill.
+                process.communicate(timeout=10)
+            connection.close()
+        self._folder.cleanup()
+
+    def _watch(self, rank: int) -> None:
+        status = self.processes[rank].wait()
+        if self._first_death.acquire(blocking=False):
+            how = (
+                f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+            )
+            self._cause = f"tensor-parallel rank {rank} {how}"
+            self.died.set()
+            for process in self.processes:
+                process.kill()

@@ -1,0 +1,110 @@
+"""`Ops` that only takes notes, so that fusing and sharding can see the whole model first."""
+
+from dataclasses import dataclass, field
+
+from sapwood.core.errors import LoadError
+from sapwood.core.ops import Linear, Model, Rope
+from sapwood.core.weight import Weight
+
+
+@dataclass(eq=False)
+class Node:
+    """One tensor, and how it is made."""
+
+    inputs: tuple["Node", ...] = field(repr=False)
+    width: int
+
+
+@dataclass(eq=False)
+class Embed(Node):
+    table: Weight
+
+
+@dataclass(eq=False)
+class Norm(Node):
+    weight: Weight
+    eps: float
+
+
+class Add(Node):
+    pass
+
+
+@dataclass(eq=False)
+class Product(Node):
+    layer: Linear
+    siblings: list["Product"] = field(repr=False)  # All the results of one call, this one included.
+
+
+@dataclass(eq=False)
+class GatedMlp(Node):
+    gate: Linear
+    up: Linear
+    down: Linear
+
+
+@dataclass(eq=False)
+class Rotation(Node):
+    rope: Rope
+
+
+@dataclass(eq=False)
+class Attention(Node):
+    head_dim: int
+    scale: float
+    window: int | None
+    rope: Rope | None  # Turns q and k first.
+
+
+class OutputRows(Node):
+    pass
+
+
+def trace(model: Model) -> list[Node]:
+    """In the order of computing. The last is the logits."""
+    tracer = _Tracer()
+    result = model.forward(tracer)
+    assert result is tracer.nodes[-1]
+    if any(isinstance(x, Rotation) for node in tracer.nodes for x in node.inputs):
+        raise LoadError("on a GPU, RoPE must turn both of attention's q and k, and nothing else")
+    return tracer.nodes
+
+
+class _Tracer:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+
+    def _note(self, node: Node) -> Node:
+        self.nodes.append(node)
+        return node
+
+    def embed(self, table: Weight) -> Node:
+        return self._note(Embed((), table.shape[1], table))
+
+    def rms_norm(self, x: Node, weight: Weight, eps: float) -> Node:
+        return self._note(Norm((x,), x.width, weight, eps))
+
+    def add(self, a: Node, b: Node) -> Node:
+        return self._note(Add((a, b), a.width))
+
+    def linear(self, x: Node, *layers: Linear) -> list[Node]:
+        products: list[Product] = []
+        products += [Product((x,), layer.weight.shape[0], layer, products) for layer in layers]
+        return [self._note(product) for product in products]
+
+    def gated_mlp(self, x: Node, gate: Linear, up: Linear, down: Linear) -> Node:
+        return self._note(GatedMlp((x,), down.weight.shape[0], gate, up, down))
+
+    def rope(self, x: Node, rope: Rope) -> Node:
+        return Rotation((x,), x.width, rope)  # Not a step of its own: attention takes it over.
+
+    def attention(
+        self, q: Node, k: Node, v: Node, *, head_dim: int, scale: float, window: int | None
+    ) -> Node:
+        rope = None
+        if isinstance(q, Rotation) and isinstance(k, Rotation) and q.rope == k.rope:
+            rope, q, k = q.rope, q.inputs[0], k.inputs[0]
+        return self._note(Attention((q, k, v), q.width, head_dim, scale, window, rope))
+
+    def output_rows(self, x: Node) -> Node:
+        return self._note(OutputRows((x,), x.width))

@@ -1,0 +1,67 @@
+"""Compiles every Triton kernel for one target, with no GPU: `python -m ... cuda 90 bfloat16`.
+
+The launchers are run with their kernels stubbed out, so what compiles is what they would launch,
+with the same constants, alignment and options. Prints each kernel's name and shared memory.
+"""
+
+import sys
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from benchmarks.synthetic import BLOCKS, random_quantized
+from sapwood.backends.gpu.inputs import Inputs, pack_batch
+from sapwood.backends.gpu.kernels.fused import FusedKernels
+from sapwood.backends.gpu.kernels.plain import Settings, Turns
+from sapwood.backends.gpu.matrix import Matrix
+from sapwood.core.batch import Chunk
+
+
+def launch_everything(dtype):
+    fast, invariant = (FusedKernels(invariant=x, num_processors=132) for x in (False, True))
+    x, weight = torch.zeros(64, 4096, dtype=dtype), torch.zeros(4096)
+    fast.rms_norm(x, weight[:128], 1e-5)
+    fast.add_norm(x, x, weight, 1e-5)
+    fast.silu_gate(x, x)
+    for kind in BLOCKS:
+        stored = random_quantized(np.random.default_rng(0), kind, 64, 4096)
+        fast.multiply(x[:1], matrix := Matrix.load([stored], dtype, x.device))
+    fast.multiply(x, matrix)
+    invariant.multiply(x, Matrix(64, 4096, None, {"dense": x}))
+
+    cache = torch.zeros(4, 2, 8, 16, 128, dtype=dtype)
+    for kernels, num_tokens, turns in ((fast, 1, Turns(weight[:64], 1.0)), (invariant, 16, None)):
+        packed = pack_batch([Chunk([0] * num_tokens, 0, [0])], num_tokens)
+        inputs = Inputs.from_views(packed.views(torch.from_numpy(packed.words)), num_tokens)
+        q = x[:num_tokens]
+        kernels.turn_and_store(q, q[:, :1024], q[:, :1024], turns, cache, inputs)
+        kernels.attend(q, cache, inputs, 0.1, None)
+
+    logits = torch.zeros(1, 128256)
+    fast.draw(logits, logits.clone(), Settings(torch.zeros(1, 5).int(), torch.zeros(1, 3)))
+
+
+def main(family, architecture, dtype):
+    is_cuda = family == "cuda"
+    target = GPUTarget(
+        family, int(architecture) if is_cuda else architecture, 32 if is_cuda else 64
+    )
+    backend = make_backend(target)
+
+    def compile_instead(kernel, *arguments, grid, warmup, **keywords):
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        options, *source = kernel._pack_args(backend, keywords, *bind(*arguments, **keywords))
+        compiled = triton.compile(ASTSource(kernel, *source), target, options.__dict__)
+        assert compiled.asm["cubin" if is_cuda else "hsaco"]
+        print(kernel.__name__, compiled.metadata.shared, flush=True)
+
+    JITFunction.run = compile_instead
+    launch_everything(getattr(torch, dtype))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,18 @@
+"""These tests need only PyTorch, Triton and pytest, so that `make gpu-check` runs anywhere."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.device import DTYPES
+
+
+@pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    torch.manual_seed(0)
+    return np.random.default_rng(0)

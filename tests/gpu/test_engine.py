@@ -1,0 +1,125 @@
+"""Tiny random models through the whole engine: padded as for graphs, with planning overlapped."""
+
+import random
+from contextlib import closing
+
+import pytest
+import torch
+
+from benchmarks.synthetic import make_engine
+from sapwood import SamplingParams
+from tests.support.device import DEVICE, HAS_GPU
+from tests.support.fake import Driver
+from tests.support.jobs import random_job, results
+from tests.support.runs import random_ids
+
+CONFIG = {
+    "model_type": "qwen3",
+    "vocab_size": 300,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 256,
+    "use_sliding_window": True,
+    "sliding_window": 10,
+    "max_window_layers": 1,
+}
+# The interpreter takes its time over each tile of a product.
+NARROW = CONFIG | {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
+SHALLOW = CONFIG | {"num_hidden_layers": 1, "intermediate_size": 256, "head_dim": 32}
+SHARED = random_ids(18)
+JOBS = [
+    (SHARED, {"temperature": 0, "max_tokens": 5, "repetition_penalty": 1.5}),
+    ([*SHARED, 5, 6], {"temperature": 1, "top_p": 0.8, "top_k": 40, "max_tokens": 4}),
+    ([7, 8, 9], {"temperature": 1, "max_tokens": 5, "prompt_logprobs": 1, "logit_bias": {4: 3}}),
+]
+
+
+def start(quantized=False, config=CONFIG, **options):
+    fixed = {"device": DEVICE.type, "kv_cache_memory_bytes": "8M", "max_num_seqs": 4}
+    return Driver(*make_engine(config, quantized, **fixed | options))
+
+
+def run(engine, *, together=True):
+    with closing(engine.stepper.executor):
+        for prompt, params in JOBS:
+            engine.add(prompt, SamplingParams(seed=1, logprobs=1, **params))
+            if not together:
+                engine.finish()
+        engine.finish()
+    return results(engine)
+
+
+def assert_alike(got, expected):
+    assert [x.token_ids for x in got] == [x.token_ids for x in expected]
+    assert [len(x.token_ids) for x in got] == [params["max_tokens"] for _, params in JOBS]
+    for ours, plain in zip(got, expected, strict=True):
+        pairs = zip(
+            *([*(x.prompt_logprobs or ()), *x.logprobs] for x in (ours, plain)), strict=True
+        )
+        assert all(abs(a.logprob - b.logprob) < 1e-4 for a, b in pairs)
+
+
+@pytest.mark.parametrize("quantized", [False, True], ids=["dense", "q4_k_m"])
+def test_triton_under_graphs_agrees_with_plain_eager_steps(quantized):
+    config = SHALLOW if quantized else CONFIG
+    plain = start(quantized, config, backend="torch", dtype="float32", enforce_eager=True)
+    plain.stepper.executor.runs_ahead = False
+    engine, replayed = start(quantized, config, backend="triton", dtype="float32"), []
+    graphs = engine.stepper.executor._graphs
+    replay = graphs.run
+
+    def noted(batch):
+        if (logits := replay(batch)) is not None:
+            replayed.append([chunk.token_ids[0] for chunk in batch])
+        return logits
+
+    graphs.run = noted
+    assert_alike(run(engine), run(plain, together=False))
+    assert [-1, -2, -3] in replayed  # Three placeholders, padded to four rows.
+
+
+def test_deterministic_gives_the_same_bits_in_any_batch():
+    options = {"backend": "triton", "dtype": "float16", "deterministic": True, "config": NARROW}
+    alone = start(enable_prefix_caching=False, enforce_eager=True, **options)
+    assert run(start(max_num_batched_tokens=11, **options)) == run(alone, together=False)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_deterministic_under_load_on_a_gpu():
+    options = {"backend": "triton", "deterministic": True, "device": "cuda", "max_num_seqs": 16}
+    config = CONFIG | {"max_position_embeddings": 512, "sliding_window": 100}
+    alone, busy = (
+        Driver(*make_engine(config, kv_cache_memory_bytes="2M", **options)) for _ in "ab"
+    )
+    rng = random.Random(0)
+    for job in [random_job(rng) for _ in range(40)]:
+        alone.run(*job, cache_salt=str(rng.random()))
+        busy.add(*job)
+    busy.finish()
+    assert results(busy) == results(alone)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_launching_never_waits_for_the_gpu():
+    engine = start(backend="triton")
+    launch = engine.stepper.executor.launch
+
+    def launch_strictly(batch):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return launch(batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    engine.stepper.executor.launch = launch_strictly
+    assert [output.error for output in run(engine)] == [None] * len(JOBS)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+def test_two_ranks_agree_with_one():
+    options = {"backend": "triton" if HAS_GPU else "torch", "dtype": "float32"}
+    assert_alike(run(start(True, tensor_parallel_size=2, **options)), run(start(True, **options)))

@@ -1,0 +1,186 @@
+"""Each Triton kernel against its plain definition."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.synthetic import BLOCKS, random_quantized
+from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, pack_batch, tile_tokens
+from sapwood.backends.gpu.kernels.fused import FusedKernels
+from sapwood.backends.gpu.kernels.plain import PlainKernels, Settings, Turns
+from sapwood.backends.gpu.matrix import Matrix
+from sapwood.core.batch import Chunk
+from tests.support.device import DEVICE
+
+PLAIN = PlainKernels()
+SPLITTING = FusedKernels(invariant=False, num_processors=24)
+INVARIANT = FusedKernels(invariant=True, num_processors=24)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def assert_close(got, expected):
+    """A few roundings of the type, at the size of the largest values."""
+    bound = max(4 * torch.finfo(got.dtype).eps, 1e-5) * float(expected.abs().max())
+    torch.testing.assert_close(got, expected, rtol=0, atol=bound)
+
+
+@pytest.mark.parametrize(("width", "part"), [(576, 576), (60, 20)])
+def test_norms(rng, dtype, width, part):
+    a, b = randn(5, 2 * width, dtype=dtype).chunk(2, 1)  # Rows with a stride.
+    weight = randn(part)
+    assert_close(SPLITTING.rms_norm(a, weight, 0.01), PLAIN.rms_norm(a, weight, 0.01))
+    (total, normed), expected = (x.add_norm(a, b, weight, 0.01) for x in (SPLITTING, PLAIN))
+    assert torch.equal(total, expected[0])
+    assert_close(normed, expected[1])
+
+
+def test_silu_gate(rng, dtype):
+    gate, up = randn(3, 2 * 1100, dtype=dtype).chunk(2, 1)
+    gate[0, 0] = -1000
+    assert_close(SPLITTING.silu_gate(gate, up), PLAIN.silu_gate(gate, up))
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_quantised_products(rng, dtype, kind):
+    columns = 768 if BLOCKS[kind][0] == 256 else 544  # Not whole tiles, where the type allows.
+    matrix = Matrix.load([random_quantized(rng, kind, 75, columns)], dtype, DEVICE)
+    for num_tokens in (3, 40):
+        x = randn(num_tokens, columns, dtype=dtype)
+        assert_close(SPLITTING.multiply(x, matrix), PLAIN.multiply(x, matrix))
+
+
+@pytest.mark.parametrize("kind", ["dense", "Q4_K"])
+def test_invariant_products(rng, dtype, kind):
+    if kind == "dense":
+        matrix = Matrix(70, 300, None, {"dense": randn(70, 300, dtype=dtype)})
+    else:
+        matrix = Matrix.load([random_quantized(rng, kind, 70, 512)], dtype, DEVICE)
+    x = randn(150, matrix.num_columns, dtype=dtype)
+    together = INVARIANT.multiply(x, matrix)
+    assert_close(together, PLAIN.multiply(x, matrix))
+    for rows in (slice(0, 1), slice(77, 78), slice(131, 150)):
+        assert torch.equal(INVARIANT.multiply(x[rows].clone(), matrix), together[rows])
+
+
+class Sequences:
+    """Of ragged lengths, on shuffled pages of a cache that is otherwise full of NaN."""
+
+    LENGTHS = (150, 1, 37, 16)
+
+    def __init__(self, rng, dtype, heads, kv_heads, dim):
+        self.group = heads // kv_heads
+        self.qkv = [randn(n, (heads + 2 * kv_heads) * dim, dtype=dtype) for n in self.LENGTHS]
+        self.widths = [heads * dim, kv_heads * dim, kv_heads * dim]
+        self.tables = rng.permutation(40).reshape(4, 10).tolist()
+        self.empty = randn(40, 2, kv_heads, PAGE_TOKENS, dim, dtype=dtype) * math.nan
+        self.turns = Turns(torch.rand(dim // 2).to(DEVICE), 1.1)
+
+    def store(self, kernels, cache, spans, pad_to=0):
+        """Returns the queries and the inputs for these (start, end) of the first sequences."""
+        batch = [Chunk([0] * (b - a), a, self.tables[i]) for i, (a, b) in enumerate(spans)]
+        num_tokens = 1 if pad_to else tile_tokens(self.group)
+        packed = pack_batch(batch, num_tokens, pad_to)
+        inputs = Inputs.from_views(
+            packed.views(torch.from_numpy(packed.words).to(DEVICE)), num_tokens
+        )
+        rows = torch.cat([self.qkv[i][a:b] for i, (a, b) in enumerate(spans)])
+        rows = torch.nn.functional.pad(rows, (0, 0, 0, len(inputs.slots) - len(rows)))
+        return kernels.turn_and_store(
+            *rows.split(self.widths, 1), self.turns, cache, inputs
+        ), inputs
+
+
+WHOLE = [(0, length) for length in Sequences.LENGTHS]
+MIXED = [(129, 150), (0, 1), (36, 37), (3, 16)]
+LAST = [(length - 1, length) for length in Sequences.LENGTHS]
+SHAPES = [(3, 1, 64, None), (2, 2, 128, 70), (14, 2, 20, 5)]  # Heads, KV heads, size, window.
+
+
+@pytest.mark.parametrize("has_rope", [True, False])
+def test_rope_and_cache_write(rng, dtype, has_rope):
+    data = Sequences(rng, dtype, 10, 2, 24)
+    data.turns = data.turns if has_rope else None
+    ours, plain = data.empty.clone(), data.empty.clone()
+    for spans, pad_to in ((MIXED, 0), (LAST[:3], 8)):
+        got, expected = (
+            data.store(*x, spans, pad_to)[0] for x in ((SPLITTING, ours), (PLAIN, plain))
+        )
+        assert_close(got, expected)
+    assert torch.equal(ours.isnan(), plain.isnan())
+    assert_close(ours.nan_to_num(), plain.nan_to_num())
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_attention(rng, dtype, shape):
+    data = Sequences(rng, dtype, *shape[:3])
+    cache, settings = data.empty.clone(), (shape[2] ** -0.5, shape[3])
+    for spans, pad_to in ((WHOLE, 0), (MIXED, 0), (LAST, 6), (LAST[:1], 1)):
+        q, inputs = data.store(PLAIN, cache, spans, pad_to)
+        real = sum(end - start for start, end in spans)
+        got, expected = (x.attend(q, cache, inputs, *settings) for x in (SPLITTING, PLAIN))
+        assert_close(got[:real], expected[:real])
+
+
+@pytest.mark.parametrize("shape", SHAPES[:2], ids=str)
+def test_invariant_attention(rng, dtype, shape):
+    data = Sequences(rng, dtype, *shape[:3])
+    cache = data.empty.clone()
+
+    def attend(spans, pad_to=0):
+        q, inputs = data.store(INVARIANT, cache, spans, pad_to)
+        return INVARIANT.attend(q, cache, inputs, shape[2] ** -0.5, shape[3])
+
+    whole = attend(WHOLE).split(data.LENGTHS)
+    for spans, pad_to in ((MIXED, 0), (LAST, 8)):
+        expected = torch.cat([whole[i][a:b] for i, (a, b) in enumerate(spans)])
+        assert torch.equal(attend(spans, pad_to)[: len(expected)], expected)
+
+
+def settings_for(rng, rows):
+    """rows: (given token, number of logprobs, top_k, temperature, min_p, top_p)"""
+    keys = rng.integers(-(2**31), 2**31, (len(rows), 2))
+    integers = np.hstack([np.array(rows)[:, :3].astype(int), keys]).astype(np.int32)
+    floats = np.array(rows, np.float32)[:, 3:].copy()
+    return Settings(torch.from_numpy(integers).to(DEVICE), torch.from_numpy(floats).to(DEVICE))
+
+
+@pytest.mark.parametrize("size", [45, 9001])
+def test_sampling(rng, size):
+    rows = 3 * [
+        (-1, 20, 0, 0, 0, 1),
+        (7, 0, 0, 0, 0, 1),
+        (-1, -1, 0, 1, 0, 1),
+        (-1, 2, 5, 2, 0, 1),
+        (-1, -1, 1, 2, 0, 1),
+        (-1, -1, 0, 1.5, 0, 0.3),
+        (-1, -1, 0, 2, 0.2, 1),
+        (-1, -1, 12, 2, 0.05, 0.6),
+        (-1, -1, 0, 1, 0, 1e-30),
+    ]
+    logits = 1.5 * randn(len(rows), size)
+    logits[:9] = (logits[:9] * 4).round() / 4  # Ties, as 16-bit logits have.
+    masked = logits.masked_fill(randn(len(rows), size) > 0, -math.inf)
+    settings = settings_for(rng, rows)
+    for adjusted in (logits, masked):
+        got, expected = (x.draw(logits, adjusted, settings).cpu() for x in (SPLITTING, PLAIN))
+        assert got[:, 0].tolist() == expected[:, 0].tolist()
+        for (_, count, *_), ours, plain in zip(rows, got, expected, strict=True):
+            if count >= 0:
+                ours, plain = ours[1 : 3 + 2 * count], plain[1 : 3 + 2 * count]
+                assert ours[::2].tolist() == plain[::2].tolist()  # The rank, and the ids.
+                assert_close(ours.view(torch.float32)[1::2], plain.view(torch.float32)[1::2])
+
+
+@pytest.mark.parametrize("kernels", [SPLITTING, PLAIN], ids=["triton", "plain"])
+def test_a_row_with_nothing_to_choose_says_so(rng, kernels):
+    logits = randn(3, 45)
+    logits[0, 30] = math.nan
+    adjusted = logits.clone()
+    adjusted[1] = -math.inf
+    chosen = kernels.draw(logits, adjusted, settings_for(rng, [(-1, 1, 3, 1, 0, 0.5)] * 3))[:, 0]
+    assert (chosen >= 0).tolist() == [False, False, True]

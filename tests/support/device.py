@@ -1,0 +1,22 @@
+"""Where the GPU backend's tests run: on a GPU, or else under Triton's interpreter."""
+
+import os
+
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+# The interpreter multiplies bfloat16 wrongly.
+DTYPES = [torch.float32, torch.float16]
+if HAS_GPU and torch.cuda.is_bf16_supported(including_emulation=False):
+    DTYPES.append(torch.bfloat16)
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
+
+    def dot(builder, a, b, sums, *precision):
+        """A GPU treats each row of a tile alike. NumPy's BLAS does not, but FP64 hides that."""
+        exact = a.data.astype(float) @ b.data.astype(float) + sums.data
+        return interpreter.TensorHandle(exact.astype(sums.data.dtype), sums.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = dot
