@@ -31,6 +31,17 @@ inline int count_above(const float* x, int count, float floor) {
   return sum_lanes<int32_t>(counts);
 }
 
+// Sets each value whose bit is clear to minus infinity.
+inline void keep_allowed(float* x, int count, const uint8_t* bits) {
+  const I32 own_bit = (I32{} + 1) << lane_ids();
+  for (int i = 0; i < count; i += kLanes) {
+    int32_t word = bits[i / 8] >> i % 8;
+    if (kLanes > 8 && i + 8 < count) word |= bits[i / 8 + 1] << 8;
+    const F32 value = load_up_to(x + i, count - i);
+    store_up_to(x + i, count - i, (own_bit & word) != 0 ? value : splat(-kInfinity));
+  }
+}
+
 // Sums in short runs: one long FP32 sum would lose the many small terms behind a large one.
 inline float sum_above(const float* x, int count, float floor) {
   constexpr int kRun = 32 * kLanes;

@@ -32,6 +32,7 @@ extern constexpr Kernels kKernels = {
     .maximum = maximum,
     .find_above = find_above,
     .count_above = count_above,
+    .keep_allowed = keep_allowed,
     .sum_above = sum_above,
     .exponentiate = exponentiate,
     .race = race,

@@ -84,6 +84,7 @@ struct Kernels {
   float (*maximum)(const float* x, int count);  // NaN if any value is.
   int (*find_above)(const float* x, int begin, int count, float floor);
   int (*count_above)(const float* x, int count, float floor);
+  void (*keep_allowed)(float* x, int count, const uint8_t* bits);
   float (*sum_above)(const float* x, int count, float floor);
   void (*exponentiate)(const float* x, int count, float shift, float scale, float* out);
   int (*race)(const float* weights, int count, float floor, uint64_t noise_key);

@@ -79,11 +79,7 @@ class Sampler::Row {
     for (const auto& [id, value] : draw_.bias) row[id] += value;
     penalize(row);
     for (int id : draw_.banned) row[id] = -INFINITY;
-    if (!draw_.allowed.empty()) {
-      for (int id = 0; id < size_; ++id) {
-        if (!(draw_.allowed[id / 8] >> id % 8 & 1)) row[id] = -INFINITY;
-      }
-    }
+    if (!draw_.allowed.empty()) kernels_.keep_allowed(row, size_, draw_.allowed.data());
     return row;
   }
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from sapwood.core.constraints import StructuredOutputsParams
 from sapwood.core.errors import EngineError, LoadError, RequestError
 from sapwood.core.outputs import CompletionOutput, Logprob, RequestOutput
 from sapwood.core.sampling_params import SamplingParams
@@ -18,6 +19,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]
 
 

@@ -9,7 +9,12 @@ from numbers import Integral
 from typing import Any, Self, TypeVar
 
 from sapwood.chat.conversation import Conversation
+from sapwood.chat.parts import as_message
+from sapwood.chat.reader import Reader
 from sapwood.chat.template import ChatTemplate
+from sapwood.chat.tools import ToolChoice
+from sapwood.chat.turn import Chat
+from sapwood.core.constraints import Constraint
 from sapwood.core.errors import RequestError
 from sapwood.core.options import EngineOptions
 from sapwood.core.outputs import CompletionOutput, RequestOutput, Update
@@ -35,7 +40,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         settings = EngineOptions(os.fspath(model), **options)
         self._intake, stepper = load(settings)
-        self._template = ChatTemplate(self._intake.tokenizer, settings.chat_template)
+        self._chat = Chat(self._intake.tokenizer, settings)
         self._engine = Engine(self._intake, stepper)
         self._request_ids = itertools.count()
         weakref.finalize(self, self._engine.close)
@@ -52,7 +57,7 @@ class LLM:
         batch: Any = prompts
         if isinstance(batch, str | Mapping) or (len(batch) and isinstance(batch[0], Integral)):
             batch = [batch]
-        return self._run(batch, sampling_params, priority, use_tqdm, add_special_tokens=True)
+        return self._run(batch, self._params(sampling_params, batch), priority, None, use_tqdm)
 
     def chat(
         self,
@@ -61,23 +66,37 @@ class LLM:
         *,
         use_tqdm: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """One output for each conversation. `tools` go into the prompt; calls come back as text."""
+        """One output for each conversation. Each choice has its raw `text`, and its `message`."""
         batch: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         settings = (
             tools,
             add_generation_prompt,
             continue_final_message,
             chat_template_kwargs or {},
+            ToolChoice.parse(tool_choice),
         )
-        prompts = [self._template.render(Conversation(list(each), *settings)) for each in batch]
-        return self._run(prompts, sampling_params, None, use_tqdm, add_special_tokens=False)
+        params = self._params(sampling_params, batch)
+        turns = [
+            self._chat.turn(Conversation(list(each), *settings), own)
+            for each, own in zip(batch, params, strict=True)
+        ]
+        constraints = [turn.constraint for turn in turns]
+        outputs = self._run([turn.prompt for turn in turns], params, None, constraints, use_tqdm)
+        for turn, output in zip(turns, outputs, strict=True):
+            for choice in output.outputs:
+                (reader := Reader(turn.layout)).feed(choice.text, choice.finish_reason)
+                choice.message = as_message(reader.parts)
+                if reader.finish_reason == "length":
+                    choice.finish_reason = "length"
+        return outputs
 
     def get_tokenizer(self) -> "PublicTokenizer":
-        return PublicTokenizer(self._intake.tokenizer, self._template)
+        return PublicTokenizer(self._intake.tokenizer, self._chat.template)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation config asks for. Applies when no params are passed."""
@@ -93,26 +112,30 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _params(self, params: Params, prompts: Sequence[Any]) -> Sequence[SamplingParams]:
+        return _one_each(params or self.get_default_sampling_params(), prompts, "sampling_params")
+
     def _run(
         self,
         prompts: Sequence[Prompt],
-        params: Params,
+        params: Sequence[SamplingParams],
         priority: Sequence[int] | None,
+        constraints: Sequence[Constraint] | None,
         show_progress: bool,
-        *,
-        add_special_tokens: bool,
     ) -> list[RequestOutput]:
+        """Only chats have `constraints`."""
         contents = [_content(prompt) for prompt in prompts]
+        priorities = _one_each(priority or 0, prompts, "priority")
         groups = [
             self._intake.requests(
-                content, own, add_special_tokens=add_special_tokens, priority=rank, cache_salt=salt
+                content,
+                params[i],
+                add_special_tokens=constraints is None,
+                priority=priorities[i],
+                cache_salt=salt,
+                constraint=constraints[i] if constraints else None,
             )
-            for (content, salt), own, rank in zip(
-                contents,
-                _one_each(params or self.get_default_sampling_params(), prompts, "sampling_params"),
-                _one_each(priority or 0, prompts, "priority"),
-                strict=True,
-            )
+            for i, (content, salt) in enumerate(contents)
         ]
         results = iter(self._collect([x for group in groups for x in group], show_progress))
         return [

@@ -27,9 +27,9 @@ BAD = [
     (CHAT, HELLO | {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, HELLO | {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     (CHAT, HELLO | {"prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
-    (CHAT, HELLO | {"response_format": {"type": "json_object"}}, "response_format"),
-    (CHAT, HELLO | {"guided_regex": "a+"}, "guided_regex"),
-    (CHAT, HELLO | {"tools": [{"type": "function"}]}, "tools"),
+    (CHAT, HELLO | {"response_format": {"type": "yaml"}}, "response_format"),
+    (CHAT, HELLO | {"guided_regex": "("}, "guided_regex"),
+    (CHAT, HELLO | {"tools": [{"type": "function"}]}, "tools[0]"),
     (
         CHAT,
         HELLO | {"continue_final_message": True, "add_generation_prompt": True},

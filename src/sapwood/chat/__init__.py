@@ -1,1 +1,1 @@
-"""Conversations, and their rendering as prompts."""
+"""Conversations as prompts, and replies as thinking, text and tool calls."""

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from sapwood.chat.tools import ToolChoice
 from sapwood.core.errors import RequestError
 
 Message = dict[str, Any]
+TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 
 @dataclass
@@ -19,6 +22,7 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)  # For the template.
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
 
     def __post_init__(self) -> None:
         if not self.messages:
@@ -40,6 +44,7 @@ def _message(given: Any, where: str) -> Message:
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = _calls(calls, f"{where}.tool_calls")
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        reasoning = _text(reasoning, f"{where}.reasoning")
         message["reasoning"] = message["reasoning_content"] = reasoning
     return message
 
@@ -52,9 +57,9 @@ def _text(content: Any, where: str) -> str:
     texts = []
     for part in content:
         match part:
-            case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            case str(text) | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
-            case {"type": "refusal", "refusal": str(text)}:
+            case {"type": kind, "text": str(text)} if kind in TEXT_PARTS:
                 texts.append(text)
             case {"type": str(kind)} if kind != "text":
                 raise RequestError(f"{where} has a {kind!r:.40} part; this model takes text", where)
@@ -69,8 +74,21 @@ def _calls(calls: Any, where: str) -> list[Message]:
         for call in calls:
             arguments = call["function"].get("arguments") or {}
             if isinstance(arguments, str):
-                arguments = json.loads(arguments)
-            parsed.append({**call, "function": {**call["function"], "arguments": arguments}})
+                arguments = _arguments(arguments)
+            if not isinstance(arguments, Mapping) or not isinstance(call["function"]["name"], str):
+                raise TypeError
+            function = {**call["function"], "arguments": arguments}
+            parsed.append({"type": "function", **call, "function": function})
     except (TypeError, KeyError, AttributeError, ValueError, RecursionError):
-        raise RequestError(f"{where} must list functions with JSON arguments", where) from None
+        raise RequestError(
+            f"{where} must list named functions with JSON objects as arguments", where
+        ) from None
     return parsed
+
+
+def _arguments(text: str) -> dict[str, Any]:
+    """Agents send back a call that the token limit cut short, with an error as its result."""
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    return {"invalid_arguments": text}

@@ -24,7 +24,8 @@ class ChatTemplate:
         """`override` is a template, or the path of one."""
         source = tokenizer.chat_template if override is None else _read_override(override)
         self._named_tokens = tokenizer.named_tokens
-        self._knows_developer = "developer" in (source or "")
+        self.source = source or ""
+        self._knows_developer = "developer" in self.source
         self._template: jinja2.Template | None = None
         # A model whose own template is unusable can still complete text.
         self._problem = "this model has no chat template"

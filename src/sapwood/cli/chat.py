@@ -8,10 +8,11 @@ from contextlib import closing, suppress
 from rich.console import Console
 
 from sapwood.chat.conversation import Conversation, Message
-from sapwood.chat.template import ChatTemplate
+from sapwood.chat.parts import as_message
+from sapwood.chat.reader import Reader
+from sapwood.chat.turn import Chat, Turn
 from sapwood.core.errors import RequestError
 from sapwood.core.options import ChatOptions, EngineOptions
-from sapwood.core.outputs import Update
 from sapwood.core.sampling_params import SamplingParams
 from sapwood.engine.engine import Engine
 from sapwood.engine.loading import load
@@ -22,7 +23,7 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These could
 
 def chat(options: EngineOptions, own: ChatOptions) -> None:
     intake, stepper = load(options)
-    template = ChatTemplate(intake.tokenizer, options.chat_template)
+    model = Chat(intake.tokenizer, options)
     chosen = {"temperature": own.temperature, "max_tokens": own.max_tokens}
     chosen = {name: value for name, value in chosen.items() if value is not None}
     params = SamplingParams(**{"max_tokens": None, **intake.defaults, **chosen})
@@ -38,8 +39,8 @@ def chat(options: EngineOptions, own: ChatOptions) -> None:
             elif line:
                 asked = [*messages, {"role": "user", "content": line}]
                 try:
-                    prompt = template.render(Conversation(asked))
-                    messages = [*asked, _answer(engine, prompt, params, notes)]
+                    turn = model.turn(Conversation(asked), params)
+                    messages = [*asked, _answer(engine, turn, params, notes)]
                 except RequestError as error:
                     notes.print(f"{error}\n{HELP}", style="red")
 
@@ -54,16 +55,25 @@ def _read_line() -> str:
         return "/exit"
 
 
-def _answer(engine: Engine, prompt: str, params: SamplingParams, notes: Console) -> Message:
-    requests = engine.intake.requests(prompt, params, add_special_tokens=False)
-    reply, began = Update(0), time.perf_counter()
+def _answer(engine: Engine, turn: Turn, params: SamplingParams, notes: Console) -> Message:
+    requests = engine.intake.requests(
+        turn.prompt, params, add_special_tokens=False, constraint=turn.constraint
+    )
+    reader, num_tokens, began = Reader(turn.layout), 0, time.perf_counter()
     with suppress(KeyboardInterrupt), closing(engine.stream(requests)) as updates:
         for update in updates:
-            reply.extend(update)
-            print(CONTROL_CHARACTERS.sub("", update.text), end="", flush=True)
+            num_tokens += len(update.token_ids)
+            for delta in reader.feed(update.text, update.finish_reason):
+                if delta.is_first and delta.part is not reader.parts[0]:
+                    notes.print("\n")
+                text = CONTROL_CHARACTERS.sub("", delta.text)
+                if delta.part.kind == "reasoning":
+                    notes.out(text, end="")
+                else:
+                    print(text, end="", flush=True)
     print(flush=True)
     ending = {"stop": "", "length": ", cut by the token limit"}.get(
-        reply.finish_reason or "", ", interrupted"
+        reader.finish_reason or "", ", interrupted"
     )
-    notes.print(f"{len(reply.token_ids)} tokens in {time.perf_counter() - began:.1f} s{ending}")
-    return {"role": "assistant", "content": reply.text}
+    notes.print(f"{num_tokens} tokens in {time.perf_counter() - began:.1f} s{ending}")
+    return as_message(reader.parts)

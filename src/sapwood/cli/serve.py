@@ -4,7 +4,7 @@ import gc
 import socket
 from contextlib import closing
 
-from sapwood.chat.template import ChatTemplate
+from sapwood.chat.turn import Chat
 from sapwood.core.errors import LoadError
 from sapwood.core.options import EngineOptions, ServerOptions
 from sapwood.engine.engine import Engine
@@ -16,11 +16,11 @@ from sapwood.server.service import Service
 def serve(options: EngineOptions, server: ServerOptions) -> None:
     with _bind(server.host, server.port) as bound:
         intake, stepper = load(options)
-        template = ChatTemplate(intake.tokenizer, options.chat_template)
+        chat = Chat(intake.tokenizer, options)
         names = server.served_model_name or [options.model]
         gc.freeze()  # What exists now lives for good; scanning it again would stall a step.
         with closing(Engine(intake, stepper)) as engine:
-            app.serve(Service(engine, template, options.model, names), bound)
+            app.serve(Service(engine, chat, options.model, names), bound)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -13,6 +13,10 @@ class RequestError(ValueError):
         self.param = param
 
 
+class NotFoundError(RequestError):
+    """A request names something that the server does not have."""
+
+
 class EngineError(RuntimeError):
     """A request failed while it ran, or the engine has stopped."""
 
@@ -21,6 +25,6 @@ class BackendError(Exception):
     """The backend can run nothing more, for any request."""
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     """Another library's error, cut to fit in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

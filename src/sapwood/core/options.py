@@ -98,6 +98,23 @@ class EngineOptions(Options):
         aliases=("json-model-override-args",),
     )
     chat_template: str | None = option(None, "a Jinja chat template, or a file that holds one")
+    default_chat_template_kwargs: Mapping[str, Any] | None = option(
+        None, "JSON object of template variables, which a request's own replace", parse=json_object
+    )
+    tool_call_parser: str = option(
+        "auto",
+        "how the model writes tool calls; auto reads it from the chat template",
+        choices=(
+            *("auto", "hermes", "qwen", "qwen25", "qwen3_coder", "qwen3_xml"),
+            *("llama3_json", "llama3", "mistral", "pythonic"),
+        ),
+    )
+    enable_auto_tool_choice: bool = option(False, "has no effect: tools are always on")
+    reasoning_parser: str = option(
+        "auto",
+        "how the model marks its thinking; auto reads it from the chat template",
+        choices=("auto", "none", "deepseek_r1", "deepseek-r1", "qwen3", "mistral"),
+    )
     generation_config: str = option(
         "auto",
         "auto takes sampling defaults from the model; vllm keeps them neutral",

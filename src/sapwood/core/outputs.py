@@ -1,6 +1,7 @@
 """What the engine sends as a request runs, and what `LLM` returns when it is done."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from sapwood.core.batch import Drawn
 
@@ -48,6 +49,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None
     stop_reason: str | int | None
+    message: dict[str, Any] | None = None  # From `chat`: the text, read as an assistant's message.
 
 
 @dataclass

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
+from sapwood.core.constraints import StructuredOutputsParams
 from sapwood.core.errors import RequestError
 
 MAX_CHOICES = 128
@@ -40,6 +41,8 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:
         self._check("n", Integral, 1, MAX_CHOICES)
@@ -56,10 +59,15 @@ class SamplingParams:
         self._check("logprobs", Integral, 0, MAX_LOGPROBS, optional=True)
         self._check("prompt_logprobs", Integral, 0, MAX_LOGPROBS, optional=True)
         self._check("truncate_prompt_tokens", Integral, -1, optional=True)
+        self._check("thinking_token_budget", Integral, 0, optional=True)
         self.stop = _phrases("stop", self.stop, MAX_STOPS)
         self.stop_regex = _phrases("stop_regex", self.stop_regex, MAX_STOPS)
         self.bad_words = _phrases("bad_words", self.bad_words, MAX_BAD_WORDS)
 
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise RequestError(
+                "structured_outputs must be a StructuredOutputsParams", "structured_outputs"
+            )
         if self.n > 1 and self.temperature < GREEDY_BELOW:
             raise RequestError("n must be 1 when temperature is 0", "n")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

@@ -6,11 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sapwood.core.errors import RequestError
+from sapwood.core.constraints import Constraint
+from sapwood.core.errors import EngineError, RequestError
 from sapwood.core.sampling_params import SamplingParams
 from sapwood.engine.request import Prompt, Request
 from sapwood.engine.sampling import Sampling, checked_ids, noise_seed
+from sapwood.text.compiler import Compiler
+from sapwood.text.lark import Lark
 from sapwood.text.stream import TextStream
+from sapwood.text.structured import add_answer
 from sapwood.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -37,6 +41,15 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     return defaults
 
 
+def _plain_constraint(params: SamplingParams) -> Constraint:
+    if params.thinking_token_budget is not None:
+        raise RequestError("thinking_token_budget applies only to a chat", "thinking_token_budget")
+    if params.structured_outputs is None:
+        return Constraint()
+    lark = Lark(params.structured_outputs.param)
+    return Constraint(lark.finish(add_answer(lark, params.structured_outputs)))
+
+
 class Intake:
     def __init__(
         self,
@@ -55,6 +68,7 @@ class Intake:
         if self.defaults.get("max_tokens", 0) > max_model_len:
             self.defaults["max_tokens"] = None
         self._end_ids = end_ids
+        self._compiler = Compiler(tokenizer, vocab_size, end_ids)
         self._seeds = random.Random(seed)
 
     def requests(
@@ -66,8 +80,12 @@ class Intake:
         priority: int = 0,
         cache_salt: str | None = None,
         param: str = "prompt",
+        constraint: Constraint | None = None,
     ) -> list[Request]:
-        """One for each choice. `param` is the caller's name for the prompt."""
+        """One for each choice. `param` is the caller's name for the prompt.
+
+        A chat brings its own `constraint`, which covers the one in `params`.
+        """
         params = replace(params)  # Checks it again, and keeps it from later changes.
         if not isinstance(priority, int):
             raise RequestError("priority must be an integer", "priority")
@@ -80,19 +98,25 @@ class Intake:
         checked = self._prompt(prompt, params, add_special_tokens, param)
         room = self.max_model_len - len(checked.token_ids)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        return [
-            Request(
-                checked,
-                sampling,
-                TextStream(self.tokenizer, params),
-                max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
-                noise_seed=noise_seed(seed, choice),
-                priority=priority,
-                cache_salt=cache_salt,
-                prompt_logprobs=[] if params.prompt_logprobs is not None and choice == 0 else None,
-            )
-            for choice in range(params.n)
-        ]
+        constraint = constraint or _plain_constraint(params)
+        try:
+            return [
+                Request(
+                    checked,
+                    sampling,
+                    TextStream(self.tokenizer, params, shows_markers=constraint != Constraint()),
+                    max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
+                    noise_seed=noise_seed(seed, choice),
+                    priority=priority,
+                    cache_salt=cache_salt,
+                    prompt_logprobs=None if params.prompt_logprobs is None or choice else [],
+                    guide=self._compiler.guide(constraint),
+                )
+                for choice in range(params.n)
+            ]
+        except EngineError as error:  # From a grammar's first step.
+            name = constraint.grammar.pieces[0][0] if constraint.grammar else param
+            raise RequestError(f"{name} cannot be enforced: {error}", name) from None
 
     def _prompt(
         self, prompt: str | Sequence[int], params: SamplingParams, add_special: bool, param: str

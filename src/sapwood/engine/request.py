@@ -8,6 +8,7 @@ from sapwood.core.batch import Chunk, Drawn, placeholder
 from sapwood.core.errors import EngineError
 from sapwood.core.outputs import Update
 from sapwood.engine.sampling import Sampling
+from sapwood.text.guide import Guide
 from sapwood.text.stream import TextStream
 
 Listener = Callable[[Update], None]
@@ -22,9 +23,9 @@ class Prompt:
 @dataclass(eq=False)
 class Request:
     """
-    tokens:  | prompt ........................ | output ...... | placeholder |
-             | confirmed ...... | in flight .. | backlog ................... |
-             | computed ...................... |
+    tokens:  | prompt ................ | sent output | forced output | placeholder |
+             | confirmed ...... | in flight ... | backlog ......................... |
+             | computed ....................... |
     """
 
     prompt: Prompt
@@ -35,6 +36,7 @@ class Request:
     priority: int = 0
     cache_salt: str | None = None
     prompt_logprobs: list[Drawn] | None = None  # A list, if they are wanted.
+    guide: Guide | None = None
 
     # Set on submission.
     index: int = 0
@@ -51,31 +53,48 @@ class Request:
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.token_ids)
+        self._num_prompt = self._num_sent = len(self.tokens)  # The prompt counts as sent.
+        self._has_logprobs = self.sampling.params.logprobs is not None
+        self._unsent: list[Drawn] = []
+        self._complete_at: int | None = None  # The number of tokens that ends the grammar.
+        self._follow([])
 
     @property
     def backlog(self) -> int:
         """Tokens that can be computed now."""
-        if self.tokens[-1] < 0:
-            is_last = len(self.tokens) - len(self.prompt.token_ids) >= self.max_tokens
-            if is_last or self.sampling.needs_last_token:
-                return 0
+        if self.tokens[-1] < 0 and len(self.tokens) - self._num_prompt >= self.max_tokens:
+            return 0
         return len(self.tokens) - self.num_computed
+
+    @property
+    def is_streaming(self) -> bool:
+        return self._num_sent > self._num_prompt or self.tokens[-1] < 0
+
+    @property
+    def awaits_token(self) -> bool:
+        """Whether its next draw depends on one that is still in flight."""
+        return self.tokens[-1] < 0 and (self.guide is not None or self.sampling.needs_last_token)
 
     @property
     def first_output(self) -> int:
         """The first position whose logits are still needed. A cache hit must end before it."""
-        if self.prompt_logprobs is not None and len(self.tokens) == len(self.prompt.token_ids):
+        if self.prompt_logprobs is not None and len(self.prompt_logprobs) < self._num_prompt - 1:
             return len(self.prompt_logprobs)
+        if self._has_logprobs:
+            return self._num_sent + len(self._unsent) - 1
         return len(self.tokens) - 1
 
     def chunk(self, num_tokens: int) -> Chunk:
         assert self.lease is not None
         start, end = self.num_computed, self.num_computed + num_tokens
-        scored = self.tokens[max(start, self.first_output) + 1 : end + 1]
-        draws = [self.sampling.score(token_id) for token_id in scored]
+        draws = [
+            self.sampling.score(self.tokens[i], is_prompt=i < self._num_prompt)
+            for i in range(max(start, self.first_output) + 1, min(end + 1, len(self.tokens)))
+        ]
         if end == len(self.tokens):
+            allowed = self.guide.allowed if self.guide else b""
             draws.append(
-                self.sampling.draw(self.tokens, len(self.prompt.token_ids), self.noise_seed)
+                self.sampling.draw(self.tokens, self._num_prompt, self.noise_seed, allowed)
             )
         return Chunk(self.tokens[start:end], start, self.lease.page_ids, draws)
 
@@ -91,10 +110,32 @@ class Request:
             raise EngineError(
                 "no token can follow: the request rules them all out, or the logits are not finite"
             )
-        has_sample = self.tokens[end] < 0
-        if self.prompt_logprobs is not None:
-            self.prompt_logprobs += results[: len(results) - has_sample]
-        return self._fill(end, results[-1]) if has_sample else None
+        for position, drawn in enumerate(results, end + 1 - len(results)):
+            if position < self._num_prompt and self.prompt_logprobs is not None:
+                self.prompt_logprobs.append(drawn)
+            elif self._has_logprobs:
+                self._unsent.append(drawn)
+        if self.tokens[end] >= 0:
+            return None
+        if self.guide and self.guide.refuses(results[-1].token_id):
+            del self.tokens[end:], self._unsent[-1:]
+            self.num_computed = end - 1  # The same position is drawn again.
+            return None
+
+        update = self.update()
+        if self._num_sent == self._num_prompt:
+            update.prompt_logprobs = self.prompt_logprobs
+        if self.max_tokens == 0:
+            update.finish_reason = "length"
+            return update
+        self.tokens[end] = token_id = results[-1].token_id
+        goes_on = self._complete_at is None and token_id not in self.sampling.end_ids
+        num_forced = self._follow([token_id]) if goes_on else 0
+        # Forced tokens go out at once, unless they must wait a step for their logprobs.
+        stop = end + 1 + (0 if self._has_logprobs else num_forced)
+        while self._num_sent < stop and not update.finish_reason:
+            self._send_next(update)
+        return update
 
     def update(self, finish_reason: str | None = None, error: str | None = None) -> Update:
         cached = self.num_cached_tokens or 0
@@ -102,24 +143,31 @@ class Request:
             self.index, num_cached_tokens=cached, finish_reason=finish_reason, error=error
         )
 
-    def _fill(self, position: int, drawn: Drawn) -> Update:
-        params, update, token_id = self.sampling.params, self.update(), drawn.token_id
-        num_output = position - len(self.prompt.token_ids) + 1
-        if num_output == 1:
-            update.prompt_logprobs = self.prompt_logprobs
-        if self.max_tokens == 0:
-            update.finish_reason = "length"
-            return update
+    def _follow(self, drawn_ids: list[int]) -> int:
+        """Appends the tokens that the guide forces after these, and returns how many."""
+        if self.guide is None:
+            return 0
+        forced = self.guide.follow(drawn_ids, jumps=not self.sampling.rules_out_tokens)
+        if self.guide.is_complete and (drawn_ids or forced):
+            self._complete_at = len(self.tokens) + len(forced)
+        elif self.guide.has_retired:
+            self.guide = None
+        forced = forced[: max(0, self._num_prompt + self.max_tokens - len(self.tokens))]
+        self.tokens += forced
+        return len(forced)
 
-        self.tokens[position] = token_id
+    def _send_next(self, update: Update) -> None:
+        params, token_id = self.sampling.params, self.tokens[self._num_sent]
+        self._num_sent += 1
+        num_output = self._num_sent - self._num_prompt
         update.token_ids.append(token_id)
-        if params.logprobs is not None:
-            update.logprobs.append(drawn)
+        if self._has_logprobs:
+            update.logprobs.append(self._unsent.pop(0))
         is_end = token_id in self.sampling.end_ids
         if not is_end or params.include_stop_str_in_output:
-            update.text = self.text.push(token_id, may_stop=num_output > params.min_tokens)
+            update.text += self.text.push(token_id, may_stop=num_output > params.min_tokens)
 
-        if is_end or self.text.stopped_by is not None:
+        if is_end or self.text.stopped_by is not None or self._num_sent == self._complete_at:
             update.finish_reason = "stop"
             named = token_id in self.sampling.stop_ids
             update.stop_reason = token_id if named else self.text.stopped_by
@@ -127,4 +175,3 @@ class Request:
             update.finish_reason = "length"
         if update.finish_reason:
             update.text += self.text.flush()
-        return update

@@ -76,9 +76,16 @@ class Sampling:
         self._lead_lengths = sorted({len(lead) for lead in self._banned_after})
         # If so, a placeholder will not do for the next draw.
         self.needs_last_token = any(self._lead_lengths)
+        # If so, even a token that a grammar forces must be drawn, in case it is ruled out.
+        self.rules_out_tokens = bool(self._allowed or self._banned_after)
 
-    def draw(self, tokens: Sequence[int], num_prompt_tokens: int, seed: int) -> Draw:
-        """For the token that follows `tokens`."""
+    def draw(
+        self, tokens: Sequence[int], num_prompt_tokens: int, seed: int, allowed: bytes = b""
+    ) -> Draw:
+        """For the token that follows `tokens`. `allowed` is a grammar's mask."""
+        if allowed and self._allowed:
+            both = int.from_bytes(allowed, "little") & int.from_bytes(self._allowed, "little")
+            allowed = both.to_bytes(len(self._allowed), "little")
         params, num_output = self.params, len(tokens) - num_prompt_tokens
         banned = list(self.end_ids) if num_output < params.min_tokens else []
         for length in self._lead_lengths:
@@ -86,7 +93,7 @@ class Sampling:
                 banned += self._banned_after.get(tuple(tokens[len(tokens) - length :]), ())
         return Draw(
             num_logprobs=-1 if params.logprobs is None else params.logprobs,
-            allowed=self._allowed,
+            allowed=allowed or self._allowed,
             banned=banned,
             bias=self._bias,
             history=tokens if self._is_penalized else (),
@@ -101,6 +108,7 @@ class Sampling:
             noise_key=_noise_key(seed, len(tokens)),
         )
 
-    def score(self, token_id: int) -> Draw:
-        """For a token of the prompt."""
-        return Draw(given_token=token_id, num_logprobs=self.params.prompt_logprobs or 0)
+    def score(self, token_id: int, *, is_prompt: bool) -> Draw:
+        """For a token of the prompt, or one that was forced."""
+        count = self.params.prompt_logprobs if is_prompt else self.params.logprobs
+        return Draw(given_token=token_id, num_logprobs=count or 0)

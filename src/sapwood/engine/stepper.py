@@ -45,7 +45,9 @@ class Stepper:
 
     def step(self) -> None:
         running = self.scheduler.running
-        has_streams = any(request.backlog <= 1 for request in running)
+        if any(request.awaits_token for request in running):
+            self._land()
+        has_streams = any(request.is_streaming for request in running)
         self._run(self.scheduler.plan(self._pacer.budget(len(running), has_streams=has_streams)))
 
     def _run(self, grants: list[Grant]) -> None:
@@ -79,6 +81,7 @@ class Stepper:
             return False
         results = flight.wait()
         self._pacer.observe(flight.num_tokens, time.perf_counter() - flight.began)
+        updates = []
         for request, end, draws in flight.parts:
             if request.is_finished:  # It ended, or was aborted, after this step was planned.
                 continue
@@ -88,7 +91,10 @@ class Stepper:
             except EngineError as error:
                 update = request.update("error", str(error))
             if update:
-                self._send(request, update)
+                updates.append((request, update))
+        # Sent last: a listener wakes a thread, which would take the GIL whenever a guide let go.
+        for request, update in updates:
+            self._send(request, update)
         return True
 
     def _isolate(self, grants: list[Grant], error: Exception) -> None:

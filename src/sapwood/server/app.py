@@ -7,10 +7,12 @@ import threading
 import uvicorn
 from fastapi import FastAPI, Response
 
-from sapwood.core.errors import EngineError
+from sapwood.core.errors import EngineError, LoadError
 from sapwood.server import errors
+from sapwood.server.anthropic import routes as anthropic
 from sapwood.server.limits import BodyLimit
-from sapwood.server.openai.routes import add_routes
+from sapwood.server.openai import routes as openai
+from sapwood.server.responses import routes as responses
 from sapwood.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -24,7 +26,8 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Sapwood", docs_url=None, redoc_url=None)
     app.add_middleware(BodyLimit)
     errors.install_handlers(app)
-    add_routes(app, service)
+    for dialect in (openai, responses, anthropic):
+        dialect.add_routes(app, service)
 
     @app.get("/health")
     async def health() -> Response:
@@ -49,9 +52,12 @@ def create_server(service: Service) -> uvicorn.Server:
 
 def serve(service: Service, bound: socket.socket) -> None:
     server = create_server(service)
-    bound.listen()
     host, port = bound.getsockname()[:2]
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    try:
+        bound.listen()
+    except OSError as error:  # Another server took the port while this one loaded.
+        raise LoadError(f"cannot listen on {address}: {error.strerror}") from None
     logger.info("serving %s at http://%s", service.names[0], address)
 
     def exit_with_engine() -> None:

@@ -1,4 +1,4 @@
-"""Every failure leaves as JSON in OpenAI's shape."""
+"""Every failure leaves as JSON in OpenAI's shape or on Anthropic's routes in theirs."""
 
 import json
 from http import HTTPStatus
@@ -7,9 +7,11 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
-from sapwood.core.errors import EngineError, RequestError
-from sapwood.server.service import UnknownModelError
+from sapwood.core.errors import EngineError, NotFoundError, RequestError
+
+ANTHROPIC_KINDS = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
 def encode(payload: Any) -> bytes:
@@ -26,32 +28,41 @@ def error_body(status: int, message: str, param: str | None = None) -> dict[str,
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
-def error_response(status: int, message: str, param: str | None = None) -> Response:
+def anthropic_error_body(status: int, message: str) -> dict[str, Any]:
+    kind = ANTHROPIC_KINDS.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def error_response(scope: Scope, status: int, message: str, param: str | None = None) -> Response:
+    if scope["path"].startswith("/v1/messages"):
+        return json_response(anthropic_error_body(status, message), status)
     return json_response(error_body(status, message, param), status)
 
 
 def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestError)
-    async def refused(_: Request, error: RequestError) -> Response:
-        status = 404 if isinstance(error, UnknownModelError) else 400
-        return error_response(status, str(error), error.param)
+    async def refused(request: Request, error: RequestError) -> Response:
+        status = 404 if isinstance(error, NotFoundError) else 400
+        return error_response(request.scope, status, str(error), error.param)
 
     @app.exception_handler(EngineError)
-    async def stopped(_: Request, error: EngineError) -> Response:
-        return error_response(503, str(error))
+    async def stopped(request: Request, error: EngineError) -> Response:
+        return error_response(request.scope, 503, str(error))
 
     @app.exception_handler(HTTPException)
-    async def other(_: Request, error: HTTPException) -> Response:
-        response = error_response(error.status_code, error.detail)
+    async def other(request: Request, error: HTTPException) -> Response:
+        response = error_response(request.scope, error.status_code, error.detail)
         response.headers.update(error.headers or {})
         return response
 
     @app.exception_handler(RequestValidationError)
-    async def invalid(_: Request, error: RequestValidationError) -> Response:
-        first = error.errors()[0]
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        first, field = error.errors()[0], None
         if first["type"] == "json_invalid":
-            return error_response(400, f"the body is not valid JSON: {first['ctx']['error']}")
-        if len(first["loc"]) < 2:
-            return error_response(400, "the body must be a JSON object, sent as application/json")
-        field = str(first["loc"][1])
-        return error_response(400, f"{field}: {first['msg']}", field)
+            message = f"the body is not valid JSON: {first['ctx']['error']}"
+        elif len(first["loc"]) < 2:
+            message = "the body must be a JSON object, sent as application/json"
+        else:
+            field = str(first["loc"][1])
+            message = f"{field}: {first['msg']}"
+        return error_response(request.scope, 400, message, field)

@@ -1,17 +1,19 @@
 """An HTTP response that runs requests, and aborts them the moment that its client leaves."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from functools import partial
 
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from sapwood.core.errors import EngineError
 from sapwood.core.outputs import Update
-from sapwood.engine.engine import Engine
 from sapwood.engine.request import Request
-from sapwood.server.errors import encode, error_body, error_response, json_response
+from sapwood.server.bodies import Json
+from sapwood.server.errors import error_response, json_response
+from sapwood.server.reply import Reply
+from sapwood.server.service import Service
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -20,40 +22,37 @@ STREAM_HEADERS = [
 ]
 
 
-class Reply(Protocol):
-    """A dialect's way of writing updates."""
-
-    def whole(self, outputs: Sequence[Update]) -> Any: ...
-    def chunks(self, update: Update) -> Iterable[Any]: ...
-    def last_chunks(self) -> Iterable[Any]: ...
-
-
 class Generation(Response):
+    """Given a `receipt`, it answers with that at once, and runs on without its client."""
+
     def __init__(
-        self, engine: Engine, requests: Sequence[Request], reply: Reply, *, stream: bool
+        self,
+        service: Service,
+        requests: Sequence[Request],
+        reply: Reply,
+        *,
+        stream: bool,
+        receipt: Json | None = None,
     ) -> None:
         super().__init__()
-        self._engine, self._requests, self._reply, self._stream = engine, requests, reply, stream
+        self._engine, self._mailbox = service.engine, service.mailbox
+        self._requests, self._reply, self._stream, self._receipt = requests, reply, stream, receipt
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        loop = asyncio.get_running_loop()
-
-        def listen(update: Update) -> None:
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(self._updates.put_nowait, update)
-
-        self._engine.submit(self._requests, listen)
-        answer = self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
-        tasks = [asyncio.create_task(answer), asyncio.create_task(_until_disconnect(receive))]
+        listener = partial(self._mailbox.post, asyncio.get_running_loop(), self._updates)
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
+            self._engine.submit(self._requests, listener)
+            if self._receipt is not None:
+                await json_response(self._receipt)(scope, receive, send)
+                await self._send_stream(_discard)
+            elif self._stream:
+                await _until_disconnect(receive, self._send_stream(send))
+            else:
+                await _until_disconnect(receive, self._send_whole(scope, receive, send))
         finally:
             self._engine.abort(self._requests)
-            for task in tasks:
-                task.cancel()
+            self._reply.close()
 
     async def _read_updates(self) -> AsyncIterator[Update]:
         num_running = len(self._requests)
@@ -72,12 +71,12 @@ class Generation(Response):
             # A long prompt's logprobs take long enough to write that other streams would notice.
             response = await asyncio.to_thread(lambda: json_response(self._reply.whole(outputs)))
         except EngineError as error:
-            response = error_response(self._error_status(), str(error))
+            response = error_response(scope, self._error_status(), str(error))
         await response(scope, receive, send)
 
     async def _send_stream(self, send: Send) -> None:
-        async def write(chunks: Iterable[Any]) -> None:
-            if body := b"".join(b"data: %b\n\n" % encode(chunk) for chunk in chunks):
+        async def write(chunks: Iterable[Json]) -> None:
+            if body := b"".join(map(self._reply.frame, chunks)):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
 
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
@@ -86,13 +85,27 @@ class Generation(Response):
                 await write(self._reply.chunks(update))
             await write(self._reply.last_chunks())
         except EngineError as error:
-            await write([error_body(self._error_status(), str(error))])
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            await write([self._reply.failure(self._error_status(), str(error))])
+        await send({"type": "http.response.body", "body": self._reply.last_frame})
 
     def _error_status(self) -> int:
         return 500 if self._engine.is_alive else 503
 
 
-async def _until_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+async def _until_disconnect(receive: Receive, work: Coroutine[None, None, None]) -> None:
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = [asyncio.create_task(work), asyncio.create_task(watch())]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _discard(message: Message) -> None:
+    pass

@@ -45,4 +45,6 @@ def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
     if isinstance(template, list):
         by_name = {item.get("name"): item.get("template") for item in template}
         template = by_name.get("default")
+        if isinstance(template, str) and isinstance(for_tools := by_name.get("tool_use"), str):
+            template = f"{{% if tools %}}{for_tools}{{% else %}}{template}{{% endif %}}"
     return template if isinstance(template, str) else None

@@ -10,10 +10,13 @@ from sapwood.text.tokenizer import Tokenizer
 class TextStream:
     """Holds back the bytes of an unfinished character, and text that could begin a stop."""
 
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, params: SamplingParams, *, shows_markers: bool = False
+    ) -> None:
         self.stopped_by: str | None = None
         self._tokenizer = tokenizer
-        self._hidden = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        special_ids = tokenizer.control_ids if shows_markers else tokenizer.special_ids
+        self._hidden = special_ids if params.skip_special_tokens else frozenset()
         self._keeps_stop = params.include_stop_str_in_output
         self._stops: list[Stop] = [StopString(stop) for stop in params.stop or ()]
         self._stops += [StopPattern(pattern) for pattern in params.stop_regex or ()]

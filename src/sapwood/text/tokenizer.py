@@ -13,6 +13,12 @@ from sapwood.core.outputs import Logprob
 if TYPE_CHECKING:
     import tokenizers
 
+# These may be special tokens, but they are a reply's own syntax, so grammars and readers see text.
+MARKERS = {
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"),
+    *("[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+}
+
 
 class Tokenizer:
     def __init__(
@@ -31,6 +37,9 @@ class Tokenizer:
         self.end_token_ids = frozenset(end_token_ids)
         self._added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
+        self.control_ids = frozenset(
+            i for i in self.special_ids if self._added[i].content not in MARKERS
+        )
         self._spell = _choose_spelling(backend)
         self._bytes: dict[int, bytes] = {}
 
@@ -42,6 +51,10 @@ class Tokenizer:
         # The batch call is the one that releases the GIL.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def encode_briefly(self, text: str) -> list[int]:
+        """For a few words, which are not worth giving up the GIL for."""
+        return list(self._backend.encode(text, add_special_tokens=False).ids) if text else []
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
@@ -85,7 +98,7 @@ class NoTokenizer(Tokenizer):
 
     def __init__(self) -> None:
         self.named_tokens, self.chat_template = {}, None
-        self.end_token_ids = self.special_ids = frozenset()
+        self.end_token_ids = self.special_ids = self.control_ids = frozenset()
 
     def encode(self, text: str, *, add_special_tokens: bool, param: str = "prompt") -> list[int]:
         raise RequestError("this model has no tokenizer: send token ids", param)

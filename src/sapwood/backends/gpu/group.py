@@ -17,8 +17,7 @@ class Group:
         if self.size == 1:
             return x
         if self.in_order:
-            first, *rest = self._gather(x)
-            return reduce(torch.add, rest, first)
+            return reduce(torch.add, self._gather(x).unbind())
         distributed.all_reduce(x)
         return x
 

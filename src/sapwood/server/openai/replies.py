@@ -1,38 +1,32 @@
-"""Writes the engine's updates as OpenAI's objects, whole or in chunks."""
+"""What chat and text completions share."""
 
 import time
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from itertools import accumulate
 from typing import Any
 
 from sapwood.core.batch import Drawn
 from sapwood.core.outputs import Update
 from sapwood.engine.request import Request
-from sapwood.server.openai.bodies import GenerationBody, StreamOptions
+from sapwood.server.bodies import Json
+from sapwood.server.errors import encode, error_body
+from sapwood.server.openai.bodies import ChoicesBody, StreamOptions
+from sapwood.server.reply import Reply
 from sapwood.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
-LOGPROB_FLOOR = -9999.0
 
-
-class OpenAiReply(ABC):
+class OpenAiReply(Reply):
+    last_frame = b"data: [DONE]\n\n"
     id_prefix: str
     whole_object: str
     chunk_object: str
 
     def __init__(
-        self,
-        body: GenerationBody,
-        model: str,
-        tokenizer: Tokenizer,
-        requests: Sequence[Request],
-        echoes: Sequence[str],
+        self, body: ChoicesBody, model: str, tokenizer: Tokenizer, requests: Sequence[Request]
     ) -> None:
-        """`requests` has each prompt's choices in turn, and `echoes` a text for each prompt."""
-        self.body, self.tokenizer, self.echoes = body, tokenizer, echoes
+        """`requests` has each prompt's choices in turn."""
+        self.body, self.tokenizer = body, tokenizer
         self.params = requests[0].sampling.params
         self.prompts = [request.prompt for request in requests[:: self.params.n]]
         self._options = body.stream_options or StreamOptions()
@@ -45,11 +39,11 @@ class OpenAiReply(ABC):
         self._num_output = 0
         self._num_cached = 0
 
-    @abstractmethod
-    def whole(self, outputs: Sequence[Update]) -> Json: ...
+    def frame(self, chunk: Json) -> bytes:
+        return b"data: %b\n\n" % encode(chunk)
 
-    @abstractmethod
-    def chunks(self, update: Update) -> Iterator[Json]: ...
+    def failure(self, status: int, message: str) -> Json:
+        return error_body(status, message)
 
     def last_chunks(self) -> Iterator[Json]:
         if self._options.include_usage:
@@ -103,9 +97,8 @@ class OpenAiReply(ABC):
         return choice
 
     def has_news(self, update: Update) -> bool:
-        return bool(
-            update.text or update.finish_reason or update.logprobs or self.body.return_token_ids
-        )
+        """Besides text."""
+        return bool(update.finish_reason or update.logprobs or self.body.return_token_ids)
 
     def prompt_fields(self, which: int, scores: list[Drawn] | None) -> Json:
         """vLLM's additions that describe a prompt."""
@@ -119,97 +112,3 @@ class OpenAiReply(ABC):
                 *({key: asdict(entry) for key, entry in table.items()} for table in tables),
             ]
         return extra
-
-
-class ChatReply(OpenAiReply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def whole(self, outputs: Sequence[Update]) -> Json:
-        choices = []
-        for output in outputs:
-            self.count(output)
-            message = {"role": "assistant", "content": self.echoes[0] + output.text}
-            choices.append(self.choice(output, message=message, logprobs=self._logprobs(output)))
-        return self.wrap_whole(choices) | self.prompt_fields(0, outputs[0].prompt_logprobs)
-
-    def chunks(self, update: Update) -> Iterator[Json]:
-        text = update.text
-        if self.count(update):
-            delta = {"role": "assistant", "content": ""}
-            opening = self.wrap_chunk(self.choice(Update(update.index), delta=delta, logprobs=None))
-            yield opening | self.prompt_fields(0, update.prompt_logprobs)
-            text = self.echoes[0] + text
-        if text or self.has_news(update):
-            logprobs = self._logprobs(update)
-            yield self.wrap_chunk(self.choice(update, delta={"content": text}, logprobs=logprobs))
-
-    def _logprobs(self, update: Update) -> Json | None:
-        if self.params.logprobs is None:
-            return None
-        return {
-            "content": [
-                self._entry(drawn.token_id, drawn.logprob)
-                | {"top_logprobs": [self._entry(*pair) for pair in drawn.top]}
-                for drawn in update.logprobs
-            ]
-        }
-
-    def _entry(self, token_id: int, logprob: float) -> Json:
-        return {
-            "token": self.tokenizer.token_text(token_id),
-            "logprob": max(logprob, LOGPROB_FLOOR),
-            "bytes": list(self.tokenizer.token_bytes(token_id)),
-        }
-
-
-class CompletionReply(OpenAiReply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._offsets: dict[int, int] = {}
-        self._scores: dict[int, list[Drawn]] = {}  # By prompt, from its first choice.
-
-    def whole(self, outputs: Sequence[Update]) -> Json:
-        return self.wrap_whole([self._choice(output) for output in outputs])
-
-    def chunks(self, update: Update) -> Iterator[Json]:
-        if update.index not in self._begun or self.has_news(update):
-            yield self.wrap_chunk(self._choice(update))
-        else:
-            self.count(update)
-
-    def _choice(self, update: Update) -> Json:
-        which = update.index // self.params.n
-        if update.prompt_logprobs is not None:
-            self._scores[which] = update.prompt_logprobs
-        is_first = self.count(update)
-        rows: list[Drawn | int] = list(update.logprobs)
-        if is_first and self.body.echo:  # Nothing precedes the first token, so it has no score.
-            rows = [self.prompts[which].token_ids[0], *self._scores.get(which, ()), *rows]
-        return self.choice(
-            update,
-            text=self.echoes[which] + update.text if is_first else update.text,
-            logprobs=None if self.params.logprobs is None else self._logprobs(update.index, rows),
-            **(self.prompt_fields(which, self._scores.get(which)) if is_first else {}),
-        )
-
-    def _logprobs(self, index: int, rows: list[Drawn | int]) -> Json:
-        tokens = [self.tokenizer.token_text(x if isinstance(x, int) else x.token_id) for x in rows]
-        *offsets, self._offsets[index] = accumulate(
-            map(len, tokens), initial=self._offsets.get(index, 0)
-        )
-        return {
-            "tokens": tokens,
-            "token_logprobs": [
-                None if isinstance(x, int) else max(x.logprob, LOGPROB_FLOOR) for x in rows
-            ],
-            "top_logprobs": [None if isinstance(x, int) else self._top(x) for x in rows],
-            "text_offset": offsets,
-        }
-
-    def _top(self, drawn: Drawn) -> dict[str, float]:
-        top: dict[str, float] = {}  # Where two tokens read the same, the likelier one stands.
-        for token_id, logprob in (*drawn.top, (drawn.token_id, drawn.logprob)):
-            top.setdefault(self.tokenizer.token_text(token_id), max(logprob, LOGPROB_FLOOR))
-        return top

@@ -1,59 +1,35 @@
 """The routes. Those that tokenise are plain functions, which FastAPI runs off the event loop."""
 
-from collections.abc import Sequence
-
 from fastapi import FastAPI, Response
 
 from sapwood.core.errors import RequestError
-from sapwood.core.sampling_params import SamplingParams
-from sapwood.engine.request import Request
 from sapwood.engine.sampling import checked_ids
 from sapwood.server.errors import json_response
 from sapwood.server.generation import Generation
-from sapwood.server.openai.bodies import (
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    GenerationBody,
-    TokenizeBody,
-)
-from sapwood.server.openai.replies import ChatReply, CompletionReply
+from sapwood.server.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from sapwood.server.openai.chat_reply import ChatReply
+from sapwood.server.openai.completion_reply import CompletionReply
 from sapwood.server.service import Service
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    engine, intake = service.engine, service.engine.intake
+    intake = service.engine.intake
     tokenizer = intake.tokenizer
-
-    def make_requests(
-        body: GenerationBody, prompt: str | Sequence[int], params: SamplingParams, param: str
-    ) -> list[Request]:
-        add_special = body.add_special_tokens
-        return intake.requests(
-            prompt,
-            params,
-            add_special_tokens=param == "prompt" if add_special is None else add_special,
-            priority=body.priority or 0,
-            cache_salt=body.cache_salt,
-            param=param,
-        )
 
     @app.post("/v1/chat/completions")
     def chat(body: ChatBody) -> Response:
         model, params = service.model_name(body.model), body.params(intake.defaults)
         conversation = body.conversation(body.messages)
-        requests = make_requests(body, service.template.render(conversation), params, "messages")
-        last = conversation.messages[-1]
-        echo = last["content"] if body.echo and last["role"] == "assistant" else ""
-        reply = ChatReply(body, model, tokenizer, requests, [echo])
-        return Generation(engine, requests, reply, stream=bool(body.stream))
+        turn, requests = service.begin_turn(body, conversation, params)
+        reply = ChatReply(body, model, tokenizer, requests, conversation, turn)
+        return Generation(service, requests, reply, stream=bool(body.stream))
 
     @app.post("/v1/completions")
     def complete(body: CompletionBody) -> Response:
         model, params = service.model_name(body.model), body.params(intake.defaults)
         requests, echoes = [], []
         for prompt in body.prompts():
-            requests += make_requests(body, prompt, params, "prompt")
+            requests += service.requests(body, prompt, params, "prompt")
             used = requests[-1].prompt
             if not body.echo:
                 echoes.append("")
@@ -62,7 +38,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             else:
                 echoes.append(tokenizer.decode(used.token_ids))
         reply = CompletionReply(body, model, tokenizer, requests, echoes)
-        return Generation(engine, requests, reply, stream=bool(body.stream))
+        return Generation(service, requests, reply, stream=bool(body.stream))
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -80,7 +56,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     def tokenize(body: TokenizeBody) -> Response:
         service.model_name(body.model)
         if body.messages is not None and body.prompt is None:
-            text, param = service.template.render(body.conversation(body.messages)), "messages"
+            text, param = service.chat.prompt(body.conversation(body.messages)), "messages"
         elif body.prompt is not None and body.messages is None:
             text, param = body.prompt, "prompt"
         else:

@@ -1,0 +1,72 @@
+"""Milliseconds for a step of 16 streams, free and under each kind of constraint: median (range).
+
+    python -m benchmarks.constrained MODEL
+
+The runs share an engine, and take their steps in turn. A step that jumps ahead is left out.
+"""
+
+import statistics
+import time
+
+from benchmarks.peer import make_parser, ratio, summary
+from sapwood import SamplingParams, StructuredOutputsParams
+from sapwood.chat.conversation import Conversation
+from sapwood.chat.turn import Chat
+from sapwood.core.options import EngineOptions
+from sapwood.engine.loading import load
+
+NUM_STREAMS, NUM_STEPS = 16, 24
+ROW = {"type": "array", "items": {"type": ["string", "integer"]}, "minItems": 2}
+TOOLS = [{"type": "function", "function": {"name": "wait"}}]
+KINDS = {
+    "free": (None, False),
+    "a long string": ({"type": "string", "minLength": 2000}, False),
+    "nested arrays": ({"type": "array", "items": ROW, "minItems": 500}, False),
+    "text that may call a tool": (None, True),
+}
+
+
+def start(intake, stepper, chat, schema, may_call, seed):
+    wanted = schema and StructuredOutputsParams(json=schema, whitespace_pattern=r"[ \n]{1,4}")
+    params = SamplingParams(
+        n=NUM_STREAMS, seed=seed, max_tokens=200, min_tokens=200, structured_outputs=wanted
+    )
+    messages = [{"role": "user", "content": "Write a long story about a forest."}]
+    turn = chat.turn(Conversation(messages, TOOLS if may_call else None), params)
+    prompt = chat.prompt(Conversation(messages))  # The same for all, so that attention is.
+    requests = intake.requests(prompt, params, constraint=turn.constraint)
+    for request in requests:
+        stepper.scheduler.add(request)
+    while not all(request.is_streaming for request in requests):
+        stepper.step()
+    running, stepper.scheduler.running = stepper.scheduler.running, []
+    return running
+
+
+def main():
+    parser = make_parser(__doc__)
+    parser.add_argument("model")
+    args = parser.parse_args()
+    options = EngineOptions(args.model, device="cpu", threads=args.threads)
+    intake, stepper = load(options)
+    chat, medians = Chat(intake.tokenizer, options), {name: [] for name in KINDS}
+    for seed in range(args.runs):
+        groups = {k: start(intake, stepper, chat, *kind, seed) for k, kind in KINDS.items()}
+        times = {name: [] for name in KINDS}
+        for _ in range(NUM_STEPS):
+            for name, running in groups.items():
+                stepper.scheduler.running = running
+                is_plain = [request.backlog for request in running] == [1] * NUM_STREAMS
+                began = time.perf_counter()
+                stepper.step()
+                times[name] += [1000 * (time.perf_counter() - began)] * is_plain
+        stepper.scheduler.running = []
+        for name in KINDS:
+            medians[name].append(statistics.median(times[name]))
+    print("| Reply | ms | Of a free step |\n|---|---|---|")
+    for name, values in medians.items():
+        print(f"| {name} | {summary(values)} | {ratio(values, medians['free'])} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""What a reply must look like. The engine knows of schemas, tools and thinking only as this."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sapwood.core.errors import RequestError
+
+KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """Exactly one of the first six fields."""
+
+    json: str | Mapping[str, Any] | type | None = None  # A JSON schema, or a Pydantic class.
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF.
+    json_object: bool | None = None
+    structural_tag: str | Mapping[str, Any] | None = None
+
+    whitespace_pattern: str | None = None  # May come between JSON's tokens.
+    disable_any_whitespace: bool = False  # Overrides `whitespace_pattern`.
+    disable_additional_properties: bool = False
+    param: str = field(default="structured_outputs", repr=False)  # Its name in errors.
+
+    def __post_init__(self) -> None:
+        if sum(getattr(self, kind) not in (None, False) for kind in KINDS) != 1:
+            raise RequestError(f"{self.param} needs exactly one of {', '.join(KINDS)}", self.param)
+        for name in ("regex", "grammar", "whitespace_pattern"):
+            if not isinstance(getattr(self, name), str | None):
+                raise RequestError(f"{self.param}: {name} must be a string", self.param)
+        if self.choice is not None and not (
+            isinstance(self.choice, list | tuple)
+            and self.choice
+            and all(isinstance(text, str) for text in self.choice)
+        ):
+            raise RequestError(f"{self.param}: choice must list at least one string", self.param)
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """llguidance's grammars: (the field that it came from, its JSON). The first is the root."""
+
+    pieces: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Thinking:
+    opening: str
+    closing: str
+    is_open: bool  # The prompt has opened it. Otherwise only the reply's first text can.
+    call_marker: str | None = None  # Closes it too, and belongs to what follows.
+    budget: int | None = None  # After this many tokens it is closed for the model.
+
+
+@dataclass(frozen=True)
+class Constraint:
+    grammar: Grammar | None = None  # Of the whole reply, thinking included.
+    thinking: Thinking | None = None
+    call_marker: str | None = None  # The grammar must not push the model into writing this.

@@ -1,0 +1,168 @@
+"""Fields that every dialect takes. Types are checked here, and ranges by `SamplingParams`."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
+
+from sapwood.chat.conversation import Conversation, Message
+from sapwood.chat.tools import ToolChoice
+from sapwood.core.constraints import StructuredOutputsParams
+from sapwood.core.errors import RequestError
+from sapwood.core.sampling_params import SamplingParams
+
+T = TypeVar("T")
+Json: TypeAlias = dict[str, Any]
+# Stops at the first bad item, or a million of them would make a million errors.
+Items: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
+
+# Other engines obey these, so ignoring one would pass off a wrong answer as a right one.
+UNSUPPORTED = (
+    *("functions", "lora_path", "use_beam_search", "suffix", "chat_template", "prompt_embeds"),
+)
+# Top-level fields of SGLang, llama.cpp and older vLLM, and what each is in `structured_outputs`.
+CONSTRAINT_FIELDS = {
+    **{f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")},
+    **{kind: kind for kind in ("regex", "grammar", "structural_tag")},
+    "ebnf": "grammar",
+    "json_schema": "json",
+}
+CONSTRAINT_KEYS = {field.name for field in fields(StructuredOutputsParams)} - {"param"}
+SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"structured_outputs"}
+
+
+class Body(BaseModel):
+    """Unknown keys are ignored."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+
+
+class GenerationBody(Body):
+    stream: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: Items[int] | None = None
+    bad_words: Items[str] | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | Items[str] | None = None
+    stop_regex: str | Items[str] | None = None
+    stop_token_ids: Items[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = Field(
+        None, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
+    )
+    skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    structured_outputs: Json | None = None
+    thinking_token_budget: int | None = Field(
+        None, validation_alias=AliasChoices("thinking_token_budget", "thinking_budget")
+    )
+    add_special_tokens: bool | None = None
+    priority: int | None = None
+    cache_salt: str | None = Field(None, max_length=1024)
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _stop_at_first_fault(cls, bias: Any) -> Any:
+        if not isinstance(bias, dict):
+            return bias
+        try:
+            return {int(key): float(value) for key, value in bias.items()}
+        except (TypeError, ValueError, OverflowError):
+            raise ValueError("it must map token ids to numbers") from None
+
+    def sampling_params(
+        self, defaults: Mapping[str, Any], wanted: StructuredOutputsParams | None, **own: Any
+    ) -> SamplingParams:
+        """The dialect's `own` values, then the request's, then the model's, then neutral ones."""
+        for name in UNSUPPORTED:
+            if (self.model_extra or {}).get(name):
+                raise RequestError(f"{name} is not supported", name)
+        values = {
+            name: getattr(self, name) for name in SAMPLING_FIELDS & type(self).model_fields.keys()
+        }
+        own["structured_outputs"] = self._only_constraint(wanted)
+        given = [{k: v for k, v in each.items() if v is not None} for each in (values, own)]
+        return SamplingParams(**{**defaults, **given[0], **given[1]})
+
+    def _only_constraint(
+        self, own: StructuredOutputsParams | None
+    ) -> StructuredOutputsParams | None:
+        extra, wanted = self.model_extra or {}, [own] if own else []
+        for name, kind in CONSTRAINT_FIELDS.items():
+            if extra.get(name) not in (None, ""):
+                spacing = extra.get("guided_whitespace_pattern")
+                values = {kind: extra[name], "whitespace_pattern": spacing}
+                wanted.append(StructuredOutputsParams(**values, param=name))
+        if self.structured_outputs is not None:
+            known = self.structured_outputs.keys() & CONSTRAINT_KEYS
+            wanted.append(StructuredOutputsParams(**{k: self.structured_outputs[k] for k in known}))
+        if len(wanted) > 1:
+            first, second = wanted[0].param, wanted[1].param
+            raise RequestError(f"{first} and {second} cannot both constrain a reply", second)
+        return wanted[0] if wanted else None
+
+
+def read_format(given: Json | None, param: str) -> StructuredOutputsParams | None:
+    """A `response_format`, or its like in another dialect."""
+    match given:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object", "schema": dict(schema)}:  # As llama.cpp takes it.
+            return StructuredOutputsParams(json=schema, param=param)
+        case {"type": "json_object"}:
+            return StructuredOutputsParams(json_object=True, param=param)
+        case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
+            return StructuredOutputsParams(json=schema, param=param)
+        case {"type": "json_schema", "schema": schema} if schema is not None:
+            return StructuredOutputsParams(json=schema, param=param)
+        case {"type": "structural_tag"}:
+            return StructuredOutputsParams(structural_tag=given, param=param)
+    kinds = "text, json_object, structural_tag, or json_schema with a schema"
+    raise RequestError(f"the type of {param} must be {kinds}", param)
+
+
+class ConversationBody(Body):
+    tools: Items[Json] | None = None
+    tool_choice: Any = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: Json | None = None
+
+    def build_conversation(
+        self,
+        messages: list[Message],
+        tools: list[Json] | None,
+        choice: ToolChoice,
+        *,
+        effort: str | None = None,
+        thinks: bool | None = None,
+        continues: bool = False,
+    ) -> Conversation:
+        if self.continue_final_message is not None:
+            continues = self.continue_final_message
+        opens = self.add_generation_prompt
+        variables: Json = {}
+        if effort:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if thinks is not None:
+            variables["enable_thinking"] = thinks
+        return Conversation(
+            messages,
+            tools or None,
+            add_generation_prompt=not continues if opens is None else opens,
+            continue_final_message=continues,
+            variables=variables | (self.chat_template_kwargs or {}),
+            tool_choice=choice,
+        )

@@ -1,0 +1,96 @@
+"""Writes updates as a chat completion, whole or in chunks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from sapwood.chat.conversation import Conversation
+from sapwood.chat.parts import Delta, Part, as_message, call_object
+from sapwood.chat.reader import Reader
+from sapwood.chat.turn import Turn
+from sapwood.core.outputs import Update
+from sapwood.engine.request import Request
+from sapwood.server.bodies import Json
+from sapwood.server.logprobs import chat_logprobs
+from sapwood.server.openai.bodies import ChatBody
+from sapwood.server.openai.replies import OpenAiReply
+from sapwood.text.thinking import ThinkingMeter
+from sapwood.text.tokenizer import Tokenizer
+
+
+class ChatReply(OpenAiReply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(
+        self,
+        body: ChatBody,
+        model: str,
+        tokenizer: Tokenizer,
+        requests: Sequence[Request],
+        conversation: Conversation,
+        turn: Turn,
+    ) -> None:
+        super().__init__(body, model, tokenizer, requests)
+        last, separates = conversation.messages[-1], body.separate_reasoning is not False
+        self._echo = last["content"] if body.echo and last["role"] == "assistant" else ""
+        self._readers = [Reader(turn.layout, separates_thinking=separates) for _ in requests]
+        self._meters = [ThinkingMeter(turn.layout.thinking, tokenizer) for _ in requests]
+        self._shows_reasoning = body.include_reasoning is not False
+        self._is_named = conversation.tool_choice.is_named
+
+    def whole(self, outputs: Sequence[Update]) -> Json:
+        choices = []
+        for output, reader in zip(outputs, self._readers, strict=True):
+            self.count(output)
+            ended, _ = self._read(output)
+            parts = [Part("text", self._echo)] if self._echo else []
+            message = as_message([*parts, *filter(self._is_shown, reader.parts)])
+            choices.append(self.choice(ended, message=message, logprobs=self._logprobs(output)))
+        return self.wrap_whole(choices) | self.prompt_fields(0, outputs[0].prompt_logprobs)
+
+    def chunks(self, update: Update) -> Iterator[Json]:
+        def bare(delta: Json) -> Json:
+            return self.wrap_chunk(self.choice(Update(update.index), delta=delta, logprobs=None))
+
+        if self.count(update):
+            opening = bare({"role": "assistant", "content": self._echo})
+            yield opening | self.prompt_fields(0, update.prompt_logprobs)
+        update, pieces = self._read(update)
+        deltas = [x for piece in pieces for x in self._deltas(update.index, piece)]
+        if deltas or self.has_news(update):
+            *earlier, last = deltas or [{"content": ""}]
+            yield from map(bare, earlier)
+            yield self.wrap_chunk(self.choice(update, delta=last, logprobs=self._logprobs(update)))
+
+    def usage(self) -> Json:
+        details = {"reasoning_tokens": sum(meter.num_tokens for meter in self._meters)}
+        return super().usage() | {"completion_tokens_details": details}
+
+    def _read(self, update: Update) -> tuple[Update, list[Delta]]:
+        """Gives the update the chat's finish reason."""
+        reader = self._readers[update.index]
+        self._meters[update.index].push(update.token_ids)
+        pieces, reason = reader.feed(update.text, update.finish_reason), reader.finish_reason
+        if reason == "tool_calls" and self._is_named:
+            reason = "stop"
+        return replace(update, finish_reason=reason) if reason else update, pieces
+
+    def _deltas(self, choice: int, piece: Delta) -> Iterator[Json]:
+        part, text, is_first = piece
+        if part.kind == "text":
+            yield {"content": text}
+        elif part.kind == "call":
+            index = [x for x in self._readers[choice].parts if x.kind == "call"].index(part)
+            if is_first:
+                yield {"tool_calls": [{"index": index, **call_object(part, "")}]}
+            if text:
+                yield {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
+        elif self._shows_reasoning:
+            yield {"reasoning": text, "reasoning_content": text}
+
+    def _is_shown(self, part: Part) -> bool:
+        return self._shows_reasoning or part.kind != "reasoning"
+
+    def _logprobs(self, update: Update) -> Json | None:
+        if self.params.logprobs is None:
+            return None
+        return {"content": chat_logprobs(self.tokenizer, update.logprobs)}

@@ -1,0 +1,86 @@
+"""Writes updates as a text completion, whole or in chunks."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from sapwood.core.batch import Drawn
+from sapwood.core.outputs import Update
+from sapwood.engine.request import Request
+from sapwood.server.bodies import Json
+from sapwood.server.logprobs import LOGPROB_FLOOR
+from sapwood.server.openai.bodies import CompletionBody
+from sapwood.server.openai.replies import OpenAiReply
+from sapwood.text.tokenizer import Tokenizer
+
+
+class CompletionReply(OpenAiReply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(
+        self,
+        body: CompletionBody,
+        model: str,
+        tokenizer: Tokenizer,
+        requests: Sequence[Request],
+        echoes: Sequence[str],
+    ) -> None:
+        """`echoes` has a text for each prompt."""
+        super().__init__(body, model, tokenizer, requests)
+        self.echoes = echoes
+        self._held: dict[int, list[Update]] = defaultdict(list)
+        self._offsets: dict[int, int] = {}
+        self._scores: dict[int, list[Drawn]] = {}  # By prompt, from its first choice.
+
+    def whole(self, outputs: Sequence[Update]) -> Json:
+        return self.wrap_whole([self._choice(output) for output in outputs])
+
+    def chunks(self, update: Update) -> Iterator[Json]:
+        which = update.index // self.params.n
+        self._note_scores(update)
+        self._held[which].append(update)
+        if self.params.prompt_logprobs is not None and which not in self._scores:
+            return  # A choice that hit the cache has overtaken the one that scores the prompt.
+        for each in self._held.pop(which):
+            if each.index not in self._begun or each.text or self.has_news(each):
+                yield self.wrap_chunk(self._choice(each))
+            else:
+                self.count(each)
+
+    def _note_scores(self, update: Update) -> None:
+        if update.prompt_logprobs is not None:
+            self._scores[update.index // self.params.n] = update.prompt_logprobs
+
+    def _choice(self, update: Update) -> Json:
+        which = update.index // self.params.n
+        self._note_scores(update)
+        is_first = self.count(update)
+        rows: list[Drawn | int] = list(update.logprobs)
+        if is_first and self.body.echo:  # Nothing precedes the first token, so it has no score.
+            rows = [self.prompts[which].token_ids[0], *self._scores.get(which, ()), *rows]
+        return self.choice(
+            update,
+            text=self.echoes[which] + update.text if is_first else update.text,
+            logprobs=None if self.params.logprobs is None else self._logprobs(update.index, rows),
+            **(self.prompt_fields(which, self._scores.get(which)) if is_first else {}),
+        )
+
+    def _logprobs(self, index: int, rows: list[Drawn | int]) -> Json:
+        tokens = [self.tokenizer.token_text(x if isinstance(x, int) else x.token_id) for x in rows]
+        *offsets, self._offsets[index] = accumulate(
+            map(len, tokens), initial=self._offsets.get(index, 0)
+        )
+        return {
+            "tokens": tokens,
+            "token_logprobs": [
+                None if isinstance(x, int) else max(x.logprob, LOGPROB_FLOOR) for x in rows
+            ],
+            "top_logprobs": [None if isinstance(x, int) else self._top(x) for x in rows],
+            "text_offset": offsets,
+        }
+
+    def _top(self, drawn: Drawn) -> dict[str, float]:
+        top: dict[str, float] = {}  # Where two tokens read the same, the likelier one stands.
+        for token_id, logprob in (*drawn.top, (drawn.token_id, drawn.logprob)):
+            top.setdefault(self.tokenizer.token_text(token_id), max(logprob, LOGPROB_FLOOR))
+        return top

@@ -1,0 +1,163 @@
+"""Writes a reply as a response object, whole or as events."""
+
+import itertools
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sapwood.chat.parts import Part
+from sapwood.chat.turn import Turn
+from sapwood.core.outputs import Update
+from sapwood.engine.request import Request
+from sapwood.server.bodies import Json
+from sapwood.server.logprobs import chat_logprobs
+from sapwood.server.reply import PartsReply
+from sapwood.server.responses.bodies import ResponsesBody
+from sapwood.text.tokenizer import Tokenizer
+
+ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+STATUSES = {None: "in_progress", "length": "incomplete", "abort": "cancelled"}
+
+
+def response_id_of(item_id: str) -> str:
+    return f"resp_{item_id.partition('_')[2].partition('_')[0]}"
+
+
+class ResponseReply(PartsReply):
+    def __init__(
+        self, turn: Turn, request: Request, tokenizer: Tokenizer, model: str, body: ResponsesBody
+    ) -> None:
+        super().__init__(turn, request, tokenizer)
+        self.request = request
+        self.on_end: Callable[[], None] | None = None
+        self._key = uuid.uuid4().hex
+        self.id = f"resp_{self._key}"
+        self._tokenizer, self._numbers = tokenizer, itertools.count()
+        self._error: Json | None = None
+        self._is_cancelled = False
+        self._unsent_logprobs: list[Json] = []
+        self._logprobs: list[Json] = []
+        params = request.sampling.params
+        echoed = ("instructions", "previous_response_id", "max_output_tokens", "top_logprobs")
+        self._head = {
+            "id": self.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            **{name: getattr(body, name) for name in echoed},
+            "tools": body.tools or [],
+            "tool_choice": body.tool_choice or "auto",
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "text": {"format": (body.text and body.text.format) or {"type": "text"}},
+            "reasoning": {"effort": body.reasoning and body.reasoning.effort, "summary": None},
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "truncation": "disabled",
+            "store": body.store is not False,
+            "background": bool(body.background),
+            "metadata": body.metadata or {},
+        }
+
+    @property
+    def status(self) -> str:
+        if self._error or self._is_cancelled:
+            return "failed" if self._error else "cancelled"
+        return STATUSES.get(self.reader.finish_reason, "completed")
+
+    def cancel(self) -> None:
+        self._is_cancelled = self._is_cancelled or self.status == "in_progress"
+
+    def snapshot(self) -> Json:
+        is_cut = self.status == "incomplete"
+        return self._head | {
+            "status": self.status,
+            "error": self._error,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": [self._item(*pair) for pair in enumerate(self.reader.parts)],
+            "usage": None if self.status == "in_progress" else self._usage(),
+        }
+
+    def chunks(self, update: Update) -> Iterator[Json]:
+        self._unsent_logprobs += chat_logprobs(self._tokenizer, update.logprobs)
+        return super().chunks(update)
+
+    def begin(self) -> Iterator[Json]:
+        yield self._event("created", response=self.snapshot())
+        yield self._event("in_progress", response=self.snapshot())
+
+    def open_part(self, index: int, part: Part) -> Iterator[Json]:
+        item = self._item(index, part) | {"status": "in_progress"}
+        item.update({"arguments": ""} if part.kind == "call" else {"content": list[Json]()})
+        yield self._event("output_item.added", output_index=index, item=item)
+        if part.kind != "call":
+            empty = self._content(Part(part.kind))
+            yield self._event("content_part.added", **self._place(index, part), part=empty)
+
+    def extend_part(self, index: int, part: Part, text: str) -> Iterator[Json]:
+        fields: Json = {"delta": text}
+        if part.kind == "text":
+            fields["logprobs"], self._unsent_logprobs = self._unsent_logprobs, []
+            self._logprobs += fields["logprobs"]
+        yield self._event(f"{EVENTS[part.kind]}.delta", **self._place(index, part), **fields)
+
+    def close_part(self, index: int, part: Part) -> Iterator[Json]:
+        place, name = self._place(index, part), f"{EVENTS[part.kind]}.done"
+        if part.kind == "call":
+            yield self._event(name, **place, name=part.name, arguments=part.text)
+        else:
+            scores: Json = {"logprobs": self._logprobs} if part.kind == "text" else {}
+            yield self._event(name, **place, text=part.text, **scores)
+            yield self._event("content_part.done", **place, part=self._content(part))
+        yield self._event("output_item.done", output_index=index, item=self._item(index, part))
+
+    def end(self) -> Iterator[Json]:
+        self.close()  # Stored before its client hears that it is done.
+        kind = "completed" if self.status == "completed" else "incomplete"
+        yield self._event(kind, response=self.snapshot())
+
+    def failure(self, status: int, message: str) -> Json:
+        self._error = {"code": "server_error", "message": message}
+        return self._event("failed", response=self.snapshot())
+
+    def close(self) -> None:
+        self.cancel()
+        if on_end := self.on_end:
+            self.on_end = None
+            on_end()
+
+    def _event(self, kind: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _place(self, index: int, part: Part) -> Json:
+        place = {"item_id": f"{ID_PREFIXES[part.kind]}_{self._key}_{index}", "output_index": index}
+        return place if part.kind == "call" else place | {"content_index": 0}
+
+    def _item(self, index: int, part: Part) -> Json:
+        unfinished = "incomplete" if self.status != "in_progress" else "in_progress"
+        item = {
+            "id": self._place(index, part)["item_id"],
+            "status": "completed" if part.is_whole else unfinished,
+        }
+        if part.kind == "call":
+            call = {"call_id": part.call_id, "name": part.name, "arguments": part.text}
+            return item | {"type": "function_call", **call}
+        item["content"] = [self._content(part)]
+        if part.kind == "text":
+            return item | {"type": "message", "role": "assistant"}
+        return item | {"type": "reasoning", "summary": []}
+
+    def _content(self, part: Part) -> Json:
+        content: Json = {"type": EVENTS[part.kind], "text": part.text}
+        extra = {"annotations": [], "logprobs": list(self._logprobs)}
+        return content | extra if part.kind == "text" else content
+
+    def _usage(self) -> Json:
+        return {
+            "input_tokens": self.num_prompt,
+            "input_tokens_details": {"cached_tokens": self.num_cached, "cache_write_tokens": 0},
+            "output_tokens": self.num_output,
+            "output_tokens_details": {"reasoning_tokens": self.meter.num_tokens},
+            "total_tokens": self.num_prompt + self.num_output,
+        }

@@ -1,0 +1,65 @@
+"""/v1/responses."""
+
+from fastapi import FastAPI, Response
+
+from sapwood.core.errors import NotFoundError, RequestError
+from sapwood.server.bodies import Json
+from sapwood.server.errors import json_response
+from sapwood.server.generation import Generation
+from sapwood.server.responses.bodies import ResponsesBody
+from sapwood.server.responses.reply import ResponseReply, response_id_of
+from sapwood.server.responses.store import Store
+from sapwood.server.service import Service
+
+MAX_REFERENCES = 1024
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    intake, store = service.engine.intake, Store()
+    running: dict[str, ResponseReply] = {}
+
+    def resolve(items: list[Json]) -> list[Json]:
+        references = [str(x.get("id")) for x in items if x.get("type") == "item_reference"]
+        if len(references) > MAX_REFERENCES:
+            raise RequestError(f"input refers to over {MAX_REFERENCES} items", "input")
+        outputs = (store.get(x, "input")[0]["output"] for x in set(map(response_id_of, references)))
+        known = {item["id"]: item for output in outputs for item in output}
+        if missing := set(references) - known.keys():
+            raise NotFoundError(f"input: there is no item {min(missing)!r:.80}", "input")
+        return [known[x["id"]] if x.get("type") == "item_reference" else x for x in items]
+
+    @app.post("/v1/responses")
+    def create_response(body: ResponsesBody) -> Response:
+        model, params = service.model_name(body.model), body.params(intake.defaults)
+        items = resolve(body.items())
+        if body.previous_response_id:
+            previous, inputs = store.get(body.previous_response_id, "previous_response_id")
+            items = [*inputs, *previous["output"], *items]
+        turn, requests = service.begin_turn(body, body.to_conversation(items), params, "input")
+        reply = ResponseReply(turn, requests[0], intake.tokenizer, model, body)
+
+        def keep() -> None:
+            if body.store is not False:
+                store.put(reply.snapshot(), items)
+            del running[reply.id]
+
+        running[reply.id], reply.on_end = reply, keep
+        receipt = reply.snapshot() if body.background else None
+        return Generation(service, requests, reply, stream=bool(body.stream), receipt=receipt)
+
+    @app.get("/v1/responses/{response_id}")
+    async def get_response(response_id: str) -> Response:
+        reply = running.get(response_id)
+        return json_response(reply.snapshot() if reply else store.get(response_id, "id")[0])
+
+    @app.post("/v1/responses/{response_id}/cancel")
+    async def cancel_response(response_id: str) -> Response:
+        if reply := running.get(response_id):
+            reply.cancel()
+            service.engine.abort([reply.request])
+        return await get_response(response_id)
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        store.delete(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})

@@ -1,0 +1,150 @@
+"""Compiles grammars for one vocabulary, in the caller's time, and keeps the recent ones."""
+
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from sapwood.core.constraints import Constraint, Grammar
+from sapwood.core.errors import RequestError
+from sapwood.text.guide import Fork, Guide
+from sapwood.text.thinking import ThinkingMeter
+from sapwood.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+NUM_KEPT = 64
+MAX_COMPILE_S = 5
+# llguidance recurses once for each link in a chain of rules or $refs, and a thread's usual stack
+# ends the process at a few thousand. Only the part that is used takes memory.
+STACK_BYTES = 512 << 20
+_stack_size_lock = threading.Lock()
+
+
+class Compiler:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
+        self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
+        self._compile = functools.lru_cache(NUM_KEPT)(self._compile_anew)
+        self._fork = functools.cache(self._find_fork)
+        self._lock = threading.Lock()
+        self._vocabulary: LLTokenizer | None = None
+
+    def guide(self, constraint: Constraint) -> Guide | None:
+        grammar, thinking = constraint.grammar, constraint.thinking
+        if thinking is not None and thinking.budget is None:
+            thinking = None  # The grammar, if any, covers the rest.
+        if grammar is None and thinking is None:
+            return None
+        matcher = self._compile(grammar).deep_copy() if grammar else None
+        fork = self._fork(constraint.call_marker) if constraint.call_marker else None
+        return Guide(matcher, ThinkingMeter(thinking, self._tokenizer), self._encode, fork)
+
+    def _find_fork(self, marker: str) -> Fork:
+        text, spellings = marker.encode(), map(self._tokenizer.token_bytes, range(self._vocab_size))
+        openers = (i for i, x in enumerate(spellings) if x and x[: len(text)] == text[: len(x)])
+        return Fork(self._encode(marker), sum(1 << i for i in openers), self._encode("The")[0])
+
+    def _compile_anew(self, grammar: Grammar) -> "LLMatcher":
+        param = grammar.pieces[0][0]
+        if not self._end_ids:
+            raise RequestError(f"{param} needs a tokenizer and an end token", param)
+        vocabulary = self._open_vocabulary()
+        try:
+            return _on_large_stack(lambda: _compile(grammar, vocabulary)).result(MAX_COMPILE_S)
+        except TimeoutError:
+            raise RequestError(f"{param} takes over {MAX_COMPILE_S} s to compile", param) from None
+
+    def _open_vocabulary(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        with self._lock:
+            if self._vocabulary is None:
+                words = _Words(self._tokenizer, self._vocab_size, self._end_ids, self._encode)
+                wrapper = TokenizerWrapper(words)
+                self._vocabulary = LLTokenizer(wrapper, eos_token=sorted(self._end_ids))
+        return self._vocabulary
+
+    def _encode(self, text: str) -> list[int]:
+        """Tokens that spell exactly this in the middle of a reply, and none of them special."""
+        tokenizer = self._tokenizer
+        # After a newline, SentencePiece does not begin with a space of its own.
+        for lead in ("", "\n"):
+            ids = tokenizer.encode_briefly(lead + text)[len(tokenizer.encode_briefly(lead)) :]
+            if (
+                b"".join(map(tokenizer.token_bytes, ids)) == text.encode()
+                and tokenizer.control_ids.isdisjoint(ids)
+                and self._end_ids.isdisjoint(ids)
+                and max(ids, default=0) < self._vocab_size
+            ):
+                return ids
+        return (self._vocabulary or self._open_vocabulary()).greedy_tokenize(text)
+
+
+class _Words:
+    """A tokenizer in the shape that llguidance reads."""
+
+    bos_token_id = None
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        end_ids: frozenset[int],
+        encode: Callable[[str], list[int]],
+    ) -> None:
+        self.tokens = [tokenizer.token_bytes(i) for i in range(vocab_size)]
+        self.special_token_ids = [i for i in tokenizer.control_ids | end_ids if i < vocab_size]
+        self.eos_token_id = min(end_ids)
+        self._encode = encode
+
+    def __call__(self, text: str) -> list[int]:
+        if not isinstance(text, str):  # That is how llguidance asks which type to pass.
+            raise TypeError
+        return self._encode(text)
+
+
+def _compile(grammar: Grammar, vocabulary: "LLTokenizer") -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
+    def attempt(*pieces: tuple[str, str]) -> LLMatcher:
+        source = f'{{"grammars": [{", ".join(piece for _, piece in pieces)}]}}'
+        limits = LLParserLimits(verbose_errors=False)
+        return LLMatcher(vocabulary, source, log_level=0, limits=limits)
+
+    matcher = attempt(*grammar.pieces)
+    matcher.compute_bitmask()  # Shows a grammar that allows nothing, and warms the lexer's tables.
+    if not matcher.is_error():
+        return matcher
+    faults = ((param, attempt((param, piece)).get_error()) for param, piece in grammar.pieces[1:])
+    param, error = next((x for x in faults if x[1]), (grammar.pieces[0][0], matcher.get_error()))
+    raise RequestError(f"{param} cannot be enforced: {_explain(error)}", param)
+
+
+def _explain(error: str) -> str:
+    lines = [line.strip() for line in error.splitlines()]
+    if lines[0] == "NoExtensionBias":
+        return "no text matches it"
+    if "regex parse error" in error:
+        reason = next((x for x in lines if x.startswith("error: ")), "").removeprefix("error: ")
+        return f"the pattern {lines[1]!r:.100} is invalid: {reason:.200}"
+    return lines[0].partition(" Enable '")[0][:300]
+
+
+def _on_large_stack(work: Callable[[], "LLMatcher"]) -> "Future[LLMatcher]":
+    future: Future[LLMatcher] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:  # A panic in Rust is not an Exception.
+            future.set_exception(error)
+
+    with _stack_size_lock:
+        usual = threading.stack_size(STACK_BYTES)
+        try:
+            threading.Thread(target=run, name="sapwood-grammar", daemon=True).start()
+        finally:
+            threading.stack_size(usual)
+    return future

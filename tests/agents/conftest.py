@@ -1,0 +1,28 @@
+import pytest
+
+from tests.support.scripted import Scripted, save_with_markers
+from tests.support.server import Running
+
+
+@pytest.fixture(scope="package")
+def marked(smollm, tmp_path_factory):
+    return save_with_markers(smollm, tmp_path_factory.mktemp("marked"))
+
+
+@pytest.fixture(scope="package")
+def scripted_server(marked):
+    with Running(marked, load_format="dummy") as server:
+        server.model = Scripted(server.engine)
+        yield server
+
+
+@pytest.fixture
+def play(scripted_server):
+    """Gives the server a script, and the options that decide how replies are read."""
+
+    def play(script, **options):
+        scripted_server.model.script, scripted_server.model.batches = script, []
+        scripted_server.restyle(**options)
+        return scripted_server
+
+    return play
