@@ -61,9 +61,9 @@ def test_a_chat_gets_no_second_bos(tiny, tmp_path):
         single="B $A", special_tokens=[("B", 1)]
     )
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text("{{ bos_token }}{{ word }}{{ tools[0].name }}")
+    (folder / "chat_template.jinja").write_text("{{ bos_token }}{{ word }}y")
     with open_llm(folder) as llm:
-        [output] = llm.chat(HELLO, tools=[{"name": "y"}], chat_template_kwargs={"word": "x"})
+        [output] = llm.chat(HELLO, chat_template_kwargs={"word": "x"})
         assert output.prompt_token_ids == generate(llm, "xy").prompt_token_ids
         assert output.prompt_token_ids.count(1) == 1
 

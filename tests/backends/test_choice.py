@@ -7,7 +7,7 @@ import torch
 
 from sapwood import LoadError
 from sapwood.backends import choice
-from sapwood.backends.gpu.platform import GRAPH_BYTES, CudaPlatform, HostPlatform
+from sapwood.backends.gpu.platform import GRAPH_BYTES, MARGIN_BYTES, CudaPlatform, HostPlatform
 from sapwood.core.options import EngineOptions
 from tests.support.runs import generate, open_llm
 
@@ -16,10 +16,11 @@ GB = 10**9
 
 @pytest.fixture
 def machine(monkeypatch):
-    def resolve(num_gpus, has_extra=True, seen=None, **options):
+    def resolve(num_gpus, has_extra=True, has_driver=True, **options):
         monkeypatch.setattr(choice, "GPU_DEVICE_FILES", [__file__] if num_gpus else [])
         monkeypatch.setattr(choice, "find_spec", lambda name: has_extra or None)
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: num_gpus if seen is None else seen)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: num_gpus)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: has_driver)
         resolved = choice.resolve(EngineOptions("m", **options))
         return resolved.device, resolved.backend
 
@@ -36,7 +37,7 @@ def test_auto(machine, caplog):
 
 @pytest.mark.parametrize(
     ("fault", "advice"),
-    [({"has_extra": False}, 'pip install ".[gpu]"'), ({"seen": 0}, "sees none")],
+    [({"has_extra": False}, 'pip install ".[gpu]"'), ({"has_driver": False}, "sees none")],
 )
 def test_a_gpu_that_cannot_be_used_gets_a_line(machine, caplog, fault, advice):
     assert machine(1, **fault) == ("cpu", "native")
@@ -81,12 +82,15 @@ def cache_bytes(monkeypatch, others, weights, step, **options):
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: True)
     platform = CudaPlatform(EngineOptions("m", gpu_memory_utilization=0.9, **options), 0, weights)
     held.now = weights
-    return platform.cache_bytes(lambda: setattr(held, "peak", weights + step))
+    return platform.cache_bytes(lambda: setattr(held, "peak", weights + step), 0)
 
 
 def test_the_cache_takes_what_the_weights_and_the_largest_step_leave(monkeypatch):
     assert cache_bytes(monkeypatch, 0, 16 * GB, 2 * GB) == 54 * GB - GRAPH_BYTES
-    assert cache_bytes(monkeypatch, 30 * GB, 16 * GB, 2 * GB, enforce_eager=True) == 32 * GB
+    assert (
+        cache_bytes(monkeypatch, 30 * GB, 16 * GB, 2 * GB, enforce_eager=True)
+        == 32 * GB - MARGIN_BYTES
+    )
     assert cache_bytes(monkeypatch, 0, 16 * GB, 2 * GB, kv_cache_memory_bytes=GB) == GB
     with pytest.raises(LoadError, match="too large for a card"):
         cache_bytes(monkeypatch, 0, 71 * GB, 2 * GB)
@@ -95,7 +99,7 @@ def test_the_cache_takes_what_the_weights_and_the_largest_step_leave(monkeypatch
 def test_the_profiling_step_is_as_large_as_a_step_can_be(tiny, monkeypatch):
     results = []
     monkeypatch.setattr(
-        HostPlatform, "cache_bytes", lambda _, step: results.extend(step()) or 2**20
+        HostPlatform, "cache_bytes", lambda _, step, __: results.extend(step()) or 2**20
     )
     with open_llm(tiny, backend="torch", max_num_batched_tokens=200, max_num_seqs=8) as llm:
         assert len(results) == 8 + 128

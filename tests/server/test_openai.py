@@ -173,3 +173,10 @@ def test_models_health_and_tokens(server):
     assert tokens["count"] == len(tokens["tokens"]) == 37
     _, text = call(server.port, "/detokenize", {"tokens": tokens["tokens"]})
     assert text["prompt"].endswith("France?<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_every_streamed_choice_echoes_the_scored_prompt(tiny_server):
+    body = {"model": "m", "prompt": [5] * 400, "max_tokens": 1, "seed": 0}
+    tiny_server.client.completions.create(**body)  # Cached, so that the second choice is quicker.
+    chunks = tiny_server.client.completions.create(n=2, echo=True, logprobs=0, stream=True, **body)
+    assert [len(chunk.choices[0].logprobs.tokens) for chunk in chunks] == [401, 401]

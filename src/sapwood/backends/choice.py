@@ -83,4 +83,5 @@ def _missing_package(backend: str) -> str | None:
 def _count_gpus() -> int:
     import torch
 
-    return torch.cuda.device_count()
+    # Counting alone includes cards whose driver is too old for this build.
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0

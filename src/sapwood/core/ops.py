@@ -85,6 +85,6 @@ class Executor(Protocol):
         """Runs a batch without sampling, for measurements: [draw, token]."""
 
     def check(self) -> None:
-        """Raises BackendError if the backend has failed while idle."""
+        """Raises BackendError if the backend can run nothing more."""
 
     def close(self) -> None: ...

@@ -1,10 +1,11 @@
 """One choice of one prompt, from its first token to its last."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from sapwood.cache.prefix_cache import Lease
-from sapwood.core.batch import Chunk, Drawn, placeholder
+from sapwood.core.batch import Chunk, Draw, Drawn, placeholder
 from sapwood.core.errors import EngineError
 from sapwood.core.outputs import Update
 from sapwood.engine.sampling import Sampling
@@ -57,6 +58,7 @@ class Request:
         self._has_logprobs = self.sampling.params.logprobs is not None
         self._unsent: list[Drawn] = []
         self._complete_at: int | None = None  # The number of tokens that ends the grammar.
+        self._history = array("i")  # `tokens` again, which a backend can copy in one piece.
         self._follow([])
 
     @property
@@ -92,10 +94,7 @@ class Request:
             for i in range(max(start, self.first_output) + 1, min(end + 1, len(self.tokens)))
         ]
         if end == len(self.tokens):
-            allowed = self.guide.allowed if self.guide else b""
-            draws.append(
-                self.sampling.draw(self.tokens, self._num_prompt, self.noise_seed, allowed)
-            )
+            draws.append(self._draw())
         return Chunk(self.tokens[start:end], start, self.lease.page_ids, draws)
 
     def advance(self, num_tokens: int, last_draw_index: int) -> None:
@@ -142,6 +141,15 @@ class Request:
         return Update(
             self.index, num_cached_tokens=cached, finish_reason=finish_reason, error=error
         )
+
+    def _draw(self) -> Draw:
+        allowed = self.guide.allowed if self.guide else b""
+        draw = self.sampling.draw(self.tokens, self._num_prompt, self.noise_seed, allowed)
+        if self.sampling.is_penalized:
+            del self._history[-1:]  # It may have been a placeholder.
+            self._history.extend(self.tokens[len(self._history) :])
+            draw.history = self._history
+        return draw
 
     def _follow(self, drawn_ids: list[int]) -> int:
         """Appends the tokens that the guide forces after these, and returns how many."""

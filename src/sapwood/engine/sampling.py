@@ -50,7 +50,7 @@ class Sampling:
         )
         self.end_ids = self.stop_ids if params.ignore_eos else self.stop_ids | end_ids
         self._top_k = min(max(params.top_k, 0), vocab_size)
-        self._is_penalized = bool(
+        self.is_penalized = bool(
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         )
         bias = params.logit_bias or {}
@@ -96,7 +96,6 @@ class Sampling:
             allowed=allowed or self._allowed,
             banned=banned,
             bias=self._bias,
-            history=tokens if self._is_penalized else (),
             num_prompt_tokens=num_prompt_tokens,
             repetition_penalty=params.repetition_penalty,
             frequency_penalty=params.frequency_penalty,

@@ -100,6 +100,7 @@ class Stepper:
     def _isolate(self, grants: list[Grant], error: Exception) -> None:
         """Runs a failed batch again a request at a time, to fail only the one at fault."""
         self._land()
+        self.executor.check()
         for request, num_tokens in grants:
             if request.is_finished:
                 continue

@@ -33,6 +33,7 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rope, int]:
 
     if kind == "linear":
         frequencies = frequencies / settings.number("factor")
+        context = max(context, int(context * settings.number("factor")))
     elif kind == "llama3":
         frequencies = _blend(frequencies, settings.number("factor"), _llama3(frequencies, settings))
     elif kind == "yarn":

@@ -18,8 +18,8 @@ FIRST_ALLOWANCE_S, ALLOWANCE_PER_TOKEN_S = 0.5, 0.02
 class Fork(NamedTuple):
     """Recognises a place where a call may open and prose may not.
 
-    A mask there turns a model that wanted prose into one that calls, again and again. So the draw is
-    free, and if the grammar refuses it, it is made again among the tokens that open no call.
+    A mask there turns a model that wanted prose into one that calls, again and again. So the draw
+    is free, and if the grammar refuses it, it is made again among the tokens that open no call.
     """
 
     marker_ids: list[int]

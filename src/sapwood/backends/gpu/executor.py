@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sapwood.backends import sizing
-from sapwood.backends.gpu.graphs import Graphs
+from sapwood.backends.gpu.graphs import MAX_GRAPH_ROWS, Graphs
 from sapwood.backends.gpu.group import Group
 from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, pack_batch
 from sapwood.backends.gpu.kernels.plain import PlainKernels
@@ -61,8 +61,9 @@ class GpuExecutor:
         draw = Draw(num_logprobs=1, allowed=b"\x01", history=[0], temperature=1)
         pages = [0] * (self.step_tokens // PAGE_TOKENS + 1)
         batch = [Chunk([0] * self.step_tokens, 0, pages, [draw] * self._max_draws)]
+        logits_bytes = 6 * min(self._max_rows, MAX_GRAPH_ROWS) * self._model.vocab_size
         with self._fitting("a step of --max-num-batched-tokens"):
-            cache_bytes = self._platform.cache_bytes(lambda: self.launch(batch)())
+            cache_bytes = self._platform.cache_bytes(lambda: self.launch(batch)(), logits_bytes)
         return sizing.count_pages(cache_bytes, self.program.page_bytes)
 
     def allocate(self, num_pages: int) -> None:
@@ -79,6 +80,8 @@ class GpuExecutor:
                     max_pages_per_row=-(-max_len // PAGE_TOKENS),
                     vocab_size=self._model.vocab_size,
                 )
+            if self._options.device == "cuda":
+                self._warm_up()
         cache_bytes = num_pages * self.program.page_bytes
         sizing.log_sizes(self.program.weight_bytes, cache_bytes, num_pages * PAGE_TOKENS)
 
@@ -93,10 +96,17 @@ class GpuExecutor:
         return self._run(batch).cpu().numpy().copy()
 
     def check(self) -> None:
-        """Nothing runs between steps, so nothing can fail there."""
+        self._platform.check()
 
     def close(self) -> None:
-        """The device's memory goes with this object."""
+        self._graphs = None
+        self.program.release()
+
+    def _warm_up(self) -> None:
+        """Compiles the kernels of common steps now, so that no request waits for that."""
+        for num_tokens in (1, 2, 24, 100, 1000):
+            count = min(num_tokens, self.step_tokens)
+            self.launch([Chunk([0] * count, 0, [0] * (count // PAGE_TOKENS + 1), [Draw()])])()
 
     def _run(self, batch: Sequence[Chunk]) -> Tensor:
         if self._graphs and (logits := self._graphs.run(batch)) is not None:

@@ -1,5 +1,6 @@
 """All that differs between a GPU and a CPU standing in for one."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -7,11 +8,13 @@ from torch import Tensor
 
 from sapwood.backends import machine, sizing
 from sapwood.backends.gpu.inputs import Ints
-from sapwood.core.errors import LoadError
+from sapwood.core.errors import BackendError, LoadError, first_line
 from sapwood.core.options import EngineOptions
 
 # Room for CUDA graphs and their activations, which come after the cache is sized.
 GRAPH_BYTES = 512 << 20
+# Left free on a card that others share, for the libraries' workspaces and for fragmentation.
+MARGIN_BYTES = 512 << 20
 
 
 class HostPlatform:
@@ -38,7 +41,10 @@ class HostPlatform:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return work
 
-    def cache_bytes(self, largest_step: Callable[[], object]) -> int:
+    def check(self) -> None:
+        """An error on a CPU does not outlast its call."""
+
+    def cache_bytes(self, largest_step: Callable[[], object], logits_bytes: int) -> int:
         return self._cache_bytes
 
 
@@ -53,6 +59,8 @@ class CudaPlatform:
         properties = torch.cuda.get_device_properties(self.device)
         self.name, self.num_processors = properties.name, properties.multi_processor_count
         self._options = options
+        gc.collect()  # An earlier model's memory must not count as another program's.
+        torch.cuda.empty_cache()
         self._free_at_start, self._total = torch.cuda.mem_get_info(self.device)
         self._has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
         self._graph_pool = torch.cuda.graph_pool_handle()
@@ -85,7 +93,14 @@ class CudaPlatform:
             work()
         return graph.replay
 
-    def cache_bytes(self, largest_step: Callable[[], object]) -> int:
+    def check(self) -> None:
+        """After a fault on the device, every later call fails too."""
+        try:
+            torch.cuda.synchronize(self.device)
+        except RuntimeError as error:
+            raise BackendError(first_line(error)) from error
+
+    def cache_bytes(self, largest_step: Callable[[], object], logits_bytes: int) -> int:
         """What is left of our share of the memory after the weights and the largest step."""
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)
@@ -94,11 +109,12 @@ class CudaPlatform:
         peak = torch.cuda.max_memory_reserved(self.device)
         torch.cuda.empty_cache()
         working = peak - torch.cuda.memory_reserved(self.device)
-        working += 0 if self._options.enforce_eager else GRAPH_BYTES
+        working += 0 if self._options.enforce_eager else GRAPH_BYTES + logits_bytes
         free, _ = torch.cuda.mem_get_info(self.device)
         if asked := sizing.granted(self._options.kv_cache_memory_bytes, free - working):
             return asked
-        allowed = min(self._free_at_start, int(self._total * self._options.gpu_memory_utilization))
+        share = int(self._total * self._options.gpu_memory_utilization)
+        allowed = min(self._free_at_start - MARGIN_BYTES, share)
         needed = self._free_at_start - free + working
         if needed >= allowed:
             raise LoadError(

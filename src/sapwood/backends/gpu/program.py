@@ -82,6 +82,11 @@ class Program:
             shape = (count, num_pages, 2, heads, PAGE_TOKENS, dim)
             self._caches[heads, dim] = torch.empty(shape, dtype=self._dtype, device=self._device)
 
+    def release(self) -> None:
+        """Its calls refer back to it, so its memory would otherwise wait for a collection."""
+        for holder in (self._steps, self._matrices, self._caches):
+            holder.clear()
+
     def copy_page(self, source: int, target: int) -> None:
         for cache in self._caches.values():
             cache[:, target] = cache[:, source]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import chain
 
 import numpy as np
 import torch
@@ -73,7 +72,7 @@ class Sampler:
         prompts = [min(x.num_prompt_tokens, len(x.history)) for x in draws]
         runs = [n for x, p in zip(draws, prompts, strict=True) for n in (p, len(x.history) - p)]
         tokens, run_ids, penalties = self._upload(
-            np.fromiter(chain.from_iterable(x.history for x in draws), np.int32),
+            np.concatenate([np.asarray(x.history, np.int32) for x in draws]),
             np.repeat(np.arange(len(runs), dtype=np.int32), runs),
             _bits([(x.repetition_penalty, x.frequency_penalty, x.presence_penalty) for x in draws]),
         )
