@@ -23,7 +23,7 @@ if(SAPWOOD_SANITIZE)
   target_link_options(settings INTERFACE ${sanitizers})
 endif()
 
-nanobind_add_module(_native NOMINSIZE
+nanobind_add_module(_native NOMINSIZE NOSTRIP
   csrc/bindings.cpp
   csrc/runtime/attention.cpp
   csrc/runtime/device.cpp

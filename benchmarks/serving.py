@@ -9,6 +9,7 @@ The client is run as `PROGRAM URL --only WORKLOAD --seed N --json`, and prints a
 import json
 import statistics
 import sys
+import tempfile
 from collections import defaultdict
 
 from benchmarks.peer import SAPWOOD, LlamaCpp, make_parser, output_of, ratio, serving, summary
@@ -20,10 +21,17 @@ def main():
     parser.add_argument("file")
     parser.add_argument("--client", required=True)
     parser.add_argument("--workload", default="chat")
-    parser.add_argument("--slots", type=int, nargs="+", default=[1, 4, 16])
+    parser.add_argument("--slots", type=int, nargs="*", default=[1, 4, 16])
+    parser.add_argument("--storage", action="store_true", help="also with a new --cache-storage")
     args = parser.parse_args()
 
     servers = {"Sapwood": ([*SAPWOOD, args.file, "--threads", args.threads], None)}
+    folder = tempfile.TemporaryDirectory()
+    if args.storage:
+        servers["Sapwood, storage"] = (
+            [*servers["Sapwood"][0], "--cache-storage", folder.name],
+            None,
+        )
     for slots in args.slots:
         sizes = ["-t", args.threads, "-np", slots, "-c", max(4096, 1024 * slots)]
         command = [args.llama.tool("llama-server"), "-m", args.file, *sizes]

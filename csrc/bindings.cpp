@@ -105,8 +105,14 @@ void copy_page(Program& program, int source, int target) {
   on_device(program.device(), [&] { program.cache().copy_page(source, target); });
 }
 
-void write_page(Program& program, int page_id, nb::bytes data) {
-  const std::span bytes(data.c_str(), data.size());
+nb::bytes read_page(Program& program, int page_id) {
+  KvCache& cache = program.cache();
+  require(cache.has_page(page_id), "no such page");
+  return nb::bytes(cache.page(page_id), cache.page_bytes());
+}
+
+void write_page(Program& program, int page_id, Array<uint8_t, 1> data) {
+  const std::span bytes(data.data(), data.size());
   on_device(program.device(), [&] { program.cache().write_page(page_id, bytes); });
 }
 
@@ -125,6 +131,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int>())
+      .def_prop_ro("instruction_set", [](Device& device) { return device.kernels.name; })
       .def("sample", sample);
 
   nb::class_<Matrix>(module, "Matrix")
@@ -135,7 +142,7 @@ NB_MODULE(_native, module) {
       });
 
   nb::class_<Program>(module, "Program")
-      .def(nb::init<std::shared_ptr<Device>>())
+      .def(nb::init<std::shared_ptr<Device>, bool>())
       .def("embed", &Program::embed)
       .def("rms_norm", &Program::rms_norm)
       .def("add", &Program::add)
@@ -149,6 +156,7 @@ NB_MODULE(_native, module) {
       .def("page_bytes", [](Program& program) { return program.cache().page_bytes(); })
       .def("allocate_pages", [](Program& program, int count) { program.cache().allocate(count); })
       .def("copy_page", copy_page)
+      .def("read_page", read_page)
       .def("write_page", write_page)
       .def("forward", forward)
       .def("step", step);

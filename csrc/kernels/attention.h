@@ -1,38 +1,28 @@
-// Attention over one span of the FP16 cache, for prefill and decode alike.
+// Attention over one span of the cache, for prefill and decode alike.
 //
 // A lane is a key while scoring and a dimension while weighing values, so every sum grows in one
 // order whichever queries share a tile.
 #pragma once
 
+#include "kernels/cells.h"
 #include "kernels/prefetch.h"
-#include "kernels/table.h"
 
 namespace sapwood::SAPWOOD_ISA {
 
-// Saturates, since an infinity in the cache would turn every later token into NaN.
-SAPWOOD_INLINE void store_saturated(uint16_t* target, F32 value) {
-  store_halves(target, min(splat(65504), max(splat(-65504), value)));
-}
-
-inline void store_kv(const float* key, const float* value, int dim, int padded_dim, int slot,
-                     uint16_t* page) {
-  for (int d = 0; d < dim; d += kLanes) {
-    uint16_t halves[kLanes];
-    store_saturated(halves, load_up_to(key + d, dim - d));
-    for (int i = 0; i < min(kLanes, dim - d); ++i) page[(d + i) * kPageTokens + slot] = halves[i];
-  }
-  uint16_t* row = page + dim * kPageTokens + slot * padded_dim;
-  for (int d = 0; d < padded_dim; d += kLanes) {
-    store_saturated(row + d, d < dim ? load_up_to(value + d, dim - d) : F32{});
-  }
-}
-
 constexpr int kTileQueries = 6;
 
-template <int kQueries>
+// No gain on Zen 3: widening the cache once for all tiles, unrolling, interleaving exponentials.
+template <class Cells, int kQueries>
 class QueryTile {
+  using Cell = typename Cells::Cell;
+
  public:
-  QueryTile(const Span& span, int first) : span_(span), first_(first) {
+  // Each of a span's tiles fetches its share of the next pages, a little for each dimension.
+  QueryTile(const Span& span, int first, int index, int num_tiles)
+      : span_(span),
+        first_(first),
+        fetch_step_(kDimensionBytes / num_tiles),
+        fetch_start_(index * fetch_step_ * span.dim) {
     for (int q = first; q < first + kQueries; ++q) {
       begin_ = min(begin_, span.begins[q]);
       end_ = max(end_, span.ends[q]);
@@ -43,7 +33,8 @@ class QueryTile {
     int key = begin_ / kLanes * kLanes;
     for (; key + (kWide - 1) * kLanes < end_; key += kWide * kLanes) score<kWide>(key);
     for (; key < end_; key += kLanes) score<1>(key);
-    for (int q = 0; q < kQueries; ++q) exponentiate(q);
+    hide_unseen();
+    exponentiate();
     int d = 0;
     for (; d + kWide * kLanes <= span_.padded_dim; d += kWide * kLanes) weigh<kWide>(d);
     for (; d < span_.padded_dim; d += kLanes) weigh<1>(d);
@@ -51,55 +42,77 @@ class QueryTile {
 
  private:
   static constexpr int kWide = 4 * kQueries <= kRegisters * 3 / 4 ? 4 : 2;
+  static constexpr size_t kDimensionBytes = 2 * kPageTokens * sizeof(Cell);  // In a page.
 
   float* partial(int q) const {
     return span_.partials + (first_ + q) * (span_.padded_dim + kMaxLanes);
   }
 
+  const Cell* page(size_t key) const {
+    return reinterpret_cast<const Cell*>(span_.pages[key / kPageTokens]);
+  }
+
+  // Of a vector of keys (which = 0) or values (1).
+  SAPWOOD_INLINE F32 scaled(F32 x, size_t key, int which) const {
+    if constexpr (!Cells::kIsScaled) return x;
+    const size_t at = scale_offset<Cell>(span_.dim, span_.padded_dim, which, key % kPageTokens);
+    return x * load<F32>(span_.pages[key / kPageTokens] + at);
+  }
+
   template <int kVectors>
   SAPWOOD_INLINE void score(int first_key) {
-    const int dim = span_.dim;
+    constexpr int kPages = (kVectors * kLanes + kPageTokens - 1) / kPageTokens;
+    const size_t dim = span_.dim;
     const float* queries = span_.queries + first_ * dim;
-    const uint16_t* keys[kVectors];
+    const uint8_t* const* next = span_.next_pages + first_key / kPageTokens;
+    const Cell* keys[kVectors];
     SAPWOOD_UNROLL for (int v = 0; v < kVectors; ++v) {
       const int key = first_key + v * kLanes;
-      keys[v] = span_.pages[key / kPageTokens] + key % kPageTokens;
+      keys[v] = page(key) + key % kPageTokens;
     }
     F32 sums[kQueries][kVectors] = {};
-    for (size_t d = 0; d < size_t(dim); ++d) {
+    for (size_t d = 0, at = fetch_start_; d < dim; ++d, at += fetch_step_) {
+      SAPWOOD_UNROLL for (int i = 0; i < kPages; ++i) prefetch<kToL2>(next[i], at, kLineBytes);
       add_outer_product(
-          sums, [&](int v) { return load_halves(keys[v] + d * kPageTokens); },
-          [&](int q) { return queries[q * size_t(dim) + d]; });
+          sums, [&](int v) { return Cells::load(keys[v] + d * kPageTokens); },
+          [&](int q) { return queries[q * dim + d]; });
     }
     SAPWOOD_UNROLL for (int q = 0; q < kQueries; ++q) {
       SAPWOOD_UNROLL for (int v = 0; v < kVectors; ++v) {
-        store(scores_[q] + first_key + v * kLanes, sums[q][v]);
+        const int key = first_key + v * kLanes;
+        store(scores_[q] + key, scaled(sums[q][v], key, 0));
       }
     }
   }
 
-  // Keys that a query must not see are selected away: their slots may hold anything.
-  SAPWOOD_INLINE void exponentiate(int q) {
-    const int begin = span_.begins[first_ + q], end = span_.ends[first_ + q];
-    const int first_key = begin_ / kLanes * kLanes;
-    float* scores = scores_[q];
-    F32 largest = splat(-kInfinity);
-    for (int key = first_key; key < end_; key += kLanes) {
-      F32 score = load<F32>(scores + key);
-      if (key < begin || key + kLanes > end) {
-        const auto seen = U32(lane_ids() + (key - begin)) < uint32_t(end - begin);
-        store(scores + key, score = seen ? score : splat(-kInfinity));
+  // Keys that a query must not see are overwritten: their slots may hold anything.
+  SAPWOOD_INLINE void hide_unseen() {
+    const int first_key = begin_ / kLanes * kLanes, end_key = (end_ + kLanes - 1) / kLanes * kLanes;
+    for (int q = 0; q < kQueries; ++q) {
+      for (int key = first_key; key < span_.begins[first_ + q]; ++key) scores_[q][key] = -kInfinity;
+      for (int key = span_.ends[first_ + q]; key < end_key; ++key) scores_[q][key] = -kInfinity;
+    }
+  }
+
+  SAPWOOD_INLINE void exponentiate() {
+    const int first_key = begin_ / kLanes * kLanes, end_key = end_;
+    F32 tops[kQueries];
+    SAPWOOD_UNROLL for (int q = 0; q < kQueries; ++q) tops[q] = splat(-kInfinity);
+    for (int key = first_key; key < end_key; key += kLanes) {
+      SAPWOOD_UNROLL for (int q = 0; q < kQueries; ++q) {
+        tops[q] = max(tops[q], load<F32>(scores_[q] + key));
       }
-      largest = max(largest, score);
     }
-    const float top = max_lanes<float>(largest);
-    F32 sums{};
-    for (int key = first_key; key < end_; key += kLanes) {
-      const F32 weights = exp2(load<F32>(scores + key) - top);
-      store(scores + key, weights);
-      sums += weights;
+    for (int q = 0; q < kQueries; ++q) {
+      const float top = max_lanes<float>(tops[q]);
+      F32 sums{};
+      for (int key = first_key; key < end_key; key += kLanes) {
+        const F32 weights = exp2(load<F32>(scores_[q] + key) - top);
+        store(scores_[q] + key, scaled(weights, key, 1));
+        sums += weights;
+      }
+      store(partial(q) + span_.padded_dim, PartialTail{top, sum_lanes<float>(sums)});
     }
-    store(partial(q) + span_.padded_dim, PartialTail{top, sum_lanes<float>(sums)});
   }
 
   // Reads only values that some query of the tile sees, so never an unwritten slot.
@@ -108,12 +121,12 @@ class QueryTile {
     const int padded_dim = span_.padded_dim;
     F32 sums[kQueries][kVectors] = {};
     for (size_t key = begin_; key < size_t(end_);) {
-      const uint16_t* values = span_.pages[key / kPageTokens] + span_.dim * kPageTokens +
-                               key % kPageTokens * padded_dim + first_dim;
+      const Cell* values =
+          page(key) + span_.dim * kPageTokens + key % kPageTokens * padded_dim + first_dim;
       const size_t page_end = min<size_t>(end_, (key / kPageTokens + 1) * kPageTokens);
       for (; key < page_end; ++key, values += padded_dim) {
         add_outer_product(
-            sums, [&](int v) { return load_halves(values + v * kLanes); },
+            sums, [&](int v) { return Cells::load(values + v * kLanes); },
             [&](int q) { return scores_[q][key]; });
       }
     }
@@ -126,18 +139,27 @@ class QueryTile {
 
   const Span& span_;
   const int first_;
+  const size_t fetch_step_, fetch_start_;
   int begin_ = kSpanTokens, end_ = 0;  // The keys that any of the queries sees.
   alignas(kVectorBytes) float scores_[kQueries][kSpanTokens];
 };
 
-inline void attend(const Span& span) {
+template <class Cells>
+void attend(const Span& span) {
   const int num_tiles = (span.num_queries + kTileQueries - 1) / kTileQueries;
   for (int tile = 0; tile < num_tiles; ++tile) {
     const int first = tile * span.num_queries / num_tiles;
     const int end = (tile + 1) * span.num_queries / num_tiles;
-    with_constant<kTileQueries>(end - first,
-                                [&]<int kQueries>() { QueryTile<kQueries>(span, first).attend(); });
+    with_constant<kTileQueries>(end - first, [&]<int kQueries>() {
+      QueryTile<Cells, kQueries>(span, first, tile, num_tiles).attend();
+    });
   }
+}
+
+template <class Cells>
+constexpr CacheFormat cache_format() {
+  return {sizeof(typename Cells::Cell), Cells::kIsScaled * 2 * sizeof(float), store_kv<Cells>,
+          attend<Cells>};
 }
 
 inline void fold(float* total, const float* partial, int padded_dim) {

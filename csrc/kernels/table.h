@@ -52,14 +52,24 @@ struct PartialTail {
 
 // Queries of one KV head against one span of keys.
 struct Span {
-  // One head's part of each page, in FP16: keys [dim][token], then values [token][padded_dim].
-  const uint16_t* pages[kSpanPages];
+  // One head's part of each page: keys [dim][token], then values [token][padded_dim], then, if the
+  // format has them, FP32 scales [key or value][token].
+  const uint8_t* pages[kSpanPages];
+  const uint8_t* next_pages[kSpanPages];  // To fetch meanwhile: one for each of `pages`.
   int dim, padded_dim;
   int num_queries;
   const float* queries;  // [query][dim], scaled so that scores are in base 2.
   const int* begins;     // Query i sees keys begins[i] <= key < ends[i] of the span: at least one.
   const int* ends;
   float* partials;  // [query] records.
+};
+
+// How keys and values are stored.
+struct CacheFormat {
+  int cell_bytes, scale_bytes;  // For each dimension, and for each token of a head.
+  void (*store)(const float* key, const float* value, int dim, int padded_dim, int slot,
+                uint8_t* page);
+  void (*attend)(const Span& span);
 };
 
 struct Kernels {
@@ -75,9 +85,7 @@ struct Kernels {
   void (*silu_gate)(float* gate, const float* up, int count);
 
   // Attention.
-  void (*store_kv)(const float* key, const float* value, int dim, int padded_dim, int slot,
-                   uint16_t* page);
-  void (*attend)(const Span& span);
+  CacheFormat caches[2];  // FP16, and 8 bits.
   void (*fold)(float* total, const float* partial, int padded_dim);
 
   // Logits. `count` is any length.

@@ -1,8 +1,10 @@
 #include "runtime/attention.h"
 
 #include <algorithm>
+#include <climits>
 #include <cmath>
 #include <numbers>
+#include <utility>
 
 namespace sapwood {
 namespace {
@@ -11,6 +13,8 @@ namespace {
 constexpr int kGroupQueries = 48;
 // With fewer tasks than this for each thread, spans are shared out too.
 constexpr int kMinTasksPerThread = 4;
+// Unless their partial results would take more than this.
+constexpr size_t kMaxPartialBytes = 64 << 20;
 
 int first_key(const AttentionLayer& layer, int position) {
   return layer.window > 0 ? std::max(0, position - layer.window + 1) : 0;
@@ -32,12 +36,11 @@ class Attention::Task {
     return group_tokens(layer) * layer.group_size * 4 * record_floats(layer);
   }
 
-  Task(const Attention& owner, const AttentionLayer& layer, std::span<const Token> tokens,
-       int index, int thread)
+  Task(const Attention& owner, const AttentionLayer& layer, int index, int thread)
       : group(owner.groups_[index % owner.groups_.size()]),
         owner_(owner),
         layer_(layer),
-        tokens_(tokens.subspan(group.first_row, group.num_tokens)),
+        tokens_(std::span(owner.members_).subspan(group.first, group.num_tokens)),
         head_(int(index / owner.groups_.size())),
         num_queries_(group.num_tokens * layer.group_size),
         record_(record_floats(layer)),
@@ -57,28 +60,15 @@ class Attention::Task {
 
   // Writes a record for each query that sees some of the span.
   void attend(int span_index, float* partials) {
-    const KvLayer& kv = layer_.kv;
-    const auto [first, end] = queries_seeing(span_index);
-    const int base = span_index * kSpanTokens;
-    int *begins = bounds_, *ends = bounds_ + num_queries_;
-    for (int q = first; q < end; ++q) {
-      const int position = tokens_[q / layer_.group_size].position;
-      begins[q] = std::max(0, first_key(layer_, position) - base);
-      ends[q] = std::min(kSpanTokens, position + 1 - base);
+    for (int first = 0, end; first < group.num_tokens; first = end) {
+      end = first + 1;
+      if (!sees(first, span_index)) continue;
+      while (end < group.num_tokens && tokens_[end].shared_spans > span_index &&
+             sees(end, span_index)) {
+        ++end;
+      }
+      attend_together(span_index, first, end, partials);
     }
-    Span span{.pages = {},
-              .dim = kv.dim,
-              .padded_dim = kv.padded_dim,
-              .num_queries = end - first,
-              .queries = queries_ + first * kv.dim,
-              .begins = begins + first,
-              .ends = ends + first,
-              .partials = partials + first * record_};
-    const int* page_ids = tokens_[0].page_ids + span_index * kSpanPages;
-    for (int i = 0; i < ceil_div(ends[end - 1], kPageTokens); ++i) {
-      span.pages[i] = owner_.cache_.head(page_ids[i], kv, head_);
-    }
-    owner_.device_.kernels.attend(span);
   }
 
   const float* attend(int span_index) {
@@ -94,9 +84,11 @@ class Attention::Task {
     for (int q = 0; q < num_queries_; ++q) totals_[q * record_ + padded_dim] = -INFINITY;
     for (int span_index = group.first_span; span_index < group.end_span; ++span_index) {
       const float* partials = records(span_index);
-      const auto [first, end] = queries_seeing(span_index);
-      for (int q = first; q < end; ++q) {
-        owner_.device_.kernels.fold(totals_ + q * record_, partials + q * record_, padded_dim);
+      for (int t = 0; t < group.num_tokens; ++t) {
+        if (!sees(t, span_index)) continue;
+        for (int q = t * layer_.group_size; q < (t + 1) * layer_.group_size; ++q) {
+          owner_.device_.kernels.fold(totals_ + q * record_, partials + q * record_, padded_dim);
+        }
       }
     }
     for (int q = 0; q < num_queries_; ++q) {
@@ -111,57 +103,106 @@ class Attention::Task {
 
  private:
   size_t row_offset(int t) const {
-    const size_t head = size_t(group.first_row + t) * layer_.kv.num_heads + head_;
+    const size_t head = size_t(tokens_[t].row) * layer_.kv.num_heads + head_;
     return head * layer_.group_size * layer_.kv.dim;
   }
 
-  std::pair<int, int> queries_seeing(int span_index) const {
-    const int base = span_index * kSpanTokens;
-    int first = std::max(0, base - tokens_[0].position), end = group.num_tokens;
-    while (first_key(layer_, tokens_[end - 1].position) >= base + kSpanTokens) --end;
-    return {first * layer_.group_size, end * layer_.group_size};
+  bool sees(int t, int span_index) const {
+    const int position = tokens_[t].position, base = span_index * kSpanTokens;
+    return position >= base && first_key(layer_, position) < base + kSpanTokens;
+  }
+
+  void attend_together(int span_index, int first_token, int end_token, float* partials) {
+    const KvLayer& kv = layer_.kv;
+    const int base = span_index * kSpanTokens, size = layer_.group_size, first = first_token * size;
+    int *begins = bounds_, *ends = bounds_ + num_queries_, num_keys = 0;
+    for (int t = first_token; t < end_token; ++t) {
+      const int position = tokens_[t].position, end = std::min(kSpanTokens, position + 1 - base);
+      std::fill_n(begins + t * size, size, std::max(0, first_key(layer_, position) - base));
+      std::fill_n(ends + t * size, size, end);
+      num_keys = std::max(num_keys, end);
+    }
+    Span span{.pages = {},
+              .next_pages = {},
+              .dim = kv.dim,
+              .padded_dim = kv.padded_dim,
+              .num_queries = end_token * size - first,
+              .queries = queries_ + first * kv.dim,
+              .begins = begins + first,
+              .ends = ends + first,
+              .partials = partials + first * record_};
+    const int* page_ids = tokens_[first_token].page_ids + span_index * kSpanPages;
+    for (int i = 0; i < ceil_div(num_keys, kPageTokens); ++i) {
+      const bool has_next = base + kSpanTokens + i * kPageTokens <= tokens_[first_token].position;
+      span.pages[i] = owner_.cache_.head(page_ids[i], kv, head_);
+      span.next_pages[i] = owner_.cache_.head(page_ids[i + has_next * kSpanPages], kv, head_);
+    }
+    owner_.cache_.format.attend(span);
   }
 
   const Attention& owner_;
   const AttentionLayer& layer_;
-  const std::span<const Token> tokens_;
+  const std::span<const Member> tokens_;
   const int head_, num_queries_;
   const size_t record_;
   float *const totals_, *const partials_, *const queries_;
   int* const bounds_;
 };
 
-void Attention::store(const KvLayer& kv, std::span<const Token> tokens, const float* keys,
-                      const float* values) {
-  device_.for_rows(int(tokens.size()), [&](int row) {
-    const Token& token = tokens[row];
+void Attention::begin_step(std::span<const Token> tokens) {
+  std::vector<std::span<const Token>> chunks;
+  for (size_t first = 0, row = 1; row <= tokens.size(); ++row) {
+    if (row == tokens.size() || tokens[row].page_ids.data() != tokens[first].page_ids.data()) {
+      chunks.push_back(tokens.subspan(first, row - first));
+      first = row;
+    }
+  }
+  std::ranges::stable_sort(chunks, std::ranges::lexicographical_compare,
+                           [](auto chunk) { return chunk[0].page_ids; });
+  members_.clear();
+  std::span<const int> before;
+  for (const auto chunk : chunks) {
+    const std::span<const int> own = chunk[0].page_ids;
+    int shared = int(std::ranges::mismatch(own, before).in1 - own.begin()) / kSpanPages;
+    for (const Token& token : chunk) {
+      members_.push_back({int(&token - tokens.data()), token.position, own.data(), shared});
+      shared = INT_MAX;
+    }
+    before = own;
+  }
+}
+
+void Attention::store(const KvLayer& kv, const float* keys, const float* values) {
+  device_.for_rows(int(members_.size()), [&](int index) {
+    const Member& token = members_[index];
     const int page_id = token.page_ids[token.position / kPageTokens];
     for (int head = 0; head < kv.num_heads; ++head) {
-      const size_t at = (size_t(row) * kv.num_heads + head) * kv.dim;
-      device_.kernels.store_kv(keys + at, values + at, kv.dim, kv.padded_dim,
-                               token.position % kPageTokens, cache_.head(page_id, kv, head));
+      const size_t at = (size_t(token.row) * kv.num_heads + head) * kv.dim;
+      cache_.format.store(keys + at, values + at, kv.dim, kv.padded_dim,
+                          token.position % kPageTokens, cache_.head(page_id, kv, head));
     }
   });
 }
 
-void Attention::form_groups(const AttentionLayer& layer, std::span<const Token> tokens) {
+void Attention::form_groups(const AttentionLayer& layer) {
   groups_.clear();
-  for (int row = 0; row < int(tokens.size()); ++row) {
-    const Token& token = tokens[row];
-    if (row == 0 || token.page_ids != tokens[row - 1].page_ids ||
-        groups_.back().num_tokens == group_tokens(layer)) {
-      groups_.push_back({row, 0, first_key(layer, token.position) / kSpanTokens, 0});
+  for (int index = 0; index < int(members_.size()); ++index) {
+    const Member& token = members_[index];
+    const int first_span = first_key(layer, token.position) / kSpanTokens;
+    if (token.shared_spans <= first_span || groups_.back().num_tokens == group_tokens(layer)) {
+      groups_.push_back({index, 0, first_span, 0});
     }
-    ++groups_.back().num_tokens;
-    groups_.back().end_span = token.position / kSpanTokens + 1;
+    Group& group = groups_.back();
+    ++group.num_tokens;
+    group.first_span = std::min(group.first_span, first_span);
+    group.end_span = std::max(group.end_span, token.position / kSpanTokens + 1);
   }
 }
 
 // Tasks are ordered by head, so that a thread finds a shared prefix's keys still in its cache.
-void Attention::attend(const AttentionLayer& layer, std::span<const Token> tokens,
-                       const float* queries, float* out) {
+void Attention::attend(const AttentionLayer& layer, const float* queries, float* out) {
   Pool& pool = device_.pool;
-  form_groups(layer, tokens);
+  form_groups(layer);
   scratch_.reserve<float>(pool.num_threads() * Task::scratch_floats(layer));
   const int num_tasks = int(groups_.size()) * layer.kv.num_heads;
   int most_spans = 0, most_tokens = 0;
@@ -170,26 +211,31 @@ void Attention::attend(const AttentionLayer& layer, std::span<const Token> token
     most_tokens = std::max(most_tokens, group.num_tokens);
   }
 
-  if (most_spans <= 1 || num_tasks >= kMinTasksPerThread * pool.num_threads()) {
+  const size_t span_floats = most_tokens * layer.group_size * Task::record_floats(layer);
+  const size_t num_floats = size_t(num_tasks) * most_spans * span_floats;
+  if (most_spans <= 1 || num_tasks >= kMinTasksPerThread * pool.num_threads() ||
+      num_floats * sizeof(float) > kMaxPartialBytes) {
     pool.run(num_tasks, [&](int index, int thread) {
-      Task task(*this, layer, tokens, index, thread);
+      Task task(*this, layer, index, thread);
       task.load_queries(queries);
       task.finish([&](int span_index) { return task.attend(span_index); }, out);
     });
     return;
   }
 
-  const size_t span_floats = most_tokens * layer.group_size * Task::record_floats(layer);
-  float* partials = partials_.reserve<float>(size_t(num_tasks) * most_spans * span_floats);
+  float* partials = partials_.reserve<float>(num_floats);
+  std::vector<int> loaded(pool.num_threads(), -1);  // The task whose queries each thread holds.
   pool.run(num_tasks * most_spans, [&](int item, int thread) {
-    Task task(*this, layer, tokens, item / most_spans, thread);
+    Task task(*this, layer, item / most_spans, thread);
     const int span_index = task.group.first_span + item % most_spans;
     if (span_index >= task.group.end_span) return;
-    task.load_queries(queries);
+    if (std::exchange(loaded[thread], item / most_spans) != item / most_spans) {
+      task.load_queries(queries);
+    }
     task.attend(span_index, partials + item * span_floats);
   });
   pool.run(num_tasks, [&](int index, int thread) {
-    Task task(*this, layer, tokens, index, thread);
+    Task task(*this, layer, index, thread);
     const float* own = partials + size_t(index) * most_spans * span_floats;
     const int first = task.group.first_span;
     task.finish([&](int span_index) { return own + (span_index - first) * span_floats; }, out);

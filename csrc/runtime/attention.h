@@ -1,4 +1,5 @@
-// Threaded causal attention over the paged cache.
+// Threaded causal attention over the paged cache. Queries that share a span of keys, in one
+// sequence or in several, go through it together.
 #pragma once
 
 #include <span>
@@ -21,22 +22,29 @@ class Attention {
  public:
   Attention(Device& device, const KvCache& cache) : device_(device), cache_(cache) {}
 
-  void store(const KvLayer& kv, std::span<const Token> tokens, const float* keys,
-             const float* values);
-  void attend(const AttentionLayer& layer, std::span<const Token> tokens, const float* queries,
-              float* out);
+  // `tokens` must last until the step ends.
+  void begin_step(std::span<const Token> tokens);
+  void store(const KvLayer& kv, const float* keys, const float* values);
+  void attend(const AttentionLayer& layer, const float* queries, float* out);
 
  private:
-  // Consecutive tokens of one sequence, whose queries go through the keys together.
+  // A token, in an order that puts sequences with the same beginning side by side.
+  struct Member {
+    int row, position;
+    const int* page_ids;
+    int shared_spans;  // How many of the first spans have the same pages as the member before.
+  };
+  // Neighbours that one thread takes through their keys.
   struct Group {
-    int first_row, num_tokens, first_span, end_span;
+    int first, num_tokens, first_span, end_span;
   };
   class Task;
 
-  void form_groups(const AttentionLayer& layer, std::span<const Token> tokens);
+  void form_groups(const AttentionLayer& layer);
 
   Device& device_;
   const KvCache& cache_;
+  std::vector<Member> members_;
   std::vector<Group> groups_;
   Region scratch_, partials_;
 };

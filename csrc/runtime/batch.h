@@ -1,6 +1,7 @@
 // One step's tokens, as runs of consecutive positions.
 #pragma once
 
+#include <span>
 #include <vector>
 
 namespace sapwood {
@@ -17,7 +18,7 @@ using Batch = std::vector<Chunk>;
 // A token of a batch. Activations have a row for each, in the batch's order.
 struct Token {
   int id, position;
-  const int* page_ids;
+  std::span<const int> page_ids;
 };
 
 }  // namespace sapwood

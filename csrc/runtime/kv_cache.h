@@ -10,25 +10,27 @@
 
 namespace sapwood {
 
-// One layer's place within a page. Sizes count FP16 elements.
+// One layer's place within a page.
 struct KvLayer {
   int num_heads, dim, padded_dim;
-  size_t offset;
-
-  size_t head_size() const { return size_t(dim + padded_dim) * kPageTokens; }
+  size_t offset, head_bytes;
 };
 
 class KvCache {
  public:
+  explicit KvCache(const CacheFormat& format) : format(format) {}
+
   KvLayer add_layer(int num_heads, int dim) {
     require(num_pages_ == 0, "the cache is already allocated");
-    const KvLayer layer{num_heads, dim, round_up(dim, kMaxLanes), used_};
-    used_ += num_heads * layer.head_size();
+    const int padded_dim = round_up(dim, kMaxLanes);
+    const size_t token_bytes = size_t(dim + padded_dim) * format.cell_bytes + format.scale_bytes;
+    const KvLayer layer{num_heads, dim, padded_dim, used_, token_bytes * kPageTokens};
+    used_ += num_heads * layer.head_bytes;
     return layer;
   }
 
   // An odd multiple of 4 KiB: at an even one, a head's pages would share a few L2 cache sets.
-  size_t page_bytes() const { return (ceil_div<size_t>(2 * used_, 4096) | 1) * 4096; }
+  size_t page_bytes() const { return (ceil_div<size_t>(used_, 4096) | 1) * 4096; }
   bool has_page(int page_id) const { return page_id >= 0 && page_id < num_pages_; }
 
   void allocate(int num_pages) {
@@ -38,17 +40,19 @@ class KvCache {
   }
 
   uint8_t* page(int page_id) const { return pages_.data() + page_id * page_bytes(); }
-  uint16_t* head(int page_id, const KvLayer& layer, int index) const {
-    return reinterpret_cast<uint16_t*>(page(page_id)) + layer.offset + index * layer.head_size();
+  uint8_t* head(int page_id, const KvLayer& layer, int index) const {
+    return page(page_id) + layer.offset + index * layer.head_bytes;
   }
   void copy_page(int source, int target) {
     require(has_page(source) && has_page(target), "a copy names a page outside the cache");
     if (source != target) std::memcpy(page(target), page(source), page_bytes());
   }
-  void write_page(int page_id, std::span<const char> bytes) {
+  void write_page(int page_id, std::span<const uint8_t> bytes) {
     require(has_page(page_id) && bytes.size() == page_bytes(), "no such page, or the wrong size");
     std::memcpy(page(page_id), bytes.data(), bytes.size());
   }
+
+  const CacheFormat& format;
 
  private:
   Region pages_;

@@ -8,8 +8,9 @@ namespace sapwood {
 
 using Value = Program::Value;
 
-Program::Program(std::shared_ptr<Device> device)
+Program::Program(std::shared_ptr<Device> device, bool int8_cache)
     : device_(std::move(device)),
+      cache_(device_->kernels.caches[int8_cache]),
       products_(*device_),
       attention_(*device_, cache_),
       sampler_(*device_) {}
@@ -152,8 +153,8 @@ Value Program::attention(Value queries, Value keys, Value values, int head_dim, 
   const AttentionLayer layer{cache_.add_layer(width(keys) / head_dim, head_dim),
                              width(queries) / width(keys), scale, window};
   record({queries, keys, values}, {out}, [=, this] {
-    attention_.store(layer.kv, tokens_, row(keys), row(values));
-    attention_.attend(layer, tokens_, row(queries), row(out));
+    attention_.store(layer.kv, row(keys), row(values));
+    attention_.attend(layer, row(queries), row(out));
   });
   return out;
 }
@@ -212,9 +213,10 @@ void Program::accept(const Batch& batch) {
     const int count = int(chunk.token_ids.size());
     for (int i = 0; i < count; ++i) {
       if (i >= count - chunk.num_outputs) output_rows_.push_back(int(tokens_.size()));
-      tokens_.push_back({chunk.token_ids[i], chunk.start + i, chunk.page_ids.data()});
+      tokens_.push_back({chunk.token_ids[i], chunk.start + i, chunk.page_ids});
     }
   }
+  attention_.begin_step(tokens_);
 }
 
 std::span<const float> Program::run(const Batch& batch) {

@@ -18,7 +18,7 @@ class Program {
  public:
   using Value = int;  // An FP32 activation: a row for each token, or for each output.
 
-  explicit Program(std::shared_ptr<Device> device);
+  Program(std::shared_ptr<Device> device, bool int8_cache);
 
   Value embed(MatrixRef table);
   Value rms_norm(Value x, std::vector<float> weight, float eps);

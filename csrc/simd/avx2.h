@@ -18,6 +18,10 @@ SAPWOOD_INLINE void store_halves(void* target, F32 value) {
   store(target, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+SAPWOOD_INLINE I32 load_signed_bytes(const void* source) {
+  return I32(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(source))));
+}
+
 SAPWOOD_INLINE I16 dot_bytes(U32 codes, U32 inputs) {
   return I16(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
 }

@@ -20,6 +20,10 @@ SAPWOOD_INLINE void store_halves(void* target, F32 value) {
   store(target, _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+SAPWOOD_INLINE I32 load_signed_bytes(const void* source) {
+  return I32(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(source)));
+}
+
 SAPWOOD_INLINE I16 dot_bytes(U32 codes, U32 inputs) {
   return I16(_mm512_maddubs_epi16(__m512i(codes), __m512i(inputs)));
 }

@@ -31,6 +31,11 @@ SAPWOOD_INLINE void store_halves(void* target, F32 value) {
   store(target, __builtin_convertvector(bits, Vector<uint16_t, kLanes>));
 }
 
+// Widens one byte per lane.
+SAPWOOD_INLINE I32 load_signed_bytes(const void* source) {
+  return __builtin_convertvector(load<Vector<int8_t, kLanes>>(source), I32);
+}
+
 SAPWOOD_INLINE I16 even_bytes(U32 bytes) { return I16(Vector<uint16_t>(bytes) << 8) >> 8; }
 SAPWOOD_INLINE I16 odd_bytes(U32 bytes) { return I16(bytes) >> 8; }
 

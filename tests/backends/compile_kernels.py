@@ -5,6 +5,7 @@ with the same constants, alignment and options. Prints each kernel's name and sh
 """
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from sapwood.backends.gpu.inputs import Inputs, pack_batch
 from sapwood.backends.gpu.kernels.fused import FusedKernels
 from sapwood.backends.gpu.kernels.plain import Settings, Turns
 from sapwood.backends.gpu.matrix import Matrix
+from sapwood.backends.gpu.pages import Pages
 from sapwood.core.batch import Chunk
 
 
@@ -33,10 +35,17 @@ def launch_everything(dtype):
     fast.multiply(x, matrix)
     invariant.multiply(x, Matrix(64, 4096, None, {"dense": x}))
 
-    cache = torch.zeros(4, 2, 8, 16, 128, dtype=dtype)
-    for kernels, num_tokens, turns in ((fast, 1, Turns(weight[:64], 1.0)), (invariant, 16, None)):
+    for kernels, num_tokens, turns, cells in (
+        (fast, 1, Turns(weight[:64], 1.0), torch.int8),
+        (invariant, 16, None, dtype),
+    ):
+        pages = Pages(cells, x.device)
+        pages.add_layer(8, 128)
+        pages.allocate(4)
+        [cache] = pages.layers
         packed = pack_batch([Chunk([0] * num_tokens, 0, [0])], num_tokens)
         inputs = Inputs.from_views(packed.views(torch.from_numpy(packed.words)), num_tokens)
+        inputs = replace(inputs, shared_tiles=inputs.tiles) if kernels is fast else inputs
         q = x[:num_tokens]
         kernels.turn_and_store(q, q[:, :1024], q[:, :1024], turns, cache, inputs)
         kernels.attend(q, cache, inputs, 0.1, None)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from sapwood import EngineError, SamplingParams
 from sapwood.core.batch import MAX_SCORED_TOKENS
+from sapwood.engine.admission import MAX_OVERTAKEN
 from sapwood.engine.engine import Engine
 from sapwood.engine.pacing import MIN_PROMPT_TOKENS, TARGET_STEP_S, Pacer
 from tests.support.fake import continuation, fake_engine
@@ -93,6 +94,34 @@ def test_lower_priority_values_run_first():
         request.listener = lambda update, request=request: finished.append(request.rank)
     engine.finish()
     assert finished == [(-2, 3), (0, 1), (5, 0), (5, 2)]
+
+
+def test_long_hits_go_first_and_nothing_starves():
+    engine, order = fake_engine(max_num_seqs=1), []
+    engine.run(TEXT)
+    prompts = [[500] * 9, [*TEXT[:9], 1], *([*TEXT, i] for i in range(50))]
+    for i, prompt in enumerate([*prompts, [501]]):
+        request = engine.add(prompt, priority=-1 if prompt == [501] else 0)
+        request.listener = lambda update, i=i: order.append(i)
+    engine.finish()
+    assert order == [52, *range(2, 2 + MAX_OVERTAKEN), 0, 1, *range(2 + MAX_OVERTAKEN, 52)]
+
+
+@either_way
+@pytest.mark.parametrize("together", [False, True])
+def test_scoring_reuses_the_scores_of_a_shared_beginning(runs_ahead, together):
+    engine = fake_engine(runs_ahead=runs_ahead, max_num_batched_tokens=12)
+    params = SamplingParams(max_tokens=2, prompt_logprobs=2)
+    for i in range(6):
+        (engine.add if together else engine.run)([*TEXT, i, i], params)
+    engine.finish()
+    for request, output in engine.outputs.items():
+        scored = [(x.token_id, -x.logprob) for x in output.prompt_logprobs]
+        assert scored == [(token, i) for i, token in enumerate(request.prompt.token_ids)][1:]
+    assert num_computed(engine) < len(TEXT) + 6 * (4 + 3)
+    deeper, shallower = (SamplingParams(prompt_logprobs=depth) for depth in (3, 1))
+    assert engine.run(TEXT, shallower).num_cached_tokens == len(TEXT) - 1
+    assert engine.run(TEXT, deeper).num_cached_tokens == 0
 
 
 def test_the_least_important_request_is_preempted_and_resumes():

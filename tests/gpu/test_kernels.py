@@ -7,15 +7,18 @@ import pytest
 import torch
 
 from benchmarks.synthetic import BLOCKS, random_quantized
+from sapwood.backends.gpu import sharing
 from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, pack_batch, tile_tokens
 from sapwood.backends.gpu.kernels.fused import FusedKernels
 from sapwood.backends.gpu.kernels.plain import PlainKernels, Settings, Turns
 from sapwood.backends.gpu.matrix import Matrix
+from sapwood.backends.gpu.pages import Pages
 from sapwood.core.batch import Chunk
 from tests.support.device import DEVICE
 
 PLAIN = PlainKernels()
 SPLITTING = FusedKernels(invariant=False, num_processors=24)
+FEW_SPLITS = FusedKernels(invariant=False, num_processors=4)
 INVARIANT = FusedKernels(invariant=True, num_processors=24)
 
 
@@ -67,18 +70,31 @@ def test_invariant_products(rng, dtype, kind):
         assert torch.equal(INVARIANT.multiply(x[rows].clone(), matrix), together[rows])
 
 
+def empty_cache(cell_type, kv_heads, dim, num_pages):
+    """The second of two layers, with NaN in every float."""
+    pages = Pages(cell_type, DEVICE)
+    layer = [pages.add_layer(kv_heads, dim) for _ in range(2)][-1]
+    pages.allocate(num_pages)
+    for page_id in range(num_pages):
+        pages[page_id].fill_(-1)
+    return pages.layers[layer]
+
+
 class Sequences:
     """Of ragged lengths, on shuffled pages of a cache that is otherwise full of NaN."""
 
     LENGTHS = (150, 1, 37, 16)
 
-    def __init__(self, rng, dtype, heads, kv_heads, dim):
+    def __init__(self, rng, dtype, heads, kv_heads, dim, cells=None):
         self.group = heads // kv_heads
         self.qkv = [randn(n, (heads + 2 * kv_heads) * dim, dtype=dtype) for n in self.LENGTHS]
         self.widths = [heads * dim, kv_heads * dim, kv_heads * dim]
         self.tables = rng.permutation(40).reshape(4, 10).tolist()
-        self.empty = randn(40, 2, kv_heads, PAGE_TOKENS, dim, dtype=dtype) * math.nan
+        self.cache_shape = cells or dtype, kv_heads, dim
         self.turns = Turns(torch.rand(dim // 2).to(DEVICE), 1.1)
+
+    def empty(self):
+        return empty_cache(*self.cache_shape, 40)
 
     def store(self, kernels, cache, spans, pad_to=0):
         """Returns the queries and the inputs for these (start, end) of the first sequences."""
@@ -101,24 +117,28 @@ LAST = [(length - 1, length) for length in Sequences.LENGTHS]
 SHAPES = [(3, 1, 64, None), (2, 2, 128, 70), (14, 2, 20, 5)]  # Heads, KV heads, size, window.
 
 
-@pytest.mark.parametrize("has_rope", [True, False])
-def test_rope_and_cache_write(rng, dtype, has_rope):
-    data = Sequences(rng, dtype, 10, 2, 24)
+@pytest.mark.parametrize(("has_rope", "cells"), [(True, None), (False, None), (True, torch.int8)])
+def test_rope_and_cache_write(rng, dtype, has_rope, cells):
+    data = Sequences(rng, dtype, 10, 2, 24, cells)
     data.turns = data.turns if has_rope else None
-    ours, plain = data.empty.clone(), data.empty.clone()
+    ours, plain = data.empty(), data.empty()
     for spans, pad_to in ((MIXED, 0), (LAST[:3], 8)):
         got, expected = (
             data.store(*x, spans, pad_to)[0] for x in ((SPLITTING, ours), (PLAIN, plain))
         )
         assert_close(got, expected)
+    if cells:  # Rounding can fall either way.
+        assert (ours.cells.int() - plain.cells).abs().max() <= 1
+        assert (ours.cells != plain.cells).sum() < 10
+    ours, plain = (x.scales if cells else x.cells for x in (ours, plain))
     assert torch.equal(ours.isnan(), plain.isnan())
     assert_close(ours.nan_to_num(), plain.nan_to_num())
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_attention(rng, dtype, shape):
-    data = Sequences(rng, dtype, *shape[:3])
-    cache, settings = data.empty.clone(), (shape[2] ** -0.5, shape[3])
+    data = Sequences(rng, dtype, *shape[:3], torch.int8 if shape[2] == 128 else None)
+    cache, settings = data.empty(), (shape[2] ** -0.5, shape[3])
     for spans, pad_to in ((WHOLE, 0), (MIXED, 0), (LAST, 6), (LAST[:1], 1)):
         q, inputs = data.store(PLAIN, cache, spans, pad_to)
         real = sum(end - start for start, end in spans)
@@ -129,7 +149,7 @@ def test_attention(rng, dtype, shape):
 @pytest.mark.parametrize("shape", SHAPES[:2], ids=str)
 def test_invariant_attention(rng, dtype, shape):
     data = Sequences(rng, dtype, *shape[:3])
-    cache = data.empty.clone()
+    cache = data.empty()
 
     def attend(spans, pad_to=0):
         q, inputs = data.store(INVARIANT, cache, spans, pad_to)
@@ -139,6 +159,30 @@ def test_invariant_attention(rng, dtype, shape):
     for spans, pad_to in ((MIXED, 0), (LAST, 8)):
         expected = torch.cat([whole[i][a:b] for i, (a, b) in enumerate(spans)])
         assert torch.equal(attend(spans, pad_to)[: len(expected)], expected)
+
+
+@pytest.mark.parametrize(("window", "counts"), [(None, [1] * 7), (70, [1, 3, 1, 20, 1, 1, 2])])
+def test_attention_over_a_tree_of_shared_prefixes(rng, dtype, monkeypatch, window, counts):
+    monkeypatch.setattr(sharing, "MIN_SHARED_PAGES", 2)
+    trunk, left, right, twig = [9, 3, 5], [20, 1], [7], [30, 31, 32]  # The right is too short.
+    paths = [trunk + left + twig, trunk + right, [2], trunk + left, trunk + left + twig]
+    paths += [trunk + right, trunk]
+    batch = [
+        Chunk([i] * count, len(path) * PAGE_TOKENS + i, [*path, 40 + 2 * i, 41 + 2 * i], [None])
+        for i, (path, count) in enumerate(zip(paths, counts, strict=True))
+    ]
+    num_tokens = 1 if window is None else tile_tokens(4)
+    packed = pack_batch(batch, num_tokens, 8 * (window is None), tile_tokens(4))
+    inputs = Inputs.from_views(packed.views(torch.from_numpy(packed.words).to(DEVICE)), num_tokens)
+    assert inputs.token_ids[inputs.output_rows][:7].tolist() == list(range(7))
+    runs = {tuple(tile[3:]) for tile in inputs.shared_tiles.tolist() if tile[1]}
+    assert runs == {(0, 48, 0), (48, 80, 1), (80, 128, 2)}
+
+    cache = empty_cache(dtype, 1, 16, 60)
+    cache.cells.copy_(randn(*cache.cells.shape))
+    q, real = randn(len(inputs.slots), 4 * 16, dtype=dtype), sum(counts)
+    got, expected = (x.attend(q, cache, inputs, 0.25, window) for x in (FEW_SPLITS, PLAIN))
+    assert_close(got[:real], expected[:real])
 
 
 def settings_for(rng, rows):

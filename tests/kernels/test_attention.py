@@ -11,12 +11,14 @@ SHAPES = [  # query heads, KV heads, head size, window
     (4, 2, 80, 300),
     (2, 1, 16, 5),
     (50, 1, 8, 256),
+    (3, 1, 64, None, True),  # In an 8-bit cache.
+    (4, 2, 20, 300, True),
 ]
 
 
 class Case:
-    def __init__(self, rng, heads, kv_heads, dim, window):
-        self.dim, self.window = dim, window
+    def __init__(self, rng, heads, kv_heads, dim, window, int8=False):
+        self.dim, self.window, self.int8 = dim, window, int8
         self.q = 2 * rng.standard_normal((LENGTH, heads * dim), np.float32)
         self.k, self.v = rng.standard_normal((2, LENGTH, kv_heads * dim), np.float32)
 
@@ -28,7 +30,8 @@ class Case:
                 q, k, v, head_dim=self.dim, scale=self.dim**-0.5, window=self.window
             )
 
-        program = record(isa, body, self.q, self.k, self.v, threads=threads, num_pages=num_pages)
+        options = {"threads": threads, "num_pages": num_pages, "int8_cache": self.int8}
+        program = record(isa, body, self.q, self.k, self.v, **options)
         for page_id in range(num_pages):
             program.write_page(page_id, b"\xff" * program.page_bytes())
         return program
@@ -37,8 +40,14 @@ class Case:
         def by_head(x):
             return x.astype(float).reshape(LENGTH, -1, self.dim).transpose(1, 0, 2)
 
-        q = by_head(self.q)
-        k, v = (by_head(x.astype(np.float16)) for x in (self.k, self.v))
+        def stored(x):
+            if not self.int8:
+                return x.astype(np.float16)
+            x = x.reshape(-1, self.dim)
+            limits = np.abs(x).max(axis=1, keepdims=True)
+            return np.round(x * (127 / limits)) * (limits / 127)
+
+        q, k, v = by_head(self.q), by_head(stored(self.k)), by_head(stored(self.v))
         k, v = (x.repeat(len(q) // len(x), axis=0) for x in (k, v))
         distance = np.arange(LENGTH)[:, None] - np.arange(LENGTH)
         seen = (distance >= 0) & (distance < (self.window or LENGTH))
@@ -65,6 +74,26 @@ def test_attention_is_right_and_has_the_same_bits_however_it_is_cut(isa, rng, sh
             positions[i] = end
         if rows := [token for each in chunks for token in each.token_ids]:
             np.testing.assert_array_equal(forward(program, *chunks), whole[rows])
+
+
+@pytest.mark.parametrize("shape", [SHAPES[0], SHAPES[3], SHAPES[-1]], ids=str)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_sequences_that_share_spans_have_the_bits_that_they_have_alone(isa, rng, shape, threads):
+    """A tree: each sequence leaves the first, or another branch, at some page."""
+    num_pages, count = LENGTH // PAGE, 20
+    program = Case(rng, *shape).program(isa, threads, (count + 1) * num_pages)
+    branches, last_chunks = [([], [])], []
+    for i in range(count):
+        ids, pages = branches[rng.integers(len(branches))]
+        kept = min(len(ids) // PAGE, int(rng.choice([3, 16, 20, 32, 33, 33])))
+        ids = ids[: kept * PAGE] + rng.integers(LENGTH, size=LENGTH - kept * PAGE).tolist()
+        pages = pages[:kept] + [i * num_pages + x for x in range(kept, num_pages)]
+        forward(program, chunk(ids[kept * PAGE :], kept * PAGE, pages))
+        branches.append((ids, pages))
+        start = int(rng.integers(kept * PAGE, LENGTH - 4))
+        last_chunks.append(chunk(ids[start : start + rng.choice([1, 1, 4])], start, pages))
+    alone = np.concatenate([forward(program, each) for each in last_chunks])
+    np.testing.assert_array_equal(forward(program, *last_chunks), alone)
 
 
 def test_the_cache_rounds_to_nearest_and_saturates(isa, rng):

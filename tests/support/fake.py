@@ -1,5 +1,6 @@
 """An engine whose model is a hash of the tokens that it reads back from its pages."""
 
+import time
 import zlib
 from collections import defaultdict
 
@@ -83,8 +84,8 @@ class Driver:
         return requests[0]
 
     def step(self):
-        if self.stepper.has_work:
-            self.stepper.step()
+        if self.stepper.has_work and not self.stepper.step():
+            time.sleep(0.002)
         self.scheduler.audit()
 
     def finish(self):

@@ -61,7 +61,10 @@ def resolve(options: EngineOptions) -> EngineOptions:
         if getattr(options, name) != getattr(EngineOptions, name):
             flag = name.replace("_", "-")
             logger.warning("--%s has no effect with the %s backend on %s", flag, backend, device)
-    return replace(options, device=device, backend=backend)
+    if (kv_type := options.kv_cache_dtype) not in ("auto", "int8"):
+        logger.warning("--kv-cache-dtype %s is kept as int8, with a scale for each head", kv_type)
+        kv_type = "int8"
+    return replace(options, device=device, backend=backend, kv_cache_dtype=kv_type)
 
 
 def _has_usable_gpu() -> bool:

@@ -1,1 +1,1 @@
-"""Which KV pages are free, and which are worth keeping. Integers only."""
+"""Which KV pages are free, which are worth keeping, and where. Integers and bytes only."""

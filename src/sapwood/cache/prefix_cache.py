@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from sapwood.cache.pool import PagePool
 from sapwood.cache.tree import Node
+from sapwood.core.batch import Drawn
 
 
 @dataclass(slots=True)
@@ -43,6 +44,7 @@ class PrefixCache:
     ) -> None:
         self.page_tokens = page_tokens
         self.enabled = enabled
+        self.on_evict: Callable[[Node], None] = lambda node: None  # Its page is still intact.
         self._pool = PagePool(num_pages)
         self._copy_page = copy_page
         self._roots: dict[Hashable, Node] = {}
@@ -54,9 +56,16 @@ class PrefixCache:
     def num_available(self) -> int:
         return self._pool.num_free + len(self._idle)
 
-    def match(self, partition: Hashable, tokens: Sequence[int], limit: int) -> Hit:
-        """The longest cached beginning of tokens[:limit]."""
-        hit, node = Hit(), self._roots.get(partition)
+    def match(
+        self, partition: Hashable, tokens: Sequence[int], limit: int, hit: Hit | None = None
+    ) -> Hit:
+        """The longest cached beginning of tokens[:limit]. An earlier `hit` is updated in place."""
+        hit = hit or Hit()
+        del hit.path[limit // self.page_tokens :]
+        while hit.path and hit.path[-1].parent is None:  # Evicted, which leaves do first.
+            hit.path.pop()
+        hit.partial, hit.num_tokens = None, len(hit.path) * self.page_tokens
+        node = hit.path[-1] if hit.path else self._roots.get(partition)
         while node is not None and hit.num_tokens < limit:
             end = min(limit, hit.num_tokens + self.page_tokens)
             node, length = node.closest_child(tuple(tokens[hit.num_tokens : end]))
@@ -67,10 +76,16 @@ class PrefixCache:
             hit.path.append(node)
         return hit
 
+    def has_room(self, hit: Hit, num_tokens: int, spare: int = 0) -> bool:
+        num_needed = self._num_pages_for(num_tokens) - len(hit.path) + spare
+        return (
+            num_needed + len(hit.path) <= self.num_available
+            or num_needed + sum(node in self._idle for node in hit.path) <= self.num_available
+        )
+
     def acquire(self, partition: Hashable, hit: Hit, num_tokens: int, spare: int) -> Lease | None:
         """Room for `num_tokens` that begin with a fresh `hit`, if `spare` pages would be left."""
-        num_new = self._num_pages_for(num_tokens) - len(hit.path)
-        if num_new + sum(node in self._idle for node in hit.path) + spare > self.num_available:
+        if not self.has_room(hit, num_tokens, spare):
             return None
         lease = Lease(partition, [], [node.page_id for node in hit.path])
         for node in hit.path:
@@ -95,7 +110,9 @@ class PrefixCache:
         """Offers tokens[:num_computed] to other requests."""
         if not self.enabled:
             return
+        scores = None
         if self._ends_in_partial_page(lease):
+            scores = lease.path[-1].scores
             self._detach(lease.path.pop())
         for index in range(len(lease.path), self._num_pages_for(num_computed)):
             start = index * self.page_tokens
@@ -108,7 +125,53 @@ class PrefixCache:
                 lease.page_ids[index] = node.page_id
             else:
                 node = parent.add_child(content, lease.page_ids[index])
+            node.offer_scores(scores)
+            scores = None
             self._hold(lease, node)
+
+    def annotate(self, lease: Lease, scores: Sequence[Drawn], start: int, depth: int) -> None:
+        """Keeps the scores of published tokens from `start` on. scores[i] is token i + 1's."""
+        size = self.page_tokens
+        for index, node in enumerate(lease.path[start // size :], start // size):
+            positions = range(index * size, min(index * size + len(node.tokens), len(scores) + 1))
+            if positions:
+                node.offer_scores(([scores[i - 1] if i else None for i in positions], depth))
+
+    def scores(self, hit: Hit, start: int, depth: int) -> list[Drawn]:
+        """Those kept for a hit's tokens from `start` on, each with its `depth` likeliest tokens."""
+        found = []
+        for position in range(start, hit.num_tokens):
+            index, offset = divmod(position, self.page_tokens)
+            node = hit.path[index] if index < len(hit.path) else hit.partial
+            kept, kept_depth = (node and node.scores) or ([], 0)
+            if kept_depth < depth or offset >= len(kept) or (drawn := kept[offset]) is None:
+                break
+            found.append(drawn if kept_depth == depth else drawn._replace(top=drawn.top[:depth]))
+        return found
+
+    def restore(
+        self,
+        partition: Hashable,
+        tokens: Sequence[int],
+        first: int,
+        pages: Sequence[memoryview],
+        write: Callable[[Sequence[int], Sequence[memoryview]], None],
+    ) -> list[Node] | None:
+        """Takes in whole pages from page `first` on. None if that has no parent, or no room."""
+        end = (first + len(pages)) * self.page_tokens
+        path = self.match(partition, tokens, end).path
+        if len(path) < first or not (lease := self.acquire(partition, Hit(path), end, 0)):
+            return None
+        if missing := lease.page_ids[len(path) :]:
+            write(missing, pages[len(path) - first :])
+        self.publish(lease, tokens, end)
+        self.release(lease)
+        return lease.path[len(path) :]
+
+    def clear(self) -> None:
+        """Forgets all that no lease holds."""
+        while self._idle:
+            self._pool.give_back(self._evict())
 
     def release(self, lease: Lease) -> None:
         if self._ends_in_partial_page(lease) and lease.path[-1].is_covered():
@@ -144,9 +207,11 @@ class PrefixCache:
         lease.path.append(node)
 
     def _take_page(self) -> int:
-        if self._pool.num_free > 0:
-            return self._pool.take()
+        return self._pool.take() if self._pool.num_free > 0 else self._evict()
+
+    def _evict(self) -> int:
         node, _ = self._idle.popitem(last=False)
+        self.on_evict(node)
         self._detach(node)
         return node.page_id
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from sapwood.core.batch import Drawn
+
 Tokens = tuple[int, ...]
 _by_tokens = attrgetter("tokens")
 
@@ -19,6 +21,15 @@ class Node:
     num_users: int = 0
     # Sorted, so that whichever shares most with a query is one of its two neighbours.
     children: list["Node"] = field(default_factory=list)
+    # The prompt logprobs of its first tokens, and how many of the likeliest tokens each lists.
+    scores: tuple[list[Drawn | None], int] | None = None
+    key: bytes = b""  # Its name in the tiers, once one needs it.
+    stamps: dict[str, float] = field(default_factory=dict)  # For each tier that has been given it.
+
+    def offer_scores(self, scores: tuple[list[Drawn | None], int] | None) -> None:
+        own = self.scores
+        if scores and (own is None or (len(scores[0]), scores[1]) > (len(own[0]), own[1])):
+            self.scores = scores
 
     def closest_child(self, tokens: Tokens) -> tuple["Node | None", int]:
         """The child that shares the longest beginning with `tokens`, and that length."""
@@ -39,9 +50,9 @@ class Node:
     def detach(self) -> "Node":
         """Takes this leaf out of the tree, and returns its parent."""
         assert self.parent is not None and not self.children
-        siblings = self.parent.children
+        parent, siblings, self.parent = self.parent, self.parent.children, None
         del siblings[siblings.index(self, bisect_left(siblings, self.tokens, key=_by_tokens))]
-        return self.parent
+        return parent
 
     def is_covered(self) -> bool:
         """Whether a sibling begins with all of this node's tokens."""

@@ -1,7 +1,9 @@
 """`sapwood serve`."""
 
 import gc
+import signal
 import socket
+import sys
 from contextlib import closing
 
 from sapwood.chat.turn import Chat
@@ -18,6 +20,8 @@ def serve(options: EngineOptions, server: ServerOptions) -> None:
         intake, stepper = load(options)
         chat = Chat(intake.tokenizer, options)
         names = server.served_model_name or [options.model]
+        # The server passes SIGTERM on once it has stopped, and the engine must still close.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         gc.freeze()  # What exists now lives for good; scanning it again would stall a step.
         with closing(Engine(intake, stepper)) as engine:
             app.serve(Service(engine, chat, options.model, names), bound)

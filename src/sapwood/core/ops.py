@@ -72,11 +72,19 @@ class Executor(Protocol):
     """A model that a backend has loaded, with its KV cache. Work happens in the order given."""
 
     page_tokens: int
+    page_bytes: int
     num_pages: int
+    is_in_host_memory: bool
+    numerics: str  # Names all that decides its bits besides the model.
     step_tokens: int  # The most in one batch.
     runs_ahead: bool  # Whether it takes a batch, with placeholders, while the last one still runs.
 
     def copy_page(self, source: int, target: int) -> None: ...
+
+    def read_pages(self, page_ids: Sequence[int]) -> Callable[[], Sequence[memoryview]]:
+        """Starts a copy, and returns a way for any thread to wait for it."""
+
+    def write_pages(self, page_ids: Sequence[int], pages: Sequence[memoryview]) -> None: ...
 
     def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[Drawn]]:
         """Returns a way to wait for each draw's result. Running a chunk twice is harmless."""

@@ -1,6 +1,8 @@
 """Start-up options. Each is declared once here, for the command line and for `LLM` alike."""
 
 import json
+import logging
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -8,7 +10,10 @@ from typing import Any, TypeVar
 
 from sapwood.core.errors import LoadError
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+NO_EFFECT = "has no effect: "
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,11 @@ class Option:
 
 def option(default: T, help: str, **details: Any) -> T:
     return field(default=default, metadata={"option": Option(help, **details)})
+
+
+def no_effect(reason: str) -> Any:
+    """Another engine's tuning flag, accepted with a warning."""
+    return option(None, NO_EFFECT + reason)
 
 
 def count(text: str) -> int:
@@ -52,6 +62,12 @@ def share(text: str) -> float:
     return value
 
 
+def amount(text: str) -> float:
+    if not 0 <= (value := float(text)) < math.inf:
+        raise ValueError("expected a number of at least 0")
+    return value
+
+
 def port(text: str) -> int:
     if not 0 <= (value := int(text)) <= 65535:
         raise ValueError("expected a port from 0 to 65535")
@@ -61,6 +77,16 @@ def port(text: str) -> int:
 @dataclass
 class Options:
     """Parses and checks each option the same way, whether it came as text or as a value."""
+
+    def warn_of_unused(self) -> None:
+        for item in fields(self):
+            spec: Option | None = item.metadata.get("option")
+            if (
+                spec
+                and spec.help.startswith(NO_EFFECT)
+                and getattr(self, item.name) != item.default
+            ):
+                logger.warning("--%s %s", item.name.replace("_", "-"), spec.help)
 
     def __post_init__(self) -> None:
         for item in fields(self):
@@ -109,7 +135,7 @@ class EngineOptions(Options):
             *("llama3_json", "llama3", "mistral", "pythonic"),
         ),
     )
-    enable_auto_tool_choice: bool = option(False, "has no effect: tools are always on")
+    enable_auto_tool_choice: bool = option(False, NO_EFFECT + "tools are always on")
     reasoning_parser: str = option(
         "auto",
         "how the model marks its thinking; auto reads it from the chat template",
@@ -142,6 +168,32 @@ class EngineOptions(Options):
         parse=count,
     )
     enable_prefix_caching: bool = option(True, "reuse what earlier requests computed")
+    kv_cache_dtype: str = option(
+        "auto",
+        "int8 halves the KV cache, and every fp8 name means that too; auto is 16 bits",
+        choices=("auto", "int8", "q8_0", "fp8", "fp8_e4m3", "fp8_e5m2"),
+    )
+    cache_storage: str | None = option(
+        None,
+        "a folder or a redis:// URL that keeps cached prefixes, for restarts and other servers",
+    )
+    cache_storage_size: int = option(10 * 10**9, "most bytes in that storage", parse=count)
+    enable_hierarchical_cache: bool = option(
+        False,
+        "keep prefixes in host memory behind a GPU's: twice as many, or what half of it holds",
+    )
+    hicache_ratio: float | None = option(
+        None, "that tier's size over the GPU cache's", parse=amount
+    )
+    hicache_size: float | None = option(None, "that tier's size in GB", parse=amount)
+    kv_offloading_size: float | None = option(None, "that tier's size in GiB", parse=amount)
+    hicache_storage_backend: str | None = option(
+        None, "SGLang's way to ask for --cache-storage in a usual folder", choices=("file",)
+    )
+    hicache_write_policy: str | None = no_effect("pages are always written through")
+    hicache_io_backend: str | None = no_effect("there is one way to copy pages")
+    hicache_mem_layout: str | None = no_effect("there is one layout")
+    hicache_storage_prefetch_policy: str | None = no_effect("reads go on while they beat computing")
     device: str = option(
         "auto",
         "auto takes a GPU if one is usable; cuda covers ROCm too",

@@ -3,9 +3,11 @@
 import atexit
 import logging
 import threading
-from collections.abc import Generator, Sequence
+import time
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
 from queue import Empty, SimpleQueue
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from sapwood.core.errors import BackendError, EngineError, first_line
 from sapwood.core.outputs import Update
@@ -16,8 +18,13 @@ from sapwood.engine.stepper import Stepper
 logger = logging.getLogger(__name__)
 
 IDLE_CHECK_S = 0.5
+STORE_POLL_S = 0.002
 
-Message = tuple[Literal["submit", "abort", "close"], Sequence[Request]]
+T = TypeVar("T")
+Call = tuple[Callable[[], Any], Future[Any]]
+Message = (
+    tuple[Literal["submit", "abort", "close"], Sequence[Request]] | tuple[Literal["call"], Call]
+)
 
 
 class Engine:
@@ -39,10 +46,7 @@ class Engine:
         """`listener` runs in the engine's thread. A request's last update has a finish reason."""
         for index, request in enumerate(requests):
             request.index, request.listener = index, listener
-        with self._lock:
-            if not self.is_alive:
-                raise EngineError(self._epitaph)
-            self._inbox.put(("submit", requests))
+        self._post(("submit", requests))
 
     def stream(self, requests: Sequence[Request]) -> Generator[Update, None, None]:
         """Submits, and blocks for each update. Closing the generator aborts what is left."""
@@ -62,22 +66,55 @@ class Engine:
         """Harmless for requests that have finished."""
         self._inbox.put(("abort", requests))
 
+    def count_cached(self, salt: str | None, token_ids: Sequence[int]) -> dict[str, int]:
+        """How many of these first tokens each tier holds. It changes nothing."""
+        scheduler = self.stepper.scheduler
+        hit = self._call(lambda: scheduler.cache.match(salt, token_ids, len(token_ids)))
+        behind = scheduler.tiers.count(salt, token_ids) if scheduler.tiers else {}
+        return {"device": hit.num_tokens, **behind}
+
+    def clear_cache(self) -> bool:
+        """Empties all tiers but storage, which others may share. False if there are requests."""
+
+        def clear() -> bool:
+            if is_idle := not self.stepper.is_busy:
+                self.stepper.scheduler.cache.clear()
+                if tiers := self.stepper.scheduler.tiers:
+                    tiers.clear_memory()
+            return is_idle
+
+        return self._call(clear)
+
     def close(self) -> None:
         atexit.unregister(self.close)
         self._inbox.put(("close", ()))
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _post(self, message: Message) -> None:
+        with self._lock:
+            if not self.is_alive:
+                raise EngineError(self._epitaph)
+            self._inbox.put(message)
+
+    def _call(self, work: Callable[[], T]) -> T:
+        """Runs it between two steps."""
+        future: Future[T] = Future()
+        self._post(("call", (work, future)))
+        return future.result()
+
     def _serve(self) -> None:
         try:
             while self._read_messages():
-                self.stepper.step()
+                if not self.stepper.step() and self._inbox.empty():
+                    time.sleep(STORE_POLL_S)
         except Exception as error:
             self.failure = first_line(error)
             logger.error("%s", self._epitaph, exc_info=not isinstance(error, BackendError))
+        self._fail_remaining()
+        try:
+            self.stepper.close(flushes=self.failure is None)
         finally:
-            self._fail_remaining()
-            self.stepper.executor.close()
             self.stopped.set()
 
     @property
@@ -90,22 +127,37 @@ class Engine:
         """Waits until there is work. False means close."""
         while not self._inbox.empty() or not self.stepper.has_work:
             try:
-                kind, requests = self._inbox.get(timeout=IDLE_CHECK_S)
+                message = self._inbox.get(timeout=IDLE_CHECK_S)
             except Empty:
                 self.stepper.executor.check()
                 continue
-            if kind == "close":
+            if message[0] == "close":
                 return False
-            for request in requests:
-                (self.stepper.scheduler.add if kind == "submit" else self.stepper.abort)(request)
+            if message[0] == "call":
+                self._answer(*message[1])
+                continue
+            for request in message[1]:
+                (self.stepper.scheduler.add if message[0] == "submit" else self.stepper.abort)(
+                    request
+                )
         return True
+
+    def _answer(self, work: Callable[[], T], future: Future[T]) -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(EngineError(first_line(error)))
+            raise
 
     def _fail_remaining(self) -> None:
         with self._lock:
             self.is_alive = False
         remaining = self.stepper.scheduler.running + self.stepper.scheduler.waiting
         while not self._inbox.empty():
-            kind, requests = self._inbox.get()
-            remaining += requests if kind == "submit" else ()
+            message = self._inbox.get()
+            if message[0] == "call":
+                message[1][1].set_exception(EngineError(self._epitaph))
+            elif message[0] == "submit":
+                remaining += message[1]
         for request in remaining:
             request.listener(request.update("error", self._epitaph))

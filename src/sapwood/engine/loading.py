@@ -16,6 +16,7 @@ from sapwood.engine.intake import Intake, sampling_defaults
 from sapwood.engine.pacing import Pacer
 from sapwood.engine.scheduler import Scheduler
 from sapwood.engine.stepper import Stepper
+from sapwood.engine.tiering import add_tiers
 from sapwood.models.from_gguf import checkpoint_from_gguf
 from sapwood.models.registry import build_model
 from sapwood.text.tokenizer import NoTokenizer, Tokenizer
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 def load(options: EngineOptions) -> tuple[Intake, Stepper]:
     """What is quick to check comes first, so that a mistake shows before the weights load."""
+    options.warn_of_unused()
     with _phase("found the model"):
         source, checkpoint = _open_checkpoint(options)
         model = build_model(checkpoint)
@@ -50,7 +52,8 @@ def load(options: EngineOptions) -> tuple[Intake, Stepper]:
         defaults=sampling_defaults(checkpoint.generation_config) if inherits else {},
         seed=options.seed,
     )
-    return intake, make_stepper(executor, options)
+    add_tiers(stepper := make_stepper(executor, options), model, options)
+    return intake, stepper
 
 
 def make_stepper(executor: Executor, options: EngineOptions) -> Stepper:

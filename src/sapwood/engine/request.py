@@ -4,7 +4,8 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from sapwood.cache.prefix_cache import Lease
+from sapwood.cache.fetch import Fetch
+from sapwood.cache.prefix_cache import Hit, Lease
 from sapwood.core.batch import Chunk, Draw, Drawn, placeholder
 from sapwood.core.errors import EngineError
 from sapwood.core.outputs import Update
@@ -46,6 +47,9 @@ class Request:
     # The scheduler's.
     tokens: list[int] = field(init=False)
     rank: tuple[int, int] = (0, 0)  # (priority, arrival): the least goes first.
+    hit: Hit = field(default_factory=Hit)  # While it waits.
+    fetch: Fetch | None = None
+    num_overtaken: int = 0
     lease: Lease | None = None
     num_computed: int = 0
     num_confirmed: int = 0
@@ -69,6 +73,10 @@ class Request:
         return len(self.tokens) - self.num_computed
 
     @property
+    def is_prefilling(self) -> bool:
+        return self.num_confirmed < self._num_prompt
+
+    @property
     def is_streaming(self) -> bool:
         return self._num_sent > self._num_prompt or self.tokens[-1] < 0
 
@@ -78,10 +86,14 @@ class Request:
         return self.tokens[-1] < 0 and (self.guide is not None or self.sampling.needs_last_token)
 
     @property
+    def is_scoring(self) -> bool:
+        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self._num_prompt - 1
+
+    @property
     def first_output(self) -> int:
         """The first position whose logits are still needed. A cache hit must end before it."""
-        if self.prompt_logprobs is not None and len(self.prompt_logprobs) < self._num_prompt - 1:
-            return len(self.prompt_logprobs)
+        if self.is_scoring:
+            return len(self.prompt_logprobs or ())
         if self._has_logprobs:
             return self._num_sent + len(self._unsent) - 1
         return len(self.tokens) - 1

@@ -4,8 +4,10 @@ import itertools
 from bisect import bisect_left, insort
 from operator import attrgetter
 
-from sapwood.cache.prefix_cache import PrefixCache
+from sapwood.cache.prefix_cache import Hit, PrefixCache
+from sapwood.cache.tiers import MAX_FETCHES, Tiers
 from sapwood.core.batch import MAX_SCORED_TOKENS
+from sapwood.engine import admission
 from sapwood.engine.request import Request
 
 Grant = tuple[Request, int]  # A request, and how many tokens of its backlog to compute.
@@ -16,6 +18,7 @@ _by_rank = attrgetter("rank")
 class Scheduler:
     def __init__(self, cache: PrefixCache, max_running: int) -> None:
         self.cache = cache
+        self.tiers: Tiers | None = None
         self.running: list[Request] = []  # Both are sorted by rank.
         self.waiting: list[Request] = []
         self.num_preemptions = 0
@@ -30,10 +33,13 @@ class Scheduler:
         queue = self.waiting if request.lease is None else self.running
         del queue[bisect_left(queue, request.rank, key=_by_rank)]
         if request.lease is not None:
+            self.save(request)
             self.cache.release(request.lease)
             request.lease = None
 
     def plan(self, budget: int) -> list[Grant]:
+        if self.tiers:
+            self.tiers.advance()
         has_room = self._reserve_pages()
         # Every running request gets one token, so that a long prompt cannot starve the streams.
         ready = [request for request in self.running if request.backlog]
@@ -43,13 +49,27 @@ class Scheduler:
             step.grant(request)
         if has_room:
             self._admit(step)
+        for request in self.waiting[:MAX_FETCHES] if self.tiers else ():
+            admission.look_up(request, self.cache)
+            admission.is_being_fetched(request, self.cache, self.tiers)
         return step.grants
 
     def confirm(self, request: Request, end: int) -> None:
         """Only tokens whose step has come back enter the cache."""
-        if request.lease is not None:  # It may have been preempted while that step ran.
-            request.num_confirmed = end
-            self.cache.publish(request.lease, request.tokens, end)
+        if request.lease is None:  # It was preempted while that step ran.
+            return
+        start, request.num_confirmed = request.num_confirmed, end
+        self.cache.publish(request.lease, request.tokens, end)
+        if start < (num_prompt := len(request.prompt.token_ids)):
+            if request.prompt_logprobs:
+                depth = request.sampling.params.prompt_logprobs or 0
+                self.cache.annotate(request.lease, request.prompt_logprobs, start, depth)
+            if end >= num_prompt:
+                self.save(request)
+
+    def save(self, request: Request) -> None:
+        if self.tiers and request.lease:
+            self.tiers.save(request.lease)
 
     def audit(self) -> None:
         self.cache.audit(request.lease for request in self.running if request.lease)
@@ -63,42 +83,40 @@ class Scheduler:
                 # What the victim computed stays cached for as long as its pages are not needed.
                 victim = self.running[-1]
                 self.remove(victim)
+                victim.num_overtaken = admission.MAX_OVERTAKEN
                 insort(self.waiting, victim, key=_by_rank)
                 self.num_preemptions += 1
         return self.num_preemptions == before
 
     def _admit(self, step: "_Step") -> None:
-        for request in self.waiting[: self._max_running - len(self.running)]:
-            if step.spare <= 0:
+        def is_full() -> bool:
+            return step.spare <= 0 or len(self.running) >= self._max_running
+
+        cache = self.cache
+        prefilling = [request for request in self.running if request.is_prefilling]
+        for request in () if is_full() else admission.in_order(self.waiting, cache):
+            if is_full():
                 return
-            hit = self.cache.match(request.cache_salt, request.tokens, request.first_output)
-            if self._is_being_computed(request, hit.num_tokens):
+            admission.look_up(request, cache)  # Again: an admission can evict.
+            if admission.is_being_computed(request, prefilling, cache):
+                continue
+            if admission.is_being_fetched(request, cache, self.tiers):
                 continue
             # A page to spare for each running request, or this one would soon be preempted.
             spare = len(self.running)
-            lease = self.cache.acquire(request.cache_salt, hit, len(request.tokens), spare)
+            lease = cache.acquire(request.cache_salt, request.hit, len(request.tokens), spare)
             if lease is None:
                 return
+            for earlier in self.waiting[: bisect_left(self.waiting, request.rank, key=_by_rank)]:
+                earlier.num_overtaken += 1
             self.remove(request)
-            request.lease = lease
-            request.num_computed = request.num_confirmed = hit.num_tokens
+            request.num_computed = request.num_confirmed = request.hit.num_tokens
             if request.num_cached_tokens is None:
-                request.num_cached_tokens = hit.num_tokens
+                request.num_cached_tokens = request.hit.num_tokens
+            request.lease, request.hit, request.fetch = lease, Hit(), None
             insort(self.running, request, key=_by_rank)
+            prefilling.append(request)
             step.grant(request)
-
-    def _is_being_computed(self, request: Request, num_cached: int) -> bool:
-        """Whether waiting for a running request would add a page or more to this one's hit."""
-        end = num_cached + self.cache.page_tokens
-        if not self.cache.enabled or end > request.first_output:
-            return False
-        return any(
-            other.num_confirmed < end
-            and other.cache_salt == request.cache_salt
-            and other.tokens[num_cached:end] == request.tokens[num_cached:end]
-            and other.tokens[:num_cached] == request.tokens[:num_cached]
-            for other in self.running
-        )
 
 
 class _Step:

@@ -32,23 +32,41 @@ class Stepper:
     def __init__(self, executor: Executor, scheduler: Scheduler, pacer: Pacer) -> None:
         self.executor = executor
         self.scheduler = scheduler
-        self._pacer = pacer
+        self.pacer = pacer
         self._flight: _Flight | None = None
 
     @property
     def has_work(self) -> bool:
+        tiers = self.scheduler.tiers
+        return self.is_busy or (tiers is not None and tiers.has_work)
+
+    @property
+    def is_busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._flight)
 
     def abort(self, request: Request) -> None:
         if not request.is_finished:
             self._send(request, request.update("abort"))
 
-    def step(self) -> None:
-        running = self.scheduler.running
+    def step(self) -> bool:
+        """False if all its work is waiting for a store."""
+        running, had_flight = self.scheduler.running, self._flight is not None
         if any(request.awaits_token for request in running):
             self._land()
         has_streams = any(request.is_streaming for request in running)
-        self._run(self.scheduler.plan(self._pacer.budget(len(running), has_streams=has_streams)))
+        grants = self.scheduler.plan(self.pacer.budget(len(running), has_streams=has_streams))
+        self._run(grants)
+        return had_flight or bool(grants)
+
+    def close(self, *, flushes: bool) -> None:
+        """`flushes` first writes to the tiers all that they lack."""
+        try:
+            if tiers := self.scheduler.tiers:
+                for request in self.scheduler.running:
+                    self.scheduler.save(request)
+                tiers.close(flushes=flushes)
+        finally:
+            self.executor.close()
 
     def _run(self, grants: list[Grant]) -> None:
         try:
@@ -80,16 +98,16 @@ class Stepper:
         if flight is None:
             return False
         results = flight.wait()
-        self._pacer.observe(flight.num_tokens, time.perf_counter() - flight.began)
+        self.pacer.observe(flight.num_tokens, time.perf_counter() - flight.began)
         updates = []
         for request, end, draws in flight.parts:
             if request.is_finished:  # It ended, or was aborted, after this step was planned.
                 continue
-            self.scheduler.confirm(request, end)
             try:
                 update = request.accept(end, results[draws])
             except EngineError as error:
                 update = request.update("error", str(error))
+            self.scheduler.confirm(request, end)
             if update:
                 updates.append((request, update))
         # Sent last: a listener wakes a thread, which would take the GIL whenever a guide let go.

@@ -8,7 +8,7 @@ import uvicorn
 from fastapi import FastAPI, Response
 
 from sapwood.core.errors import EngineError, LoadError
-from sapwood.server import errors
+from sapwood.server import cache_routes, errors
 from sapwood.server.anthropic import routes as anthropic
 from sapwood.server.limits import BodyLimit
 from sapwood.server.openai import routes as openai
@@ -28,6 +28,7 @@ def create_app(service: Service) -> FastAPI:
     errors.install_handlers(app)
     for dialect in (openai, responses, anthropic):
         dialect.add_routes(app, service)
+    cache_routes.add_routes(app, service)
 
     @app.get("/health")
     async def health() -> Response:

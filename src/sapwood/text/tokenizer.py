@@ -59,6 +59,12 @@ class Tokenizer:
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
 
+    def offset_from_end(self, text: str, num_tokens: int, last_id: int) -> int:
+        """Where a text's last tokens begin. Its `last_id` may have been added to it."""
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
+        index = len(encoding) - num_tokens + (encoding.ids[-1:] != [last_id])
+        return int(encoding.offsets[max(0, index)][0]) if 0 < len(encoding) > index else len(text)
+
     def token_id(self, token: str) -> int | None:
         found: int | None = self._backend.token_to_id(token)
         return found

@@ -19,16 +19,20 @@ logger = logging.getLogger(__name__)
 
 class CpuExecutor:
     page_tokens = _native.PAGE_TOKENS
+    is_in_host_memory = True
     runs_ahead = False  # Planning would only take a core from the kernels.
 
     def __init__(self, model: Model, options: EngineOptions) -> None:
         self.step_tokens = options.max_num_batched_tokens or sizing.CPU_STEP_TOKENS
         cache_bytes = sizing.host_cache_bytes(model.weight_bytes, options.kv_cache_memory_bytes)
-        recorder = Recorder(_open_device(options))
+        device = _open_device(options)
+        self.numerics = f"native {device.instruction_set} {options.kv_cache_dtype}"
+        recorder = Recorder(device, int8_cache=options.kv_cache_dtype == "int8")
         self._program = recorder.program
         try:
             self._program.finish(model.forward(recorder))
-            self.num_pages = sizing.count_pages(cache_bytes, self._program.page_bytes())
+            self.page_bytes = self._program.page_bytes()
+            self.num_pages = sizing.count_pages(cache_bytes, self.page_bytes)
             self._program.allocate_pages(self.num_pages)
         except MemoryError:
             raise LoadError("the system refused the memory for the model and its cache") from None
@@ -36,6 +40,14 @@ class CpuExecutor:
 
     def copy_page(self, source: int, target: int) -> None:
         self._program.copy_page(source, target)
+
+    def read_pages(self, page_ids: Sequence[int]) -> Callable[[], list[memoryview]]:
+        pages = [memoryview(self._program.read_page(page_id)) for page_id in page_ids]
+        return lambda: pages
+
+    def write_pages(self, page_ids: Sequence[int], pages: Sequence[memoryview]) -> None:
+        for page_id, page in zip(page_ids, pages, strict=True):
+            self._program.write_page(page_id, page)
 
     def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[Drawn]]:
         results = [Drawn(*row) for row in self._program.step(batch)]

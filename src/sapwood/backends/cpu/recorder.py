@@ -9,8 +9,8 @@ PIECE_BYTES = 16 << 20  # Of a file, held in memory beside its packed copy.
 
 
 class Recorder:
-    def __init__(self, device: _native.Device) -> None:
-        self.program = _native.Program(device)
+    def __init__(self, device: _native.Device, *, int8_cache: bool = False) -> None:
+        self.program = _native.Program(device, int8_cache)
         self._device = device
         self._matrices: dict[Linear, _native.Matrix] = {}
         self._angles: dict[Rope, int] = {}

@@ -16,6 +16,7 @@ from sapwood.backends.gpu.graphs import MAX_GRAPH_ROWS, Graphs
 from sapwood.backends.gpu.group import Group
 from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, pack_batch
 from sapwood.backends.gpu.kernels.plain import PlainKernels
+from sapwood.backends.gpu.pages import Pages
 from sapwood.backends.gpu.platform import CudaPlatform, HostPlatform, Platform
 from sapwood.backends.gpu.program import Program
 from sapwood.backends.gpu.sampler import Sampler
@@ -32,6 +33,7 @@ class GpuExecutor:
     """Ready once `allocate` is called. Ranks must first agree on the number of pages."""
 
     page_tokens = PAGE_TOKENS
+    is_in_host_memory = False
     runs_ahead = True
 
     def __init__(self, model: Model, options: EngineOptions, rank: int = 0) -> None:
@@ -51,27 +53,36 @@ class GpuExecutor:
         self._kernels = _open_kernels(options, self._platform, dtype)
         group = Group(rank, options.tensor_parallel_size, in_order=options.deterministic)
         logger.info("%s kernels on %s, in %s", options.backend, self._platform.name, dtype)
+        cell_type = torch.int8 if options.kv_cache_dtype == "int8" else dtype
+        settings = options.backend, options.deterministic, group.size
+        self.numerics = f"{self._platform.name} {dtype} {cell_type} {settings}"
+        self._pages = Pages(cell_type, self._platform.device)
         with self._fitting("the model"):
-            self.program = Program(nodes, self._kernels, group, dtype, self._platform.device)
+            self.program = Program(
+                nodes, self._kernels, group, self._pages, dtype, self._platform.device
+            )
             self._sampler = Sampler(self._kernels, self._platform, self._max_draws)
+        self.page_bytes = self._pages.page_bytes
+        # Sharing changes the order of a sum.
+        self._shared_tokens = 0 if options.deterministic else self.program.tile_tokens
 
     def measure_capacity(self) -> int:
         """How many pages fit beside the largest step."""
-        self.program.allocate(1)  # Every token of that step lands on this one page.
+        self._pages.allocate(1)  # Every token of that step lands on this one page.
         draw = Draw(num_logprobs=1, allowed=b"\x01", history=[0], temperature=1)
         pages = [0] * (self.step_tokens // PAGE_TOKENS + 1)
         batch = [Chunk([0] * self.step_tokens, 0, pages, [draw] * self._max_draws)]
         logits_bytes = 6 * min(self._max_rows, MAX_GRAPH_ROWS) * self._model.vocab_size
         with self._fitting("a step of --max-num-batched-tokens"):
             cache_bytes = self._platform.cache_bytes(lambda: self.launch(batch)(), logits_bytes)
-        return sizing.count_pages(cache_bytes, self.program.page_bytes)
+        return sizing.count_pages(cache_bytes, self.page_bytes)
 
     def allocate(self, num_pages: int) -> None:
         self.num_pages = num_pages
         max_len = self._options.max_model_len or self._model.context_length
         has_graphs = self._kernels.can_capture or self._options.device == "cpu"
         with self._fitting("the KV cache"):
-            self.program.allocate(num_pages)
+            self._pages.allocate(num_pages)
             if has_graphs and not self._options.enforce_eager:
                 self._graphs = Graphs(
                     self._forward,
@@ -79,15 +90,25 @@ class GpuExecutor:
                     max_rows=self._max_rows,
                     max_pages_per_row=-(-max_len // PAGE_TOKENS),
                     vocab_size=self._model.vocab_size,
+                    shared_tokens=self._shared_tokens,
                 )
             if self._options.device == "cuda":
                 self._warm_up()
-        cache_bytes = num_pages * self.program.page_bytes
+        cache_bytes = num_pages * self.page_bytes
         sizing.log_sizes(self.program.weight_bytes, cache_bytes, num_pages * PAGE_TOKENS)
 
     def copy_page(self, source: int, target: int) -> None:
         if source != target:
-            self.program.copy_page(source, target)
+            self._pages[target].copy_(self._pages[source])
+
+    def read_pages(self, page_ids: Sequence[int]) -> Callable[[], list[memoryview]]:
+        wait = self._platform.download(self._pages.gather(page_ids))
+        return lambda: [page.data.cast("B") for page in wait()]
+
+    def write_pages(self, page_ids: Sequence[int], pages: Sequence[memoryview]) -> None:
+        words = self._platform.upload(np.stack([np.frombuffer(page, np.int32) for page in pages]))
+        for page_id, page in zip(page_ids, words, strict=True):
+            self._pages[page_id].copy_(page)
 
     def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[Drawn]]:
         return self._sampler.sample(self._run(batch), [x for chunk in batch for x in chunk.draws])
@@ -101,6 +122,7 @@ class GpuExecutor:
     def close(self) -> None:
         self._graphs = None
         self.program.release()
+        self._pages.allocate(0)
 
     def _warm_up(self) -> None:
         """Compiles the kernels of common steps now, so that no request waits for that."""
@@ -113,7 +135,7 @@ class GpuExecutor:
             return logits
         is_decoding = all(len(chunk.token_ids) == 1 for chunk in batch)
         tile_tokens = 1 if is_decoding else self.program.tile_tokens
-        packed = pack_batch(batch, tile_tokens)
+        packed = pack_batch(batch, tile_tokens, 0, self._shared_tokens)
         views = packed.views(self._platform.upload(packed.words))
         logits = self._forward(Inputs.from_views(views, tile_tokens))
         return logits[: sum(len(chunk.draws) for chunk in batch)].float().contiguous()

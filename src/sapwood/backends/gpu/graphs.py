@@ -3,14 +3,16 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.backends.gpu.inputs import Inputs, pack_batch
+from sapwood.backends.gpu.inputs import TILE_WORDS, Inputs, Packed, max_shared_tiles, pack_batch
 from sapwood.backends.gpu.platform import Platform
 from sapwood.core.batch import Chunk
 
 MAX_GRAPH_ROWS = 512
+SHARED_SECTION = 5
 SIZES = (1, 2, 4, 8, 16, 32, 48, 64, *range(96, MAX_GRAPH_ROWS + 1, 32))
 
 
@@ -25,18 +27,25 @@ class Graphs:
         max_rows: int,
         max_pages_per_row: int,
         vocab_size: int,
+        shared_tokens: int,
     ) -> None:
         largest = min(max_rows, MAX_GRAPH_ROWS)
         self._sizes = [*(size for size in SIZES if size < largest), largest]
-        self._platform = platform
-        num_words = len(pack_batch([], 1, largest).words) + largest * max_pages_per_row + 4
+        self._platform, self._shared_tokens = platform, shared_tokens
+        num_words = len(_padding(largest, True).words) + largest * max_pages_per_row + 4
         self._words = torch.zeros(num_words, dtype=torch.int32, device=platform.device)
         self._logits = self._words.new_empty(largest, vocab_size, dtype=torch.float32)
         # Largest first, so that the others fit in the memory that it takes.
-        self._replays = {size: self._capture(forward, size) for size in reversed(self._sizes)}
+        self._replays = {
+            (size, shares): self._capture(forward, size, shares)
+            for size in reversed(self._sizes)
+            for shares in ((True, False) if size > 1 and shared_tokens > 1 else (False,))
+        }
 
-    def _capture(self, forward: Callable[[Inputs], Tensor], size: int) -> Callable[[], None]:
-        packed = pack_batch([], 1, size)  # All padding, so the cache is not touched.
+    def _capture(
+        self, forward: Callable[[Inputs], Tensor], size: int, shares: bool
+    ) -> Callable[[], None]:
+        packed = _padding(size, shares)
         self._words[: len(packed.words)] = self._platform.upload(packed.words)
         views = [*packed.views(self._words)[:-1], self._words[len(packed.words) :]]
         inputs = Inputs.from_views(views, tile_tokens=1)
@@ -52,7 +61,17 @@ class Graphs:
         if not is_decoding or len(batch) > self._sizes[-1]:
             return None
         size = self._sizes[bisect_left(self._sizes, len(batch))]
-        words = pack_batch(batch, 1, size).words
-        self._words[: len(words)] = self._platform.upload(words)
-        self._replays[size]()
+        packed = pack_batch(batch, 1, size, self._shared_tokens)
+        if len(packed.words) > len(self._words):
+            return None
+        self._words[: len(packed.words)] = self._platform.upload(packed.words)
+        self._replays[size, packed.lengths[SHARED_SECTION] > 0]()
         return self._logits[: len(batch)]
+
+
+def _padding(size: int, shares: bool) -> Packed:
+    """A batch that does not touch the cache."""
+    empty = pack_batch([], 1, size)
+    sections = empty.views(empty.words)
+    sections[SHARED_SECTION] = np.zeros(shares * max_shared_tiles(size) * TILE_WORDS, np.int32)
+    return Packed.of(*sections)

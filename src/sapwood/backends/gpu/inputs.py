@@ -3,16 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from sapwood.backends.gpu.sharing import MAX_LEVELS, shared_runs
 from sapwood.core.batch import Chunk
 
 PAGE_TOKENS = 16
 TILE_QUERIES = 64
+TILE_WORDS = 6
+MAX_SHARING_ROWS = 512  # More rows than this fill their tiles without help.
 Ints = NDArray[np.int32]
+Words = TypeVar("Words", Ints, Tensor)
 
 
 def tile_tokens(group_size: int) -> int:
@@ -37,9 +42,9 @@ class Packed:
             words[start : start + len(array)] = array
         return cls(words, lengths)
 
-    def views(self, on_device: Tensor) -> list[Tensor]:
+    def views(self, words: Words) -> list[Words]:
         pairs = zip(_starts(self.lengths), self.lengths, strict=False)
-        return [on_device[start : start + length] for start, length in pairs]
+        return [words[start : start + length] for start, length in pairs]
 
 
 def _starts(lengths: Sequence[int]) -> list[int]:
@@ -52,46 +57,81 @@ class Inputs:
     positions: Tensor
     slots: Tensor  # page id * PAGE_TOKENS + offset in the page; -1 for padding.
     output_rows: Tensor
-    # Queries go through attention in tiles: (first row, number of rows, the first one's position,
-    # where the sequence's pages begin in page_ids). A padding tile has no rows.
-    tiles: Tensor
+    # Queries go through attention in tiles: (first row, number of rows, where their pages begin in
+    # page_ids, first key, end key, level). A padding tile has no rows.
+    tiles: Tensor  # Each row is in one, with the keys that it does not share.
+    shared_tiles: Tensor  # Rows of several sequences, and keys that they all have. Often empty.
     page_ids: Tensor
-    tile_tokens: int  # No tile has more rows.
+    tile_tokens: int  # No unshared tile has more rows.
 
     @classmethod
     def from_views(cls, views: list[Tensor], tile_tokens: int) -> "Inputs":
-        token_ids, positions, slots, output_rows, tiles, page_ids = views
+        token_ids, positions, slots, output_rows, own, shared, page_ids = views
+        tiles = own.view(len(own) // TILE_WORDS, TILE_WORDS)
+        shared_tiles = shared.view(len(shared) // TILE_WORDS, TILE_WORDS)
         return cls(
-            token_ids, positions, slots, output_rows, tiles.view(-1, 4), page_ids, tile_tokens
+            token_ids, positions, slots, output_rows, tiles, shared_tiles, page_ids, tile_tokens
         )
 
 
-def pack_batch(batch: Sequence[Chunk], tile_tokens: int, pad_to: int = 0) -> Packed:
-    """Only the last section's length varies among batches of decoding with the same `pad_to`."""
+def max_shared_tiles(num_rows: int) -> int:
+    """At each level a run has at least two rows, and only its last tile can have just one."""
+    return MAX_LEVELS * -(-2 * num_rows // 3)
+
+
+def pack_batch(
+    batch: Sequence[Chunk], tile_tokens: int, pad_to: int = 0, shared_tokens: int = 0
+) -> Packed:
+    """A shared tile has up to `shared_tokens` rows; 0 shares nothing.
+
+    Among batches of decoding with the same `pad_to`, only the last section's length varies, and
+    whether there are shared tiles.
+    """
+    shares = shared_tokens > 1 and sum(len(x.token_ids) for x in batch) <= MAX_SHARING_ROWS
+    order = sorted(range(len(batch)), key=lambda i: list(batch[i].page_ids) if shares else [])
+    batch = [batch[i] for i in order]
     columns = [(len(x.token_ids), x.start, len(x.draws), len(x.page_ids)) for x in batch]
     counts, starts, num_draws, num_pages = np.array(columns, np.int64).reshape(-1, 4).T
     token_ids = np.fromiter(chain.from_iterable(x.token_ids for x in batch), np.int32)
     page_ids = np.fromiter(chain.from_iterable(x.page_ids for x in batch), np.int32)
+    first_rows, tables = np.cumsum([0, *counts]), np.cumsum(num_pages) - num_pages
+
+    first_keys, shared = np.zeros_like(starts), []
+    num_past = (starts // PAGE_TOKENS).tolist()
+    for members, pages, level in (
+        shared_runs([x.page_ids for x in batch], num_past) if shares else ()
+    ):
+        first_keys[members.start : members.stop] = end = pages.stop * PAGE_TOKENS
+        keys, end_row = (
+            (tables[members.start], pages.start * PAGE_TOKENS, end),
+            first_rows[members.stop],
+        )
+        for row in range(first_rows[members.start], end_row, shared_tokens):
+            shared.append((row, min(shared_tokens, end_row - row), *keys, level))
 
     # One entry for each row.
     chunk = np.repeat(np.arange(len(batch)), counts)
     rows = np.arange(len(chunk))
-    within = rows - (np.cumsum(counts) - counts)[chunk]
-    left, positions = counts[chunk] - within, starts[chunk] + within
-    table = (np.cumsum(num_pages) - num_pages)[chunk]
+    within = rows - first_rows[chunk]
+    left, positions, table = counts[chunk] - within, starts[chunk] + within, tables[chunk]
     slots = page_ids[table + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-    tiles = np.stack([rows, np.minimum(left, tile_tokens), positions, table], axis=1)
+    sizes = np.minimum(left, tile_tokens)
+    tiles = np.stack([rows, sizes, table, first_keys[chunk], positions + sizes, 0 * rows], axis=1)
+    drawn = rows[left <= num_draws[chunk]]
+    drawn = drawn[np.argsort(np.array(order, int)[chunk[drawn]], kind="stable")]
 
     def padded(values: NDArray[np.integer], least: int = pad_to, fill: int = 0) -> Ints:
         array = np.full((max(len(values), least), *values.shape[1:]), fill, np.int32)
         array[: len(values)] = values
         return array
 
+    most_shared = max_shared_tiles(pad_to) if shared else 0
     return Packed.of(
         padded(token_ids),
         padded(positions),
         padded(slots, fill=-1),
-        padded(rows[left <= num_draws[chunk]], max(pad_to, 1)),  # No kernel takes zero rows.
+        padded(drawn, max(pad_to, 1)),  # No kernel takes zero rows.
         padded(tiles[within % tile_tokens == 0]),
+        padded(np.array(shared, int).reshape(-1, TILE_WORDS), most_shared),
         page_ids,
     )

@@ -1,6 +1,5 @@
 """Turns a traced model into a list of calls on one rank's shard of the weights."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -10,9 +9,10 @@ from torch import Tensor
 
 from sapwood.backends.gpu import trace
 from sapwood.backends.gpu.group import Group
-from sapwood.backends.gpu.inputs import PAGE_TOKENS, TILE_QUERIES, Inputs, tile_tokens
+from sapwood.backends.gpu.inputs import TILE_QUERIES, Inputs, tile_tokens
 from sapwood.backends.gpu.kernels.plain import PlainKernels, Turns
 from sapwood.backends.gpu.matrix import Matrix
+from sapwood.backends.gpu.pages import Pages
 from sapwood.backends.gpu.sharding import plan_shards
 from sapwood.backends.gpu.trace import Node
 from sapwood.core.ops import Linear, Rope
@@ -34,6 +34,7 @@ class Program:
         nodes: list[Node],
         kernels: PlainKernels,
         group: Group,
+        pages: Pages,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
@@ -43,9 +44,7 @@ class Program:
         self._widths: dict[Node, int] = {}  # On this rank.
         self._matrices: dict[tuple[tuple[Weight, range, range], ...], Matrix] = {}
         self._turns: dict[Rope | None, Turns | None] = {None: None}
-        # Layers of one shape share a tensor, so that copying a page is one call for them all.
-        self._num_layers: Counter[tuple[int, int]] = Counter()
-        self._caches: dict[tuple[int, int], Tensor] = {}
+        self._pages = pages
 
         self._result = nodes[-1]
         self._steps: list[_Step] = []
@@ -71,25 +70,10 @@ class Program:
     def weight_bytes(self) -> int:
         return sum(matrix.num_bytes for matrix in self._matrices.values())
 
-    @property
-    def page_bytes(self) -> int:
-        width = sum(count * heads * dim for (heads, dim), count in self._num_layers.items())
-        return 2 * width * PAGE_TOKENS * self._dtype.itemsize
-
-    def allocate(self, num_pages: int) -> None:
-        self._caches.clear()
-        for (heads, dim), count in self._num_layers.items():
-            shape = (count, num_pages, 2, heads, PAGE_TOKENS, dim)
-            self._caches[heads, dim] = torch.empty(shape, dtype=self._dtype, device=self._device)
-
     def release(self) -> None:
         """Its calls refer back to it, so its memory would otherwise wait for a collection."""
-        for holder in (self._steps, self._matrices, self._caches):
-            holder.clear()
-
-    def copy_page(self, source: int, target: int) -> None:
-        for cache in self._caches.values():
-            cache[:, target] = cache[:, source]
+        self._steps.clear()
+        self._matrices.clear()
 
     def _width(self, node: Node) -> int:
         if isinstance(node, trace.Product):
@@ -148,9 +132,7 @@ class Program:
     def _attention(self, node: trace.Attention) -> Call:
         q_width, kv_width = (self._widths[x] for x in node.inputs[:2])
         self.tile_tokens = min(self.tile_tokens, tile_tokens(q_width // kv_width))
-        shape = (kv_width // node.head_dim, node.head_dim)
-        layer = self._num_layers[shape]
-        self._num_layers[shape] += 1
+        layer = self._pages.add_layer(kv_width // node.head_dim, node.head_dim)
         if node.rope is not None and node.rope not in self._turns:
             frequencies = torch.tensor(
                 node.rope.inverse_frequencies, dtype=torch.float32, device=self._device
@@ -159,7 +141,7 @@ class Program:
         turns = self._turns[node.rope]
 
         def attend(inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-            cache = self._caches[shape][layer]
+            cache = self._pages.layers[layer]
             q = self._kernels.turn_and_store(q, k, v, turns, cache, inputs)
             return [self._kernels.attend(q, cache, inputs, node.scale, node.window)]
 

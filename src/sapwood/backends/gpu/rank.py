@@ -1,6 +1,7 @@
-"""The process of one tensor-parallel rank: `python -m sapwood.backends.gpu.rank RANK SOCKET`.
+"""The process of one tensor-parallel rank: `python -m sapwood.backends.gpu.rank RANK SOCKETS`.
 
-Every rank runs every step and draws the same tokens. Rank 0 sends them back.
+Every rank runs every step and draws the same tokens. Rank 0 sends them back. Each sends its own
+part of a page on a second socket, so that results never queue behind pages.
 """
 
 import logging
@@ -19,7 +20,7 @@ from sapwood.backends.gpu.executor import GpuExecutor
 from sapwood.core.errors import LoadError
 
 
-def main(rank: int, engine: Connection) -> None:
+def main(rank: int, engine: Connection, page_reader: Connection) -> None:
     try:
         executor = _start(rank, engine)
     except LoadError as error:
@@ -30,10 +31,16 @@ def main(rank: int, engine: Connection) -> None:
     # Results are awaited in another thread, so that the next step can be launched meanwhile.
     replies: SimpleQueue[Callable[[], object]] = SimpleQueue()
     _in_background(partial(_send_replies, replies, engine))
+    pages: SimpleQueue[Callable[[], object]] = SimpleQueue()
+    _in_background(partial(_send_replies, pages, page_reader))
     while True:
         match engine.recv():
             case "copy_page", source, target:
                 executor.copy_page(source, target)
+            case "read_pages", page_ids:
+                pages.put(partial(_as_bytes, executor.read_pages(page_ids)))
+            case "write_pages", page_ids, parts:
+                executor.write_pages(page_ids, parts)
             case "launch", batch:
                 wait = executor.launch(batch)
                 if rank == 0:
@@ -58,10 +65,15 @@ def _start(rank: int, engine: Connection) -> GpuExecutor:
         world_size=options.tensor_parallel_size,
     )
     executor = GpuExecutor(reopen(), options, rank)
-    engine.send((executor.measure_capacity(), executor.step_tokens, executor.program.weight_bytes))
+    sizes = executor.step_tokens, executor.program.weight_bytes, executor.page_bytes
+    engine.send((executor.measure_capacity(), *sizes, executor.numerics))
     executor.allocate(*engine.recv())
     engine.send("ready")
     return executor
+
+
+def _as_bytes(wait: Callable[[], list[memoryview]]) -> list[bytes]:
+    return [page.tobytes() for page in wait()]
 
 
 def _send_replies(replies: SimpleQueue[Callable[[], object]], engine: Connection) -> None:
@@ -86,4 +98,4 @@ def _then_exit(work: Callable[[], object]) -> None:
 
 if __name__ == "__main__":
     _in_background(partial(os.read, sys.stdin.fileno(), 1))
-    _then_exit(partial(main, int(sys.argv[1]), Connection(int(sys.argv[2]))))
+    _then_exit(partial(main, int(sys.argv[1]), *(Connection(int(x)) for x in sys.argv[2:])))

@@ -4,6 +4,7 @@ Every rank is a child process, and this one touches no GPU. So when a rank dies 
 others waiting in a collective, they can simply be killed.
 """
 
+import itertools
 import logging
 import os
 import socket
@@ -34,16 +35,23 @@ logger = logging.getLogger(__name__)
 
 class RanksExecutor:
     page_tokens = PAGE_TOKENS
+    is_in_host_memory = False
     runs_ahead = True
 
     def __init__(self, model: Model, reopen: Callable[[], Model], options: EngineOptions) -> None:
         size = options.tensor_parallel_size
         plan_shards(trace(model), 0, size)  # Refuses a bad size before any process starts.
         self.ranks = _Ranks(size)
+        self._tickets, self._num_read = itertools.count(), 0
+        self._read: dict[int, list[memoryview]] = {}
+        self._reading = threading.Lock()
         self.close = weakref.finalize(self, self.ranks.stop)
         try:
             self.ranks.send(reopen, options, self.ranks.meeting_file, logger.getEffectiveLevel())
-            capacities, step_tokens, self.shard_bytes = zip(*self.ranks.gather(), strict=True)
+            reports = zip(*self.ranks.gather(), strict=True)
+            capacities, step_tokens, self.shard_bytes, part_bytes, numerics = reports
+            self._part_edges = [0, *itertools.accumulate(part_bytes)]
+            self.page_bytes, self.numerics = self._part_edges[-1], repr(numerics)
             self.num_pages: int = min(capacities)
             self.step_tokens: int = min(step_tokens)
             self.ranks.send(self.num_pages)
@@ -56,6 +64,26 @@ class RanksExecutor:
 
     def copy_page(self, source: int, target: int) -> None:
         self.ranks.send("copy_page", source, target)
+
+    def read_pages(self, page_ids: Sequence[int]) -> Callable[[], list[memoryview]]:
+        """A page is the ranks' parts, end to end."""
+        self.ranks.send("read_pages", page_ids)
+        ticket = next(self._tickets)
+
+        def collect() -> list[memoryview]:
+            with self._reading:  # Several threads wait, and the answers come in order.
+                while ticket not in self._read:
+                    parts = zip(*(x.recv() for x in self.ranks.page_connections), strict=True)
+                    self._read[self._num_read] = [memoryview(b"".join(x)) for x in parts]
+                    self._num_read += 1
+                return self._read.pop(ticket)
+
+        return collect
+
+    def write_pages(self, page_ids: Sequence[int], pages: Sequence[memoryview]) -> None:
+        for rank, (start, end) in enumerate(itertools.pairwise(self._part_edges)):
+            parts = [page[start:end].tobytes() for page in pages]
+            self.ranks.send("write_pages", page_ids, parts, to=rank)
 
     def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[Drawn]]:
         self.ranks.send("launch", batch)
@@ -76,6 +104,7 @@ class _Ranks:
     def __init__(self, size: int) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []
         self.died = threading.Event()
+        self.page_connections: list[Connection] = []
         self._connections: list[Connection] = []
         self._cause = "a rank stopped answering"
         self._first_death = threading.Lock()
@@ -86,25 +115,28 @@ class _Ranks:
         environment = loopback | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         for rank in range(size):
             ours, theirs = socket.socketpair()
-            with theirs:
+            our_pages, their_pages = socket.socketpair()
+            with theirs, their_pages:
+                descriptors = theirs.fileno(), their_pages.fileno()
                 # Not multiprocessing, which would run the user's script again in each rank.
                 command = [sys.executable, "-P", "-m", "sapwood.backends.gpu.rank"]
                 process = subprocess.Popen(
-                    [*command, str(rank), str(theirs.fileno())],
-                    pass_fds=[theirs.fileno()],
+                    [*command, str(rank), *map(str, descriptors)],
+                    pass_fds=descriptors,
                     stdin=subprocess.PIPE,  # A rank exits when this closes.
                     env=environment,
                     start_new_session=True,  # Ctrl-C is for this process to handle.
                 )
             self.processes.append(process)
             self._connections.append(Connection(ours.detach()))
+            self.page_connections.append(Connection(our_pages.detach()))
         for rank in range(size):
             threading.Thread(target=self._watch, args=(rank,), daemon=True).start()
 
-    def send(self, *message: object) -> None:
+    def send(self, *message: object, to: int | None = None) -> None:
         data = ForkingPickler.dumps(message)
         try:
-            for connection in self._connections:
+            for connection in self._connections if to is None else [self._connections[to]]:
                 connection.send_bytes(data)
         except OSError:
             raise self.failure() from None
@@ -135,9 +167,10 @@ class _Ranks:
     def stop(self) -> None:
         for process in self.processes:
             process.kill()
-        for process, connection in zip(self.processes, self._connections, strict=True):
+        for process in self.processes:
             with suppress(subprocess.TimeoutExpired):  # A stuck driver can outlast a kill.
                 process.communicate(timeout=10)
+        for connection in (*self._connections, *self.page_connections):
             connection.close()
         self._folder.cleanup()
 

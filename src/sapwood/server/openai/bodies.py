@@ -47,6 +47,12 @@ class CompletionBody(ChoicesBody):
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES_PER_BODY}", "prompt")
         return prompts
 
+    def only_prompt(self) -> str | list[int]:
+        first, *others = self.prompts()
+        if others:
+            raise RequestError("prompt must be a single one here", "prompt")
+        return first
+
     def params(self, defaults: Mapping[str, Any]) -> SamplingParams:
         scores_echo = self.echo and self.prompt_logprobs is None
         own = {"prompt_logprobs": self.logprobs} if scores_echo else {}

@@ -4,16 +4,22 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["window", "first_part", "num_parts", "min_keys"])
 def attend(
     q: tl.tensor,  # [row, head, dimension], as is `out`.
-    cache: tl.tensor,
+    cells: tl.tensor,
+    scales: tl.tensor,  # None unless the cells are bytes.
+    positions: tl.tensor,
     tiles: tl.tensor,
     page_ids: tl.tensor,
-    out: tl.tensor,  # With splits: [row, head, split, dimension], each split normalised by itself.
-    log_sums: tl.tensor,  # With splits: [row, head, split]. Otherwise None.
+    out: tl.tensor,  # In parts: [row, head, part, dimension], each normalised by itself.
+    log_sums: tl.tensor,  # In parts: [row, head, part]. Otherwise None.
     scale: tl.tensor,  # Gives scores in base 2.
     window: tl.tensor,
+    first_part: tl.tensor,  # Each level of tiles has a part for each split, from this one on.
+    num_parts: tl.tensor,
+    min_keys: tl.tensor,  # In a split.
+    page_bytes: tl.constexpr,
     num_kv_heads: tl.constexpr,
     group: tl.constexpr,
     dim: tl.constexpr,
@@ -26,73 +32,86 @@ def attend(
     """Grid: (tile of tokens, KV head, split of the keys).
 
     The heads that share a KV head go through its keys together. Tiles of keys are fixed by absolute
-    position, and one that a query cannot see leaves its sums untouched, so without splits a query
-    has the same bits in any tile.
+    position, and one that a query cannot see leaves its sums untouched, so in one part a query has
+    the same bits in any tile.
     """
-    tile, kv_head, split = tiles + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    tile, kv_head, split = tiles + 6 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
     count = tl.load(tile + 1)
     if count == 0:
         return
-    start, table = tl.load(tile + 2), page_ids + tl.load(tile + 3)
+    table, first_key, end = page_ids + tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
     token = tl.arange(0, tile_queries) // tile_group
     member = tl.arange(0, tile_queries) % tile_group
     d = tl.arange(0, tile_dim)[None, :]
-    is_query = (token < count) & (member < group)
-    head_row = ((tl.load(tile) + token).to(tl.int64) * num_kv_heads + kv_head) * group + member
-    queries = tl.load(q + head_row[:, None] * dim + d, is_query[:, None] & (d < dim), 0)
+    row, is_query = tl.load(tile) + token, (token < count) & (member < group)
+    position = tl.load(positions + row, is_query, 1 << 30)
+    head_row = (row.to(tl.int64) * num_kv_heads + kv_head) * group + member
+    num_splits = tl.num_programs(2)
+    record = head_row * num_parts + first_part + tl.load(tile + 5) * num_splits + split
 
-    num_splits, end = tl.num_programs(2), start + count
-    begin = tl.maximum(start - window + 1, 0) // tile_keys * tile_keys
-    share = tl.cdiv(end - begin, num_splits * tile_keys) * tile_keys
+    begin = tl.maximum(tl.min(position) - window + 1, first_key) // tile_keys * tile_keys
+    share = tl.cdiv(tl.maximum(tl.cdiv(end - begin, num_splits), min_keys), tile_keys) * tile_keys
     begin += split * share
     end = tl.minimum(end, begin + share)
+    if begin >= end:
+        if log_sums is not None:
+            tl.store(log_sums + record, -float("inf"), is_query)
+        return
+    queries = tl.load(q + head_row[:, None] * dim + d, is_query[:, None] & (d < dim), 0)
 
     top = tl.full([tile_queries], -1e30, tl.float32)
     sums = tl.zeros([tile_queries], tl.float32)
     mixed = tl.zeros([tile_queries, tile_dim], tl.float32)
     for first in range(begin, end, tile_keys):
         key = first + tl.arange(0, tile_keys)
-        page = tl.load(table + key // page_tokens, key < end, 0).to(tl.int64)
-        slot = (page * 2 * num_kv_heads + kv_head) * page_tokens + key % page_tokens
-        keys = cache + slot[:, None] * dim + d
-        written = (key < end)[:, None] & (d < dim)  # Other slots may hold anything.
-        scores = tl.dot(queries, tl.trans(tl.load(keys, written, 0)), input_precision="ieee")
-        distance = (start + token)[:, None] - key[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores * scale, -float("inf"))
+        is_key = (key >= first_key) & (key < end)  # Other slots may hold anything.
+        page = tl.load(table + key // page_tokens, is_key, 0).to(tl.int64)
+        place = kv_head * page_tokens + key % page_tokens
+        page_cells = page * (page_bytes * 8 // cells.dtype.element_ty.primitive_bitwidth)
+        at, mask = cells + (page_cells + place * dim)[:, None] + d, is_key[:, None] & (d < dim)
+        keys = tl.load(at, mask, 0).to(queries.dtype)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        values = tl.load(at + num_kv_heads * page_tokens * dim, mask, 0)
+        if scales is not None:
+            own_scales = scales + page * (page_bytes // 4) + place
+            scores *= tl.load(own_scales, is_key, 0)[None, :]
+            value_scales = tl.load(own_scales + num_kv_heads * page_tokens, is_key, 0)
+            values = (values.to(tl.float32) * value_scales[:, None]).to(queries.dtype)
+        distance = position[:, None] - key[None, :]
+        is_seen = (distance >= 0) & (distance < window) & is_key[None, :]
+        scores = tl.where(is_seen, scores * scale, -float("inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        values = tl.load(keys + num_kv_heads * page_tokens * dim, written, 0)
         mixed = tl.dot(
             weights.to(values.dtype), values, mixed * kept[:, None], input_precision="ieee"
         )
         sums = sums * kept + tl.sum(weights, 1)
         top = new_top
 
-    sums = tl.maximum(sums, 1.0)  # Less only if the query sees none of this split.
-    record = head_row * num_splits + split
+    sums = tl.maximum(sums, 1.0)  # Less only if the query sees none of these keys.
     tl.store(out + record[:, None] * dim + d, mixed / sums[:, None], is_query[:, None] & (d < dim))
     if log_sums is not None:
         tl.store(log_sums + record, top + tl.log2(sums), is_query)
 
 
-@triton.jit(do_not_specialize=["num_splits"])
-def join_splits(
+@triton.jit(do_not_specialize=["num_parts"])
+def join_parts(
     partials: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
-    num_splits: tl.tensor,
+    num_parts: tl.tensor,
     dim: tl.constexpr,
-    tile_splits: tl.constexpr,
+    tile_parts: tl.constexpr,
     tile_dim: tl.constexpr,
 ) -> None:
     """Grid: (row and head)."""
     head_row = tl.program_id(0).to(tl.int64)
-    split, d = tl.arange(0, tile_splits), tl.arange(0, tile_dim)
-    record, is_split = head_row * num_splits + split, split < num_splits
-    logs = tl.load(log_sums + record, is_split, -float("inf"))
+    part, d = tl.arange(0, tile_parts), tl.arange(0, tile_dim)
+    record, is_part = head_row * num_parts + part, part < num_parts
+    logs = tl.load(log_sums + record, is_part, -float("inf"))
     weights = tl.exp2(logs - tl.max(logs))
-    mask = is_split[:, None] & (d < dim)[None, :]
+    mask = (logs > -float("inf"))[:, None] & (d < dim)[None, :]
     values = tl.load(partials + record[:, None] * dim + d[None, :], mask, 0)
     tl.store(
         out + head_row * dim + d, tl.sum(values * weights[:, None], 0) / tl.sum(weights), d < dim

@@ -9,9 +9,13 @@ from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, tile_tokens
 from sapwood.backends.gpu.kernels import attention, matmul, rows, sampling
 from sapwood.backends.gpu.kernels.plain import RESULT_WORDS, PlainKernels, Settings, Turns
 from sapwood.backends.gpu.matrix import Matrix
+from sapwood.backends.gpu.pages import LayerCache
+from sapwood.backends.gpu.sharing import MAX_LEVELS
 
 MIN_DOT = 16  # The shortest side that tl.dot takes.
 MAX_KEY_SPLITS, MAX_PRODUCT_SPLITS = 32, 8
+# Even in a full grid, decoding splits a long context, so that one stream does not hold up the rest.
+LONG_SPLITS, LONG_SPLIT_KEYS = 4, 1024
 PLANES = ("dense", "low", "high", "scales", "sub_scales", "minimums", "sub_minimums")
 FORMAT_CONSTANTS = ("block", "group", "low_bits", "high_bits", "zero")
 
@@ -75,43 +79,61 @@ class FusedKernels(PlainKernels):
         return out
 
     def turn_and_store(
-        self, q: Tensor, k: Tensor, v: Tensor, turns: Turns | None, cache: Tensor, inputs: Inputs
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        turns: Turns | None,
+        cache: LayerCache,
+        inputs: Inputs,
     ) -> Tensor:
-        out, dim, tile_heads = q.new_empty(q.shape), cache.shape[4], 8
+        out, dim, tile_heads = q.new_empty(q.shape), cache.cells.shape[4], 8
         num_heads = q.shape[1] // dim
         rows.turn_and_store[len(q), math.ceil(num_heads / tile_heads)](
-            *(q, k, v, out, cache, inputs.positions, inputs.slots),
+            *(q, k, v, out, *cache, inputs.positions, inputs.slots),
             *(turns or (None, 1.0)),
             *(q.stride(0), k.stride(0), v.stride(0)),
-            *(num_heads, cache.shape[2], dim, PAGE_TOKENS, tile_heads, _power_of_2(dim // 2)),
+            *(_page_bytes(cache), num_heads, cache.cells.shape[2]),
+            *(dim, PAGE_TOKENS, tile_heads, _power_of_2(dim // 2)),
         )
         return out
 
     def attend(
-        self, q: Tensor, cache: Tensor, inputs: Inputs, scale: float, window: int | None
+        self, q: Tensor, cache: LayerCache, inputs: Inputs, scale: float, window: int | None
     ) -> Tensor:
-        num_kv_heads, dim = cache.shape[2], cache.shape[4]
+        num_kv_heads, dim = cache.cells.shape[2], cache.cells.shape[4]
         group, num_head_rows = q.shape[1] // (num_kv_heads * dim), q.numel() // dim
         tile_group, tile_dim = _power_of_2(group), max(MIN_DOT, _power_of_2(dim))
-        num_tokens = tile_tokens(group) if self._invariant else inputs.tile_tokens
         tile_keys = min(64, max(MIN_DOT, 16384 // (tile_dim * q.element_size())))
-        num_splits = self._num_splits(len(inputs.tiles) * num_kv_heads, MAX_KEY_SPLITS)
+        own_splits, min_keys = self._num_splits(len(inputs.tiles) * num_kv_heads, MAX_KEY_SPLITS), 1
+        if inputs.tile_tokens == 1 and own_splits < LONG_SPLITS and not self._invariant:
+            own_splits, min_keys = LONG_SPLITS, LONG_SPLIT_KEYS // own_splits
+        shared_splits = 0 if len(inputs.shared_tiles) == 0 else 8 if len(q) <= 64 else 2
+        num_parts = own_splits + MAX_LEVELS * shared_splits
 
         out = partials = torch.empty_like(q)
         log_sums = None
-        if num_splits > 1:
-            partials = q.new_empty(num_head_rows, num_splits, dim, dtype=torch.float32)
-            log_sums = partials.new_empty(num_head_rows, num_splits)
-        attention.attend[len(inputs.tiles), num_kv_heads, num_splits](
-            *(q, cache, inputs.tiles, inputs.page_ids, partials, log_sums),
-            *(scale * math.log2(math.e), window or 1 << 30),
-            *(num_kv_heads, group, dim, PAGE_TOKENS),
-            *(tile_group, max(MIN_DOT, num_tokens * tile_group), tile_keys, tile_dim),
-            num_stages=2,
-        )
-        if num_splits > 1:
-            attention.join_splits[num_head_rows,](
-                partials, log_sums, out, num_splits, dim, MAX_KEY_SPLITS, tile_dim
+        if num_parts > 1:
+            partials = q.new_empty(num_head_rows, num_parts, dim, dtype=torch.float32)
+            log_sums = partials.new_empty(num_head_rows, num_parts)
+
+        def launch(tiles: Tensor, num_tokens: int, first: int, splits: int, least: int) -> None:
+            attention.attend[len(tiles), num_kv_heads, splits](
+                *(q, *cache, inputs.positions, tiles, inputs.page_ids, partials, log_sums),
+                *(scale * math.log2(math.e), window or 1 << 30, first, num_parts, least),
+                *(_page_bytes(cache), num_kv_heads, group, dim, PAGE_TOKENS),
+                *(tile_group, max(MIN_DOT, num_tokens * tile_group), tile_keys, tile_dim),
+                num_stages=2,
+            )
+
+        if shared_splits and log_sums is not None:
+            log_sums.fill_(-math.inf)  # A row may share at only some levels, or at none.
+            launch(inputs.shared_tiles, tile_tokens(group), own_splits, shared_splits, 1)
+        own_tokens = tile_tokens(group) if self._invariant else inputs.tile_tokens
+        launch(inputs.tiles, own_tokens, 0, own_splits, min_keys)
+        if num_parts > 1:
+            attention.join_parts[num_head_rows,](
+                partials, log_sums, out, num_parts, dim, _power_of_2(num_parts), tile_dim
             )
         return out
 
@@ -129,6 +151,10 @@ class FusedKernels(PlainKernels):
 
     def _num_splits(self, num_programs: int, most: int) -> int:
         return 1 if self._invariant else max(1, min(most, self._full_grid // num_programs))
+
+
+def _page_bytes(cache: LayerCache) -> int:
+    return cache.cells.stride(0) * cache.cells.element_size()
 
 
 def _power_of_2(least: int) -> int:

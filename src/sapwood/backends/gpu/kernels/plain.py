@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs
 from sapwood.backends.gpu.matrix import Matrix
+from sapwood.backends.gpu.pages import LayerCache
 from sapwood.core.sampling_params import MAX_LOGPROBS
 
 # A row of results: token id, rank, logprob, then (token id, logprob) pairs. Floats keep their bits.
@@ -28,8 +29,6 @@ class Settings(NamedTuple):
 
 
 class PlainKernels:
-    """A layer's cache is [page, key or value, head, token, dimension]."""
-
     can_capture = False  # Attention and sampling read tensors on the host.
 
     def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -48,31 +47,44 @@ class PlainKernels:
         return (torch.nn.functional.silu(gate.float()) * up).to(gate.dtype)
 
     def turn_and_store(
-        self, q: Tensor, k: Tensor, v: Tensor, turns: Turns | None, cache: Tensor, inputs: Inputs
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        turns: Turns | None,
+        cache: LayerCache,
+        inputs: Inputs,
     ) -> Tensor:
         """Applies RoPE, writes keys and values to the cache, and returns the queries."""
-        q, k, v = (x.reshape(len(x), -1, cache.shape[-1]) for x in (q, k, v))
+        q, k, v = (x.reshape(len(x), -1, cache.cells.shape[-1]) for x in (q, k, v))
         if turns is not None:
             angles = inputs.positions[:, None, None] * turns.inverse_frequencies
             cos, sin = angles.cos() * turns.magnitude, angles.sin() * turns.magnitude
             halves = (x.float().chunk(2, -1) for x in (q, k))
             q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], -1) for a, b in halves)
         real = inputs.slots >= 0
-        slots, pairs = inputs.slots[real], torch.stack([k.to(v.dtype), v], 1)[real]
-        cache[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = pairs
+        slots, pairs = inputs.slots[real], torch.stack([k.float(), v.float()], 1)[real]
+        pages, offsets = slots // PAGE_TOKENS, slots % PAGE_TOKENS
+        if cache.scales is not None:
+            cache.scales[pages, :, :, offsets] = scales = pairs.abs().amax(-1) / 127
+            pairs = (pairs / scales.clamp(min=1e-30)[..., None] + 0.5).floor()
+        cache.cells[pages, :, :, offsets] = pairs.to(cache.cells.dtype)
         return q.flatten(1).to(v.dtype)
 
     def attend(
-        self, q: Tensor, cache: Tensor, inputs: Inputs, scale: float, window: int | None
+        self, q: Tensor, cache: LayerCache, inputs: Inputs, scale: float, window: int | None
     ) -> Tensor:
-        num_kv_heads, dim = cache.shape[2], cache.shape[4]
+        """Each row reads all of its keys, shared or not."""
+        num_kv_heads, dim = cache.cells.shape[2], cache.cells.shape[4]
         out = torch.zeros_like(q)
-        for first_row, count, start, table in inputs.tiles.tolist():
+        for first_row, count, table, _, end, _ in inputs.tiles.tolist():
             if count == 0:
                 continue
-            end, rows = start + count, slice(first_row, first_row + count)
-            pages = cache[inputs.page_ids[table : table + math.ceil(end / PAGE_TOKENS)]]
-            keys, values = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end].float()
+            start, rows = end - count, slice(first_row, first_row + count)
+            page_ids = inputs.page_ids[table : table + math.ceil(end / PAGE_TOKENS)]
+            pages = cache.cells[page_ids].float()
+            pages *= 1 if cache.scales is None else cache.scales[page_ids][..., None]
+            keys, values = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end]
             queries = q[rows].float().view(count, num_kv_heads, -1, dim)
             scores = torch.einsum("thgd,hkd->hgtk", queries, keys) * scale
             positions = torch.arange(end, device=q.device)

@@ -51,20 +51,23 @@ def silu_gate(
 
 
 @triton.jit
-def _copy_turned(
-    source: tl.tensor,
-    target: tl.tensor,
-    mask: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    half: tl.constexpr,
-) -> None:
+def _turned(
+    source: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor, half: tl.constexpr
+) -> tl.tensor:
+    """A head's two halves."""
     a = tl.load(source, mask, 0).to(tl.float32)
     b = tl.load(source + half, mask, 0).to(tl.float32)
     if cos is not None:
         a, b = a * cos - b * sin, b * cos + a * sin
-    tl.store(target, a, mask)
-    tl.store(target + half, b, mask)
+    return a, b
+
+
+@triton.jit
+def _to_bytes(a: tl.tensor, b: tl.tensor, scales: tl.tensor, is_head: tl.tensor) -> tl.tensor:
+    scale = tl.max(tl.maximum(tl.abs(a), tl.abs(b)), 1)[:, None] / 127
+    tl.store(scales, scale, is_head)
+    scale = tl.maximum(scale, 1e-30)
+    return tl.floor(a / scale + 0.5), tl.floor(b / scale + 0.5)
 
 
 @triton.jit
@@ -73,7 +76,8 @@ def turn_and_store(
     k: tl.tensor,
     v: tl.tensor,
     out: tl.tensor,
-    cache: tl.tensor,
+    cells: tl.tensor,
+    scales: tl.tensor,  # None unless the cells are bytes.
     positions: tl.tensor,
     slots: tl.tensor,
     inverse_frequencies: tl.tensor,  # None for no RoPE.
@@ -81,6 +85,7 @@ def turn_and_store(
     q_stride: tl.tensor,
     k_stride: tl.tensor,
     v_stride: tl.tensor,
+    page_bytes: tl.constexpr,
     num_heads: tl.constexpr,
     num_kv_heads: tl.constexpr,
     dim: tl.constexpr,
@@ -101,14 +106,21 @@ def turn_and_store(
         cos = tl.cos(angles) * magnitude
         sin = tl.sin(angles) * magnitude
     mask = (heads < num_heads) & (i < half)
-    _copy_turned(
-        q + row * q_stride + columns, out + row * num_heads * dim + columns, mask, cos, sin, half
-    )
+    a, b = _turned(q + row * q_stride + columns, mask, cos, sin, half)
+    tl.store(out + row * num_heads * dim + columns, a, mask)
+    tl.store(out + row * num_heads * dim + columns + half, b, mask)
 
     slot = tl.load(slots + row).to(tl.int64)
-    mask = (heads < tl.where(slot >= 0, num_kv_heads, 0)) & (i < half)
-    page_head = slot // page_tokens * 2 * num_kv_heads + heads
-    keys = cache + (page_head * page_tokens + slot % page_tokens) * dim + i
-    _copy_turned(k + row * k_stride + columns, keys, mask, cos, sin, half)
-    values = keys + num_kv_heads * page_tokens * dim
-    _copy_turned(v + row * v_stride + columns, values, mask, None, None, half)
+    page, is_head = slot // page_tokens, heads < tl.where(slot >= 0, num_kv_heads, 0)
+    mask = is_head & (i < half)
+    cells += page * (page_bytes * 8 // cells.dtype.element_ty.primitive_bitwidth)
+    for which in tl.static_range(2):
+        if which == 0:
+            a, b = _turned(k + row * k_stride + columns, mask, cos, sin, half)
+        else:
+            a, b = _turned(v + row * v_stride + columns, mask, None, None, half)
+        place = (which * num_kv_heads + heads) * page_tokens + slot % page_tokens
+        if scales is not None:
+            a, b = _to_bytes(a, b, scales + page * (page_bytes // 4) + place, is_head)
+        tl.store(cells + place * dim + i, a, mask)
+        tl.store(cells + place * dim + i + half, b, mask)

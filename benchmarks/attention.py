@@ -1,0 +1,112 @@
+"""Attention's multiply-adds a second, decoding streams on one prefix, beside the machine's best.
+
+    python -m benchmarks.attention
+
+The model is only attention, with SmolLM2-360M's heads and layers. The ceiling is a loop of nothing
+but FP32 multiply-adds, compiled for this machine and run between the steps. Median (range).
+"""
+
+import ctypes
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from benchmarks.peer import make_parser, ratio, summary
+from sapwood.backends.cpu import _native
+from sapwood.backends.cpu.recorder import Recorder
+from sapwood.core.batch import Chunk, Draw
+from sapwood.core.weight import Weight
+
+HEADS, KV_HEADS, DIM, LAYERS = 15, 5, 64, 32
+PREFIX_TOKENS, OWN_TOKENS, NUM_STREAMS = 3000, 24, 16
+PAGE = _native.PAGE_TOKENS
+LOOP = """
+#ifdef __AVX512F__
+#define LANES 16
+#else
+#define LANES 8
+#endif
+typedef float V __attribute__((vector_size(4 * LANES)));
+extern "C" double run(float* x) {
+  V sums[12], a = x[0] - V{}, b = x[1] - V{};
+  for (int j = 0; j < 12; ++j) sums[j] = x[j] - V{};
+  for (int i = 0; i < 10000000; ++i)
+    _Pragma("GCC unroll 12") for (int j = 0; j < 12; ++j) sums[j] = sums[j] * a + b;
+  for (int j = 0; j < 12; ++j) x[j] = sums[j][j % LANES];
+  return 10000000.0 * 12 * LANES;
+}
+"""
+
+
+def compile_loop():
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-xc++", "-"]
+        subprocess.run(["c++", *flags, "-o", f"{folder}/loop.so"], input=LOOP.encode(), check=True)
+        run = ctypes.CDLL(f"{folder}/loop.so").run
+    run.restype = ctypes.c_double
+    return run
+
+
+def ceiling(loop, threads):
+    def rate(_):
+        began = time.perf_counter()
+        return loop((ctypes.c_float * 12)(0.5, 1)) / (time.perf_counter() - began) / 1e9
+
+    time.sleep(0.005)  # Until our own threads have stopped spinning.
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(rate, range(threads)))
+
+
+def make_step(threads, int8_cache, shares):
+    ops = Recorder(_native.Device(_native.instruction_sets()[0], threads), int8_cache=int8_cache)
+    rng = np.random.default_rng(0)
+
+    def table(heads):
+        values = rng.standard_normal((256, heads * DIM), np.float32)
+        return ops.embed(Weight("table", "F32", values.shape, values.view(np.uint8)))
+
+    q, k, v = table(HEADS), table(KV_HEADS), table(KV_HEADS)
+    for _ in range(LAYERS):
+        mixed = ops.attention(q, k, v, head_dim=DIM, scale=DIM**-0.5, window=None)
+    program, length = ops.program, PREFIX_TOKENS + OWN_TOKENS
+    program.finish(ops.output_rows(mixed))
+    num_pages, num_shared = -(-length // PAGE), PREFIX_TOKENS // PAGE * shares
+    program.allocate_pages(NUM_STREAMS * num_pages)
+    program.forward([Chunk(list(range(PAGE)), 0, [0])])
+    batch = []
+    for first in range(0, NUM_STREAMS * num_pages, num_pages):
+        pages = [*range(num_shared), *range(first + num_shared, first + num_pages)]
+        for page in pages:
+            program.copy_page(0, page)
+        batch.append(Chunk([first % 256], length - 1, pages, [Draw()]))
+
+    def step():
+        began = time.perf_counter()
+        program.forward(batch)
+        return NUM_STREAMS * LAYERS * HEADS * length * 2 * DIM / (time.perf_counter() - began) / 1e9
+
+    return step
+
+
+def main():
+    args, loop = make_parser(__doc__).parse_args(), compile_loop()
+    steps = {
+        "One prefix": make_step(args.threads, False, True),
+        "One prefix, 8-bit cache": make_step(args.threads, True, True),
+        "A copy for each stream": make_step(args.threads, False, False),
+    }
+    steps["Ceiling"] = lambda: ceiling(loop, args.threads)
+    rates = {name: [] for name in steps}
+    for _ in range(10 * args.runs):
+        for name, step in steps.items():
+            rates[name].append(step())
+    print("| | GMAC/s | Of the ceiling |\n|---|---|---|")
+    for name, values in rates.items():
+        print(f"| {name} | {summary(values)} | {ratio(values, rates['Ceiling'])} |")
+
+
+if __name__ == "__main__":
+    main()

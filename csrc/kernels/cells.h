@@ -1,0 +1,70 @@
+// The types that keys and values are cached in, and writing a token into a page.
+#pragma once
+
+#include "kernels/table.h"
+#include "simd/vector.h"
+
+namespace sapwood::SAPWOOD_ISA {
+
+struct HalfCells {
+  using Cell = uint16_t;
+  static constexpr bool kIsScaled = false;
+
+  static SAPWOOD_INLINE F32 load(const Cell* cells) { return load_halves(cells); }
+  // Saturates, since an infinity in the cache would turn every later token into NaN.
+  static SAPWOOD_INLINE void store(Cell* cells, F32 value) {
+    store_halves(cells, min(splat(65504), max(splat(-65504), value)));
+  }
+};
+
+// -127..127, times a scale for each token's key and each token's value.
+struct ByteCells {
+  using Cell = int8_t;
+  static constexpr bool kIsScaled = true;
+
+  static SAPWOOD_INLINE F32 load(const Cell* cells) { return to_float(load_signed_bytes(cells)); }
+  static SAPWOOD_INLINE void store(Cell* cells, F32 value) {
+    const U32 codes = U32(value + kRounder);
+    SAPWOOD_ISA::store(cells, __builtin_convertvector(codes, Vector<uint8_t, kLanes>));
+  }
+};
+
+template <class Cell>
+SAPWOOD_INLINE size_t scale_offset(int dim, int padded_dim, int which, size_t slot) {
+  return ((dim + padded_dim) * sizeof(Cell) + which * sizeof(float)) * kPageTokens +
+         slot * sizeof(float);
+}
+
+// Stores the scale that fits `x` into bytes, and returns its inverse. A NaN reaches the scale.
+inline float store_scale(const float* x, int dim, uint8_t* target) {
+  I32 largest{};
+  for (int d = 0; d < dim; d += kLanes) {
+    largest = max(largest, I32(load_up_to(x + d, dim - d)) & 0x7fffffff);
+  }
+  const float limit = __builtin_bit_cast(float, max_lanes<int32_t>(largest));
+  store(target, limit / 127);
+  return limit > 0x1p-100f ? 127 / limit : 0;
+}
+
+template <class Cells>
+void store_kv(const float* key, const float* value, int dim, int padded_dim, int slot,
+              uint8_t* page) {
+  using Cell = typename Cells::Cell;
+  float factors[2] = {1, 1};
+  for (int which = 0; Cells::kIsScaled && which < 2; ++which) {
+    uint8_t* scale = page + scale_offset<Cell>(dim, padded_dim, which, slot);
+    factors[which] = store_scale(which == 0 ? key : value, dim, scale);
+  }
+  Cell* keys = reinterpret_cast<Cell*>(page);
+  for (int d = 0; d < dim; d += kLanes) {
+    Cell cells[kLanes];
+    Cells::store(cells, load_up_to(key + d, dim - d) * factors[0]);
+    for (int i = 0; i < min(kLanes, dim - d); ++i) keys[(d + i) * kPageTokens + slot] = cells[i];
+  }
+  Cell* row = keys + dim * kPageTokens + slot * padded_dim;
+  for (int d = 0; d < padded_dim; d += kLanes) {
+    Cells::store(row + d, d < dim ? load_up_to(value + d, dim - d) * factors[1] : F32{});
+  }
+}
+
+}  // namespace sapwood::SAPWOOD_ISA

@@ -1,0 +1,38 @@
+"""How a page is named and written outside the device. docs/cache.md gives the format."""
+
+import hashlib
+import json
+import struct
+from collections.abc import Hashable, Sequence
+
+VERSION = 1
+MAGIC = b"SAPWOODK"
+HEADER = struct.Struct("<8sI4x32s32s16s")  # magic, version, fingerprint, key, checksum
+
+
+class Records:
+    def __init__(self, fingerprint: bytes, page_bytes: int) -> None:
+        from xxhash import xxh3_128_digest
+
+        self.record_bytes = HEADER.size + page_bytes
+        self._fingerprint, self._checksum = fingerprint, xxh3_128_digest
+
+    def root_key(self, partition: Hashable) -> bytes:
+        return hashlib.sha256(self._fingerprint + json.dumps(partition).encode()).digest()
+
+    @staticmethod
+    def next_key(previous: bytes, tokens: Sequence[int]) -> bytes:
+        return hashlib.sha256(previous + struct.pack(f"<{len(tokens)}I", *tokens)).digest()
+
+    def write(self, key: bytes, page: memoryview) -> bytes:
+        return b"".join((self._header(key, page), page))
+
+    def read(self, key: bytes, record: bytes | None) -> memoryview | None:
+        """None unless it is whole, and is this page of this model."""
+        if record is None or len(record) != self.record_bytes:
+            return None
+        page = memoryview(record)[HEADER.size :]
+        return page if record.startswith(self._header(key, page)) else None
+
+    def _header(self, key: bytes, page: memoryview) -> bytes:
+        return HEADER.pack(MAGIC, VERSION, self._fingerprint, key, self._checksum(page))

@@ -1,0 +1,1 @@
+"""Places that keep pages by key. They know nothing of what a page holds."""

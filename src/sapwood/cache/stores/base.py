@@ -1,0 +1,21 @@
+"""What a store must do."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+
+class Store(Protocol):
+    """Any call may raise OSError, and may come from any thread.
+
+    Each record has a stamp. When a store is full, it drops those with the lowest.
+    """
+
+    def count_leading(self, keys: Sequence[bytes]) -> int:
+        """How many of these it has, up to the first that it lacks."""
+
+    def get(self, keys: Sequence[bytes]) -> Sequence[bytes | None]: ...
+
+    def put(self, key: bytes, record: bytes, stamp: float) -> None: ...
+
+    def touch(self, key: bytes, stamp: float) -> bool:
+        """False if it has no such record."""

@@ -1,0 +1,131 @@
+"""One store behind the device: its writing thread, and whether it is worth using just now."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from queue import SimpleQueue
+
+from sapwood.cache.records import Records
+from sapwood.cache.stores.base import Store
+from sapwood.cache.tree import Node
+from sapwood.core.errors import first_line
+
+logger = logging.getLogger(__name__)
+
+PAUSE_S = 10.0  # After a fault.
+BATCH_BYTES = 8 << 20
+
+Pages = Callable[[], Sequence[memoryview]]  # Waits for a copy from the device.
+
+
+class Health:
+    """Logs a fault once, however long it lasts, and keeps work away for a while after each."""
+
+    def __init__(self, what: str) -> None:
+        self._what, self._resumes_at, self._is_reported = what, 0.0, False
+
+    @property
+    def is_usable(self) -> bool:
+        return time.monotonic() >= self._resumes_at
+
+    def fail(self, reason: str) -> None:
+        self._resumes_at = time.monotonic() + PAUSE_S
+        if not self._is_reported:
+            self._is_reported = True
+            logger.warning("%s are paused, which costs only speed: %s", self._what, reason)
+
+    def succeed(self) -> None:
+        if self._is_reported and self.is_usable:
+            self._is_reported = False
+            logger.info("%s work again", self._what)
+
+
+class Tier:
+    def __init__(self, name: str, store: Store, records: Records) -> None:
+        self.name, self.store, self._records = name, store, records
+        self.batch_pages = max(1, BATCH_BYTES // records.record_bytes)
+        self.reads, self.writes = (
+            Health(f"{x} the cache's {name}") for x in ("reads from", "writes to")
+        )
+        self.unsaved: dict[Node, float] = {}  # With their stamps. Only the engine's thread sees it.
+        self._num_queued = self._num_written = 0  # Each has one thread that adds to it.
+        self._has_seen_damage = False
+        self._jobs: SimpleQueue[tuple[list[tuple[Node, float]], Pages | None] | None] = (
+            SimpleQueue()
+        )
+        self._writer = threading.Thread(target=self._write_all, name=f"sapwood-{name}", daemon=True)
+        self._writer.start()
+
+    @property
+    def backlog_bytes(self) -> int:
+        return (self._num_queued - self._num_written) * self._records.record_bytes
+
+    def write(self, nodes: list[tuple[Node, float]], pages: Pages | None) -> None:
+        """Without `pages`, only renews the stamps of those that were written before."""
+        self._num_queued += len(nodes) if pages else 0
+        self._jobs.put((nodes, pages))
+
+    def count_leading(self, keys: Sequence[bytes]) -> int:
+        try:
+            return self.store.count_leading(keys) if keys and self.reads.is_usable else 0
+        except OSError as error:
+            self.reads.fail(first_line(error))
+            return 0
+
+    def read(self, keys: Sequence[bytes], compute_s: float) -> Iterator[list[memoryview]]:
+        """The leading pages, in batches, while they come quicker than `compute_s` each."""
+        keys = keys[: self.count_leading(keys)]
+        for first in range(0, len(keys), self.batch_pages):
+            batch, began = keys[first : first + self.batch_pages], time.monotonic()
+            try:
+                found = list(map(self._records.read, batch, records := self.store.get(batch)))
+            except OSError as error:
+                return self.reads.fail(first_line(error))
+            is_slow = time.monotonic() - began > compute_s * len(batch)
+            count = found.index(None) if None in found else len(found)
+            yield [page for page in found[:count] if page is not None]
+            if count < len(batch):
+                return self._note_damage() if records[count] is not None else None
+            if is_slow:
+                # One short read may just have met a busy moment.
+                is_full = len(batch) == self.batch_pages
+                return self.reads.fail("computing is quicker") if is_full else None
+            self.reads.succeed()
+
+    def close(self, deadline: float) -> None:
+        self._jobs.put(None)
+        self._writer.join(max(0, deadline - time.monotonic()))
+        if self._writer.is_alive():
+            logger.warning("gave up waiting for writes to the cache's %s", self.name)
+
+    def _note_damage(self) -> None:
+        if not self._has_seen_damage:
+            self._has_seen_damage = True
+            logger.warning("a damaged page in the cache's %s is being computed again", self.name)
+
+    def _write_all(self) -> None:
+        while job := self._jobs.get():
+            nodes, pages = job
+            saved: set[Node] = set()
+            try:
+                self._write(nodes, pages() if pages else None, saved)
+            except Exception as error:  # Whatever the store or the device does, serving goes on.
+                self.writes.fail(first_line(error))
+            for node, _ in nodes:
+                if node not in saved:
+                    node.stamps.pop(self.name, None)  # Its next use tries again.
+            self._num_written += len(nodes) if pages else 0
+            del job, nodes, pages
+
+    def _write(
+        self, nodes: list[tuple[Node, float]], pages: Sequence[memoryview] | None, saved: set[Node]
+    ) -> None:
+        for i, (node, stamp) in enumerate(nodes):
+            if not self.writes.is_usable:
+                return
+            if pages is not None:
+                self.store.put(node.key, self._records.write(node.key, pages[i]), stamp)
+                self.writes.succeed()
+            if pages is not None or self.store.touch(node.key, stamp):
+                saved.add(node)
