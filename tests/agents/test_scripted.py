@@ -45,7 +45,7 @@ def test_thinking_then_calls_or_an_answer(play, dialect, stream, form):
 
 @each_format
 def test_auto_leaves_text_alone(play, form):
-    for text in ('[weather is {"fine"}] <tool_', '{"answer": 1}', "<thinking> \n", ""):
+    for text in ('[weather is {"fine"}] <tool_', '{"name": "Ada"}', "<thinking> \n", ""):
         server = play(text, tool_call_parser=parser(form), reasoning_parser="qwen3")
         assert chat(server, ASK, True, functions=FUNCTIONS) == Answer(text=text)
 
@@ -88,7 +88,7 @@ def test_a_call_ends_qwens_thinking(play):
 @each_format
 def test_under_auto_a_call_is_held_to_its_tool(play, form):
     wrong = SCRIPTS[form].replace("12", "-3")
-    wrong = wrong if form == "pythonic" else wrong.replace("weather", "feather", 1)
+    wrong = wrong if form in ("pythonic", "llama3_json") else wrong.replace("weather", "feather", 1)
     server = play(wrong, tool_call_parser=parser(form))
     options = {"functions": FUNCTIONS[:1], "parallel_tool_calls": False, "max_tokens": 400}
     answer = chat(server, ASK, True, **options)
@@ -165,3 +165,17 @@ def test_each_choice_has_its_own_calls(play):
     create = play(SCRIPTS["hermes"]).client.chat.completions.create
     reply = create(model="m", messages=ASK, tools=TOOLS, n=2, seed=0)
     assert len({call.id for choice in reply.choices for call in choice.message.tool_calls}) == 4
+
+
+@pytest.mark.parametrize("city", ["", "Bern"])
+def test_a_raw_argument_may_end_without_its_newline(play, city):
+    script = f"<tool_call>\n<function=weather>\n<parameter=city>\n{city}</parameter>\n"
+    server = play(script + "</function>\n</tool_call>", tool_call_parser="qwen3_coder")
+    assert chat(server, ASK, True, functions=FUNCTIONS).calls == [("weather", {"city": city})]
+
+
+def test_a_tool_with_no_parameters_gets_no_arguments(play):
+    function = {"name": "now", "parameters": {"type": "object", "properties": {}, "required": []}}
+    server = play('<tool_call>\n{"name": "now", "arguments": {"a": 1}}\n</tool_call>')
+    answer = chat(server, ASK, False, functions=[function], parallel_tool_calls=False)
+    assert answer.calls == [("now", {})]

@@ -10,6 +10,7 @@ from sapwood.chat.template import ChatTemplate
 from sapwood.chat.tool_prompt import spell_out
 from sapwood.chat.turn import Chat
 from sapwood.core.options import EngineOptions
+from sapwood.server.anthropic.bodies import CountBody
 from sapwood.text.from_folder import tokenizer_from_folder
 from tests.support.calls import TOOLS
 from tests.support.data import public_files
@@ -157,3 +158,21 @@ def test_a_pythonic_template_is_recognised_and_an_unknown_one_gets_the_generic_p
             tokenizer, EngineOptions("m", chat_template=source.replace("KEYS", text))
         ).habits
         assert (habits.format_name, habits.template_has_tools) == expected
+
+
+@pytest.mark.parametrize("path", public_files("chat-templates/*Mistral-Nemo*.jinja"))
+def test_neighbours_are_joined_for_a_template_whose_roles_must_alternate(tokenizer, path):
+    def said(role, text):
+        return {"role": role, "content": text}
+
+    opening = [said("system", "A"), said("developer", "B"), said("user", "C")]
+    prompt = render(tokenizer, str(path), [*opening, *history(), said("user", "D")], tools=TOOLS)
+    assert f"C\n\n{USER['content']}" in prompt and "sunny\n\nD" in prompt
+    assert "A\n\nB\n\nC" in render(tokenizer, str(path), opening)
+
+
+def test_claude_codes_changing_first_block_stays_out_of_the_prompt():
+    system = [{"type": "text", "text": x} for x in ("x-anthropic-billing-header: cch=1f;", "Help.")]
+    assert (
+        CountBody(system=system, messages=[USER]).conversation().messages[0]["content"] == "Help."
+    )

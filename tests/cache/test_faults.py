@@ -7,11 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from sapwood.cache import fetch, tier
 from sapwood.cache.stores import folder
+from sapwood.engine.pacing import Pacer
 from tests.cache.test_tiers import DOCUMENT, PARAMS, WHOLE_PAGES, ask
 from tests.support.http import call, read_port, wait_until
 from tests.support.runs import generate, open_llm, random_ids
@@ -152,3 +154,15 @@ def test_a_signal_during_a_write(tiny, tmp_path, monkeypatch, signal_number):
         0 if is_killed else WHOLE_PAGES,
     )
     assert not any(tmp_path.rglob("draft-*"))
+
+
+def test_a_store_that_is_slow_to_miss_is_paused(tiny, tmp_path, caplog, monkeypatch):
+    answers = threading.Event()
+    monkeypatch.setattr(Pacer, "seconds_per_token", lambda _: 0)
+    monkeypatch.setattr(tier.Tier, "count_leading", lambda *_: answers.wait(60) and 0)
+    with open_llm(tiny, cache_storage=tmp_path) as llm:
+        for seed in range(fetch.MAX_STALLS):
+            generate(llm, random_ids(40, seed))
+        answers.set()
+    [warning] = warnings(caplog)
+    assert "no answer came" in warning

@@ -9,6 +9,7 @@ from sapwood.cache.tier import Tier
 
 MAX_WAIT_S = 1.0  # For any one answer from a store.
 MIN_WAIT_S = 0.05
+MAX_STALLS = 3  # In a row, of any length.
 MAX_BATCHES = 8  # Read, and not yet taken to the device.
 
 
@@ -40,8 +41,9 @@ class Fetch:
         if self.is_read.is_set():
             return self.arrived.empty()
         is_stalled = self.arrived.empty() and time.monotonic() - self._heard_at > self._patience_s
-        if is_stalled and self._patience_s == MAX_WAIT_S:
-            self._tier.reads.fail(f"no answer came in {MAX_WAIT_S:g} s")
+        self._tier.num_stalls += is_stalled
+        if is_stalled and (self._patience_s == MAX_WAIT_S or self._tier.num_stalls >= MAX_STALLS):
+            self._tier.reads.fail(f"no answer came in {self._patience_s:.2g} s")
         return is_stalled
 
     def _read(self, tiers: Sequence[Tier], keys: list[bytes], compute_s: float) -> None:
@@ -51,6 +53,8 @@ class Fetch:
                     keys = keys[len(pages) :]
                     if not self._hand_over(pages):
                         return
+                if not self.is_over:
+                    self._tier.num_stalls = 0
         finally:
             self.is_read.set()
 

@@ -49,6 +49,7 @@ class Tier:
             Health(f"{x} the cache's {name}") for x in ("reads from", "writes to")
         )
         self.unsaved: dict[Node, float] = {}  # With their stamps. Only the engine's thread sees it.
+        self.num_stalls = 0  # Fetches in a row that gave up waiting.
         self._num_queued = self._num_written = 0  # Each has one thread that adds to it.
         self._has_seen_damage = False
         self._jobs: SimpleQueue[tuple[list[tuple[Node, float]], Pages | None] | None] = (

@@ -52,10 +52,9 @@ class ChatTemplate:
             "add_generation_prompt": conversation.add_generation_prompt,
         }
         try:
-            text = self._template.render(variables)
-        except Exception as error:  # A template is a program, and can fail in any way.
-            problem = first_line(error)
-            raise RequestError(f"the chat template refused: {problem}", "messages") from None
+            text = _run(self._template, variables)
+        except RequestError:  # Many templates take one system message, and roles that alternate.
+            text = _run(self._template, variables | {"messages": _merged(messages)})
         if not conversation.continue_final_message:
             return text
         if CUT not in text:
@@ -66,6 +65,24 @@ class ChatTemplate:
         if message["role"] == "developer" and not self._knows_developer:
             return {**message, "role": "system"}
         return message
+
+
+def _run(template: jinja2.Template, variables: dict[str, Any]) -> str:
+    try:
+        return template.render(variables)
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise RequestError(f"the chat template refused: {first_line(error)}", "messages") from None
+
+
+def _merged(messages: list[Message]) -> list[Message]:
+    runs: list[list[Message]] = []
+    for message in messages:
+        roles = runs and (runs[-1][0]["role"], message["role"])
+        if roles in (("system", "system"), ("user", "user"), ("tool", "user")):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [run[0] | {"content": "\n\n".join(x["content"] for x in run)} for run in runs]
 
 
 def _read_override(override: str) -> str:

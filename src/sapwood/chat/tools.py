@@ -83,6 +83,7 @@ def _parameters(given: Any, where: str) -> Schema:
     schema = read_schema(given or {"additionalProperties": False}, where)
     if schema.setdefault("type", "object") != "object":
         raise RequestError(f"{where}: the type of a tool's parameters must be object", where)
-    if schema.keys() <= {"type", "properties", "title"} and schema.get("properties") == {}:
-        schema["additionalProperties"] = False
+    said = {key for key, value in schema.items() if value not in ({}, [])}
+    if "properties" in schema and said <= {"type", "title", "description", "$schema"}:
+        schema.setdefault("additionalProperties", False)
     return close_objects(schema)

@@ -123,7 +123,7 @@ class Request:
             )
         for position, drawn in enumerate(results, end + 1 - len(results)):
             if position < self._num_prompt and self.prompt_logprobs is not None:
-                self.prompt_logprobs.append(drawn)
+                self.prompt_logprobs[position - 1 : position] = [drawn]  # Perhaps known by now.
             elif self._has_logprobs:
                 self._unsent.append(drawn)
         if self.tokens[end] >= 0:

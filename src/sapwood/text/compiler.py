@@ -26,7 +26,8 @@ _stack_size_lock = threading.Lock()
 class Compiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
-        self._compile = functools.lru_cache(NUM_KEPT)(self._compile_anew)
+        # Futures are kept, so that a retry of a slow grammar does not start another thread.
+        self._start = functools.lru_cache(NUM_KEPT)(self._start_anew)
         self._fork = functools.cache(self._find_fork)
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
@@ -46,13 +47,18 @@ class Compiler:
         openers = (i for i, x in enumerate(spellings) if x and x[: len(text)] == text[: len(x)])
         return Fork(self._encode(marker), sum(1 << i for i in openers), self._encode("The")[0])
 
-    def _compile_anew(self, grammar: Grammar) -> "LLMatcher":
+    def _start_anew(self, grammar: Grammar) -> "Future[LLMatcher]":
+        vocabulary = self._open_vocabulary()
+        return _on_large_stack(lambda: _compile(grammar, vocabulary))
+
+    def _compile(self, grammar: Grammar) -> "LLMatcher":
         param = grammar.pieces[0][0]
         if not self._end_ids:
             raise RequestError(f"{param} needs a tokenizer and an end token", param)
-        vocabulary = self._open_vocabulary()
         try:
-            return _on_large_stack(lambda: _compile(grammar, vocabulary)).result(MAX_COMPILE_S)
+            return self._start(grammar).result(MAX_COMPILE_S)
+        except RequestError as error:  # The kept one would gather every caller's frames.
+            raise RequestError(str(error.with_traceback(None)), error.param) from None
         except TimeoutError:
             raise RequestError(f"{param} takes over {MAX_COMPILE_S} s to compile", param) from None
 

@@ -56,12 +56,16 @@ class Llama3(CallFormat):
 
     def entries(self, lark: Lark, tools: Sequence[Tool], max_calls: int) -> list[Entry]:
         key = one_of([literal('"parameters"'), literal('"arguments"')])
-        start, call = literal(*OBJECT_START), f'{_named_arguments(lark, tools, key)} "}}"'
-        calls = lark.rule(f"{call} {more(literal('; ', *OBJECT_START), call, max_calls)}")
-        return [
-            Entry(literal(self.TAG), re.escape(self.TAG), f"{start} {calls}"),
-            Entry(start, self.START, calls),
-        ]
+        call = f'{_named_arguments(lark, tools, key)} "}}"'
+        others = lark.rule(f'"}}" {more(literal("; ", *OBJECT_START), call, max_calls)}')
+        tagged = f"{literal(*OBJECT_START)} {_named_arguments(lark, tools, key)} {others}"
+        entries = [Entry(literal(self.TAG), re.escape(self.TAG), tagged)]
+        for tool in tools:  # Untagged JSON is a call only once it has named a tool.
+            name, arguments = json.dumps(tool.name), lark.json(tool.parameters, tool.param)
+            rest = f"{literal(ITEM_SEPARATOR)} {key} {literal(KEY_SEPARATOR)} {arguments} {others}"
+            opening = literal(*OBJECT_START, KEY_SEPARATOR, name)
+            entries.append(Entry(opening, f"{self.START}: {re.escape(name)}", rest))
+        return entries
 
     def beginning(self, tools: Sequence[Tool]) -> str:
         named = rf'{self.START}: "(?:{any_name(tools)})", "(?:parameters|arguments)": '

@@ -21,7 +21,9 @@ from sapwood.chat.tools import NAME, Tool
 from sapwood.text.lark import ANY, Lark, literal, one_of, pattern
 from sapwood.text.schemas import Schema
 
-END = "\n</parameter>\n"
+CLOSING = "</parameter>"
+END = f"\n{CLOSING}\n"
+RAW_END = f"\n?{CLOSING}\n"  # Models sometimes leave out the first newline.
 # How a value of each type begins. Where an argument may have that type, a raw string may not.
 BEGINNINGS = {
     "string": '"',
@@ -55,11 +57,11 @@ class Qwen3Coder(CallFormat):
             raw, others = _split(parameter)
             if raw and not (yield from scanner.peek(_beginning(others))):
                 write('"')
-                if (yield from scanner.until(END, lambda text: write(_escaped(text)))):
+                if (yield from scanner.until(RAW_END, lambda text: write(_escaped(text)))):
                     write('"')
             elif not (yield from read_python_word(scanner)):
                 yield from scanner.until(END, write)
-            yield from scanner.take(END)
+            yield from scanner.take(RAW_END)
             separator = ", "
         return False
 
@@ -83,9 +85,10 @@ def _function(lark: Lark, tool: Tool) -> str:
         raw, others = _split(parameter)
         values = [f"{add_value(lark, tool, others)} {literal(END)}"] if others else []
         if raw:
-            body = f"({one_of(map(_raw_text, raw))} & ~{pattern(ANY + END[:-1] + ANY)})"
+            body = f"({one_of(map(_raw_text, raw))} & ~{pattern(ANY + CLOSING + ANY)})"
             unlike = f" & ~{pattern(f'(?:{_beginning(others)}){ANY}')}" if others else ""
-            values.append(lark.shortest(f"({body} {literal(END)}){unlike}"))
+            abrupt = f"({body} & ~{pattern(ANY + END[0])}) {literal(END[1:])}"
+            values.append(lark.shortest(f"({body} {literal(END)} | {abrupt}){unlike}"))
         own = lark.rule(f"{literal(_start(parameter))} {one_of(values)}")
         sequence.append(own if parameter.is_required else f"{own}?")
     return " ".join([*sequence, literal("</function>\n</tool_call>")])

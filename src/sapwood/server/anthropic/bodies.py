@@ -11,6 +11,9 @@ from sapwood.core.errors import RequestError
 from sapwood.core.sampling_params import SamplingParams
 from sapwood.server.bodies import ConversationBody, GenerationBody, Items, Json, read_format
 
+# Claude Code's first system block. It changes with each request, and would defeat the cache.
+BILLING_NOTE = "x-anthropic-billing-header"
+
 
 class InputMessage(BaseModel):
     role: Literal["user", "assistant", "system"]
@@ -34,9 +37,10 @@ class CountBody(ConversationBody):
     output_config: OutputConfig | None = None
 
     def conversation(self) -> Conversation:
-        messages: list[Message] = (
-            [{"role": "system", "content": self.system}] if self.system else []
-        )
+        system = self.system
+        if isinstance(system, list):
+            system = [x for x in system if not str(x.get("text")).startswith(BILLING_NOTE)]
+        messages: list[Message] = [{"role": "system", "content": system}] if system else []
         for index, message in enumerate(self.messages):
             messages += _messages(message, f"messages[{index}].content")
         last = messages[-1]
