@@ -23,12 +23,14 @@ if(SAPWOOD_SANITIZE)
   target_link_options(settings INTERFACE ${sanitizers})
 endif()
 
-nanobind_add_module(_native NOMINSIZE NOSTRIP
+nanobind_add_module(_native NOMINSIZE
   csrc/bindings.cpp
   csrc/runtime/attention.cpp
   csrc/runtime/device.cpp
+  csrc/runtime/experts.cpp
   csrc/runtime/matrix.cpp
   csrc/runtime/memory.cpp
+  csrc/runtime/ops.cpp
   csrc/runtime/pool.cpp
   csrc/runtime/products.cpp
   csrc/runtime/program.cpp

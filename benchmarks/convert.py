@@ -6,26 +6,57 @@ It uses nothing of Sapwood's, so that it can stand as a reference for Sapwood's 
 """
 
 import json
+import math
+import re
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import gguf
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
-ARCHITECTURES = {
-    "llama": gguf.MODEL_ARCH.LLAMA,
-    "mistral": gguf.MODEL_ARCH.LLAMA,
-    "qwen2": gguf.MODEL_ARCH.QWEN2,
-    "qwen3": gguf.MODEL_ARCH.QWEN3,
+ARCHITECTURES = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+OTHER_NAMES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "gemma3_text": "gemma3",
+    "qwen3_moe": "qwen3moe",
+}
+PAIRS_NEIGHBOURS = ("llama", "granite", "smollm3")
+# The writer's method for each key of a config.
+SETTERS = {
+    "num_hidden_layers n_layer": "block_count",
+    "max_position_embeddings n_positions": "context_length",
+    "hidden_size n_embd": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads n_head": "head_count",
+    "num_key_value_heads": "head_count_kv",
+    "rms_norm_eps": "layer_norm_rms_eps",
+    "layer_norm_epsilon": "layer_norm_eps",
+    "head_dim": "key_length value_length",
+    "sliding_window": "sliding_window",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "attention_multiplier": "attention_scale",
+    "logits_scaling": "logit_scale",
+    "num_local_experts num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
 }
 
 
 def convert(folder, out, dtype="BF16", pre="smollm", edit=None, **writer_options):
     """`edit(writer)` may add to the file before it is written."""
     config = json.loads((folder / "config.json").read_text())
-    architecture = ARCHITECTURES[config["model_type"]]
-    writer = gguf.GGUFWriter(out, gguf.MODEL_ARCH_NAMES[architecture], **writer_options)
+    architecture = OTHER_NAMES.get(config["model_type"], config["model_type"])
+    if architecture == "gpt2":  # Its configs ignore these two.
+        config["intermediate_size"] = config["n_inner"] or 4 * config["n_embd"]
+        config["num_key_value_heads"] = None
+    writer = gguf.GGUFWriter(out, architecture, **writer_options)
     add_config(writer, config)
     add_tokenizer(writer, folder, config, pre)
     add_tensors(writer, folder, config, architecture, gguf.GGMLQuantizationType[dtype])
@@ -39,20 +70,22 @@ def convert(folder, out, dtype="BF16", pre="smollm", edit=None, **writer_options
 
 
 def add_config(writer, config):
+    for keys, setters in SETTERS.items():
+        for value in filter(None, map(config.get, keys.split())):
+            for setter in setters.split():
+                getattr(writer, f"add_{setter}")(value)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(rope.get("rope_theta") or config["rope_theta"])
-    if config.get("head_dim"):
-        writer.add_key_length(config["head_dim"])
-        writer.add_value_length(config["head_dim"])
-    if config["model_type"] == "mistral" and config.get("sliding_window"):
-        writer.add_sliding_window(config["sliding_window"])
+    rope = rope.get("full_attention", rope)
+    if theta := rope.get("rope_theta") or config.get("rope_theta"):
+        writer.add_rope_freq_base(theta)
+    if rope.get("rope_type") == "longrope":
+        original = config["original_max_position_embeddings"]
+        growth = math.log(config["max_position_embeddings"] / original, original)
+        writer.add_rope_scaling_orig_ctx_len(original)
+        writer.add_rope_scaling_attn_factors(math.sqrt(1 + growth))
+        writer.add_rope_dimension_count(2 * len(rope["long_factor"]))
+        for kind in ("long", "short"):
+            writer.add_tensor(f"rope_factors_{kind}.weight", np.float32(rope[f"{kind}_factor"]))
     if rope.get("rope_type") in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])
@@ -84,19 +117,40 @@ def add_tokenizer(writer, folder, config, pre):
 
 
 def add_tensors(writer, folder, config, architecture, dtype):
-    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    num_layers = config.get("num_hidden_layers") or config["n_layer"]
+    names = gguf.get_tensor_name_map(ARCHITECTURES[architecture], num_layers)
+    for name, tensor in stacked_tensors(folder):
+        tensor, part = tensor.float(), name.split(".")[-2]
+        if architecture in PAIRS_NEIGHBOURS and part in ("q_proj", "k_proj"):
+            # llama.cpp turns neighbouring rows together, where transformers turns halves.
+            count = config["num_attention_heads" if part == "q_proj" else "num_key_value_heads"]
+            tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
+        elif architecture.startswith("gemma") and part.endswith("norm"):
+            tensor = tensor + 1
+        elif architecture == "gpt2" and part.startswith("c_"):
+            tensor = tensor.t()
+        target = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        values = tensor.contiguous().numpy()
+        if values.ndim == 1 or part in ("gate", "wpe"):
+            writer.add_tensor(target, values)
+        else:
+            writer.add_tensor(target, gguf.quantize(values, dtype), raw_dtype=dtype)
+
+
+def stacked_tensors(folder):
+    """A layer's experts become one tensor."""
+    experts = defaultdict(dict)
     for file in sorted(folder.glob("*.safetensors")):
         for name, tensor in load_file(file).items():
-            if architecture == gguf.MODEL_ARCH.LLAMA and (count := heads.get(name.split(".")[-2])):
-                # llama.cpp turns neighbouring rows together, where transformers turns halves.
-                tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
-            target = names.get_name(name, try_suffixes=(".weight", ".bias"))
-            values = tensor.to(torch.float32).numpy()
-            if values.ndim == 1:
-                writer.add_tensor(target, values)
+            if match := re.fullmatch(r"model\.(.*experts)\.(\d+)(.*)", name):
+                lead = "" if "block_sparse_moe" in name else "model."
+                experts[lead + match[1].replace("block_sparse_moe", "feed_forward") + match[3]][
+                    int(match[2])
+                ] = tensor
             else:
-                writer.add_tensor(target, gguf.quantize(values, dtype), raw_dtype=dtype)
+                yield name, tensor
+    for name, each in experts.items():
+        yield name, torch.stack([each[i] for i in range(len(each))])
 
 
 if __name__ == "__main__":

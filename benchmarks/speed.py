@@ -15,10 +15,10 @@ from pathlib import Path
 from benchmarks.peer import LlamaCpp, make_parser, output_of, ratio, summary
 from sapwood import LLM, SamplingParams
 
-PROMPT_TOKENS, NEW_TOKENS = 512, 64
+NEW_TOKENS = 64
 
 
-def time_sapwood(file, threads, instruction_set):
+def time_sapwood(file, threads, instruction_set, prompt_tokens):
     options = {"device": "cpu", "threads": threads, "instruction_set": instruction_set}
     with LLM(file, enable_prefix_caching=False, **options) as llm:
 
@@ -29,12 +29,12 @@ def time_sapwood(file, threads, instruction_set):
             llm.generate(prompt, params, use_tqdm=False)
             return time.perf_counter() - began
 
-        seconds(PROMPT_TOKENS, 1)  # llama-bench warms up in the same way.
-        return PROMPT_TOKENS / seconds(PROMPT_TOKENS, 1), NEW_TOKENS / seconds(1, NEW_TOKENS)
+        seconds(prompt_tokens, 1)  # llama-bench warms up in the same way.
+        return prompt_tokens / seconds(prompt_tokens, 1), NEW_TOKENS / seconds(1, NEW_TOKENS)
 
 
-def time_llama(llama, file, threads):
-    sizes = ["-p", PROMPT_TOKENS, "-n", NEW_TOKENS]
+def time_llama(llama, file, threads, prompt_tokens):
+    sizes = ["-p", prompt_tokens, "-n", NEW_TOKENS]
     command = [llama.tool("llama-bench"), "-m", file, "-t", threads, *sizes, "-r", 1, "-o", "json"]
     return [row["avg_ts"] for row in json.loads(output_of(command, llama.environment))]
 
@@ -44,14 +44,16 @@ def main():
     parser.add_argument("llama", type=LlamaCpp)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--instruction-set", default="auto")
+    parser.add_argument("--prompt-tokens", type=int, default=512)
     args = parser.parse_args()
     print("| File | | Sapwood | llama.cpp | Ratio |\n|---|---|---|---|---|")
     for file in args.files:
         ours, theirs = [], []
         for _ in range(args.runs):
             with ProcessPoolExecutor(1) as process:
-                ours += process.map(time_sapwood, [file], [args.threads], [args.instruction_set])
-            theirs.append(time_llama(args.llama, file, args.threads))
+                settings = args.threads, args.instruction_set, args.prompt_tokens
+                ours.append(process.submit(time_sapwood, file, *settings).result())
+            theirs.append(time_llama(args.llama, file, args.threads, args.prompt_tokens))
         for i, phase in enumerate(("prefill", "decode")):
             a, b = [run[i] for run in ours], [run[i] for run in theirs]
             print(f"| {file.stem} | {phase} | {summary(a)} | {summary(b)} | {ratio(a, b)} |")

@@ -23,13 +23,31 @@ BLOCKS = {
     "Q4_K": (256, 144, [0, 2], 320),
     "Q5_K": (256, 176, [0, 2], 660),
     "Q6_K": (256, 210, [208], 1370),
+    "Q4_1": (32, 20, [0, 2], 10),
+    "Q5_1": (32, 24, [0, 2], 19),
+    "Q2_K": (256, 84, [80, 82], 13),
+    "Q3_K": (256, 110, [108], 43),
+    "TQ1_0": (256, 54, [52], 1),
+    "TQ2_0": (256, 66, [64], 1),
+    "IQ1_S": (256, 50, [0], 7),
+    "IQ2_XXS": (256, 66, [0], 53),
+    "IQ2_XS": (256, 74, [0], 56),
+    "IQ2_S": (256, 82, [0], 57),
+    "IQ3_XXS": (256, 98, [0], 140),
+    "IQ3_S": (256, 110, [0], 140),
+    "IQ4_NL": (32, 18, [0], 68),
+    "IQ4_XS": (256, 136, [0], 1200),
+    "IQ1_M": (256, 56, [], 0),
+    "MXFP4": (32, 17, [], 0),
+    "NVFP4": (64, 36, [], 0),
 }
+OWN_BLOCKS = {f"INT4_{n}": (n, 4 + n // 2, [], 0) for n in (32, 64, 128)}
 DISTINCT_ROWS = 1021
 
 
 def random_quantized(rng, dtype, rows, columns, fill=None):
     """Every byte but the scales is random, or else `fill`. A tall matrix repeats its rows."""
-    block, block_bytes, scales_at, spread = BLOCKS[dtype]
+    block, block_bytes, scales_at, spread = (BLOCKS | OWN_BLOCKS)[dtype]
     num_distinct = min(rows, DISTINCT_ROWS)
     data = rng.integers(0, 256, (num_distinct * columns // block, block_bytes), np.uint8)
     if fill is not None:
@@ -37,8 +55,21 @@ def random_quantized(rng, dtype, rows, columns, fill=None):
     for at in scales_at:
         scales = rng.normal(0, columns**-0.5 / spread, (len(data), 1))
         data[:, at : at + 2] = scales.astype(np.float16).view(np.uint8)
+    if not scales_at:
+        limit_other_scales(data, dtype)
     order = np.arange(rows) % num_distinct if rows > num_distinct else None
     return Weight("random", dtype, (rows, columns), data.reshape(num_distinct, -1), order=order)
+
+
+def limit_other_scales(data, dtype):
+    if dtype == "IQ1_M":
+        data[:, 55] = data[:, 55] & 0x8F | 0x10
+    elif dtype == "MXFP4":
+        data[:, 0] = 118 + data[:, 0] % 4
+    elif dtype == "NVFP4":
+        data[:, :4] %= 24
+    else:
+        data[:, 0], data[:, 3] = data[:, 0] % 16, 0x3B
 
 
 @dataclass

@@ -101,6 +101,18 @@ nb::list sample(Device& device, Array<float, 2> logits, nb::handle objects) {
       device, [&] { return Sampler(device).sample(logits.data(), int(logits.shape(1)), draws); }));
 }
 
+using RowArray = nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu>;
+
+// Keeps the array alive.
+StoredRows stored_rows(RowArray array) {
+  require(array.stride(0) >= 0 && (array.stride(1) == 1 || array.shape(1) == 1),
+          "the bytes of a row must be in order");
+  return {{std::make_shared<RowArray>(array), array.data()},
+          array.shape(0),
+          array.shape(1),
+          size_t(array.stride(0))};
+}
+
 void copy_page(Program& program, int source, int target) {
   on_device(program.device(), [&] { program.cache().copy_page(source, target); });
 }
@@ -135,11 +147,23 @@ NB_MODULE(_native, module) {
       .def("sample", sample);
 
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<std::shared_ptr<Device>, const std::string&, int, int, std::vector<float>>())
-      .def("fill", [](Matrix& matrix, int first_row, Array<uint8_t, 2> rows) {
-        nb::gil_scoped_release release;
-        matrix.fill(first_row, {rows.data(), rows.size()});
+      .def(nb::init<std::shared_ptr<Device>, const std::string&, int, int, std::vector<float>,
+                    std::vector<uint32_t>>())
+      .def("fill",
+           [](Matrix& matrix, int first_row, RowArray array) {
+             const StoredRows rows = stored_rows(array);
+             nb::gil_scoped_release release;
+             matrix.fill(first_row, rows);
+           })
+      .def("map", [](Matrix& matrix, RowArray array, std::vector<uint32_t> order) {
+        matrix.map(stored_rows(array), std::move(order));
       });
+
+  nb::enum_<Nonlinearity>(module, "Nonlinearity")
+      .value("silu", Nonlinearity::kSilu)
+      .value("gelu_tanh", Nonlinearity::kGeluTanh);
+  nb::class_<Mlps>(module, "Mlps")
+      .def(nb::init<std::vector<MatrixRef>, std::vector<MatrixRef>, Nonlinearity>());
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Device>, bool>())
@@ -147,7 +171,12 @@ NB_MODULE(_native, module) {
       .def("rms_norm", &Program::rms_norm)
       .def("add", &Program::add)
       .def("linear", &Program::linear)
-      .def("gated_mlp", &Program::gated_mlp)
+      .def("layer_norm", &Program::layer_norm)
+      .def("scale", &Program::scale)
+      .def("soft_cap", &Program::soft_cap)
+      .def("take_columns", &Program::take_columns)
+      .def("mlp", &Program::mlp)
+      .def("experts", &Program::experts)
       .def("rope_angles", &Program::rope_angles)
       .def("rope", &Program::rope)
       .def("attention", &Program::attention)

@@ -81,3 +81,11 @@ def test_flags(flags, expected):
 def test_serving_imports_neither_pytorch_nor_transformers():
     code = "import sys, sapwood.cli.serve; print({'torch', 'transformers'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_inspect(tiny, tiny_gguf):
+    for model, kind in ((tiny, "F32 (100%)"), (tiny_gguf, "Q8_0 (99%), F32 (1%)")):
+        printed = run("inspect", model).stdout
+        for fact in ("llama, 2 layers", kind, "1,024 tokens", "hermes", "256 bytes a", "fits in"):
+            assert fact in printed
+    assert run("inspect", tiny / "missing.gguf").stderr.count("\n") == 1

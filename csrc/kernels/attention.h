@@ -33,6 +33,11 @@ class QueryTile {
     int key = begin_ / kLanes * kLanes;
     for (; key + (kWide - 1) * kLanes < end_; key += kWide * kLanes) score<kWide>(key);
     for (; key < end_; key += kLanes) score<1>(key);
+    for (int q = 0; span_.soft_cap > 0 && q < kQueries; ++q) {
+      for (key = begin_ / kLanes * kLanes; key < end_; key += kLanes) {
+        store(scores_[q] + key, soft_cap(load<F32>(scores_[q] + key), span_.soft_cap));
+      }
+    }
     hide_unseen();
     exponentiate();
     int d = 0;

@@ -45,12 +45,12 @@ struct Dense {
     return size_t(row / kGroupRows) * num_blocks * kBlockBytes;
   }
 
-  static void pack(const uint8_t* rows, int num_rows, size_t row_bytes, int num_blocks,
-                   uint8_t* panel) {
-    const size_t num_columns = row_bytes / sizeof(Element);
+  static void pack(const uint8_t* const* rows, int num_rows, int columns, uint8_t* panel) {
+    const size_t num_columns = columns;
+    const int num_blocks = (columns + kBlock - 1) / kBlock;
     for (size_t first = 0; first < num_columns; first += kBlock) {
       for (int row = 0; row < num_rows; ++row) {
-        const uint8_t* source = rows + row * row_bytes;
+        const uint8_t* source = rows[row];
         uint8_t* target = panel + group_offset(num_blocks, row) +
                           Column::slot(row % kGroupRows) * sizeof(Element);
         for (size_t i = first; i < min(first + kBlock, num_columns); ++i) {
@@ -60,9 +60,9 @@ struct Dense {
     }
   }
 
-  static void read_row(const uint8_t* panel, int num_blocks, int row, float* out) {
-    const uint8_t* column = panel + group_offset(num_blocks, row);
-    for (int i = 0; i < num_blocks * kBlock; ++i, column += kColumnBytes) {
+  static void read_row(const Panel& panel, int row, float* out) {
+    const uint8_t* column = panel.data + group_offset(panel.num_units, row);
+    for (int i = 0; i < panel.num_units * kBlock; ++i, column += kColumnBytes) {
       out[i] = Column::vector(column, row % kGroupRows / kLanes)[row % kLanes];
     }
   }
@@ -91,8 +91,8 @@ struct Dense {
     }
   }
 
-  static void multiply(const uint8_t* panel, int num_blocks, const void* inputs, int num_tokens,
-                       float* out) {
+  static void multiply(const Panel& panel, const void* inputs, int num_tokens, float* out) {
+    const int num_blocks = panel.num_units;
     const int num_tiles = (num_tokens + kTileTokens - 1) / kTileTokens;
     const size_t num_columns = size_t(num_blocks) * kBlock;
     // A lone tile reads just ahead of itself. Several share the fetching of the next group.
@@ -102,7 +102,7 @@ struct Dense {
       for (int tile = 0; tile < num_tiles; ++tile) {
         const int first = tile * num_tokens / num_tiles, end = (tile + 1) * num_tokens / num_tiles;
         with_constant<kTileTokens>(end - first, [&]<int kTokens>() {
-          multiply_tile<kTokens>(panel + group_offset(num_blocks, row), num_blocks,
+          multiply_tile<kTokens>(panel.data + group_offset(num_blocks, row), num_blocks,
                                  static_cast<const float*>(inputs) + first * kBlock,
                                  num_tokens * kBlock, ahead + tile * num_columns * ahead_step,
                                  ahead_step, out + first * kPanelRows + row);
@@ -112,7 +112,7 @@ struct Dense {
   }
 
   static constexpr Format format(const char* name) {
-    return {name, false, kBlock, kBlock * sizeof(Element), pack, read_row, multiply};
+    return {name, false, kBlock, kBlock * sizeof(Element), true, 0, pack, read_row, multiply};
   }
 };
 

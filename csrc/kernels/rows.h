@@ -62,11 +62,40 @@ inline void rotate(const float* x, const float* cos_sin, int half_width, float* 
   }
 }
 
-// gate = silu(gate) * up, for whole blocks.
-inline void silu_gate(float* gate, const float* up, int count) {
+// gate = f(gate) * up, for whole blocks. `up` may be null.
+inline void activate(Nonlinearity kind, float* gate, const float* up, int count) {
   for (int i = 0; i < count; i += kLanes) {
     const F32 x = load<F32>(gate + i);
-    store(gate + i, x / (1.0f + exp2(min(x * -kLog2E, splat(100)))) * load<F32>(up + i));
+    const F32 inner = kind == Nonlinearity::kSilu ? x : x * (1.5957691f + 0.071354816f * x * x);
+    const F32 value = x / (1.0f + exp2(min(inner * -kLog2E, splat(100))));
+    store(gate + i, up ? value * load<F32>(up + i) : value);
+  }
+}
+
+inline void layer_norm(const float* x, const float* weight, const float* bias, int width, float eps,
+                       float* out) {
+  F32 sums{};
+  for (int i = 0; i < width; i += kLanes) sums += load_up_to(x + i, width - i);
+  const float mean = sum_lanes<float>(sums) / float(width);
+  for (int i = 0; i < width; i += kLanes) {
+    store_up_to(out + i, width - i, load_up_to(x + i, width - i) - mean);
+  }
+  rms_norm(out, weight, width, eps, out);
+  add(out, bias, width, out);
+}
+
+// out = x * factor + base. `base` may be null.
+inline void add_scaled(const float* x, float factor, const float* base, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes) {
+    const F32 value = load_up_to(x + i, width - i) * factor;
+    store_up_to(out + i, width - i, base ? value + load_up_to(base + i, width - i) : value);
+  }
+}
+
+inline void cap(const float* x, float limit, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes) {
+    const F32 value = load_up_to(x + i, width - i);
+    store_up_to(out + i, width - i, value == value ? soft_cap(value, limit) : value);
   }
 }
 

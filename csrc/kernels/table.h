@@ -27,21 +27,33 @@ struct QuantizedBlock {
   int16_t half_sums[2];  // sums of codes 0..15 and 16..31
 };
 
+using Codebook = const uint32_t*;
+
+// kPanelRows rows, interleaved.
+struct Panel {
+  const uint8_t* data;
+  int num_units;
+  Codebook codebook;
+};
+
 // How one type of weight is stored, packed and multiplied.
 struct Format {
   const char* name;
   bool quantized;    // Takes QuantizedBlock inputs, or else blocks of plain floats.
   int unit_columns;  // A packed row is a whole number of units,
   int unit_bytes;    // each as large as it is in the file.
+  bool takes_part_units;
+  int codebook_words;
 
-  // Interleaves up to kPanelRows rows of a file into a zeroed panel.
-  void (*pack)(const uint8_t* rows, int num_rows, size_t row_bytes, int num_units, uint8_t* panel);
+  // Interleaves up to kPanelRows rows of a file. Whatever they do not cover must be zero.
+  void (*pack)(const uint8_t* const* rows, int num_rows, int num_columns, uint8_t* panel);
   // Writes one row of a panel as floats.
-  void (*read_row)(const uint8_t* panel, int num_units, int row, float* out);
+  void (*read_row)(const Panel& panel, int row, float* out);
   // inputs: [block][token]; out: [token][kPanelRows].
-  void (*multiply)(const uint8_t* panel, int num_units, const void* inputs, int num_tokens,
-                   float* out);
+  void (*multiply)(const Panel& panel, const void* inputs, int num_tokens, float* out);
 };
+
+enum class Nonlinearity { kSilu, kGeluTanh };
 
 // The softmax of one query over some keys, not yet normalised. `padded_dim` floats of weighted
 // values come first, so a record is padded_dim + kMaxLanes floats.
@@ -57,6 +69,7 @@ struct Span {
   const uint8_t* pages[kSpanPages];
   const uint8_t* next_pages[kSpanPages];  // To fetch meanwhile: one for each of `pages`.
   int dim, padded_dim;
+  float soft_cap;  // Of scores; 0 for none.
   int num_queries;
   const float* queries;  // [query][dim], scaled so that scores are in base 2.
   const int* begins;     // Query i sees keys begins[i] <= key < ends[i] of the span: at least one.
@@ -82,7 +95,11 @@ struct Kernels {
   void (*rms_norm)(const float* x, const float* weight, int width, float eps, float* out);
   void (*add)(const float* a, const float* b, int width, float* out);
   void (*rotate)(const float* x, const float* cos_sin, int half_width, float* out);
-  void (*silu_gate)(float* gate, const float* up, int count);
+  void (*activate)(Nonlinearity kind, float* gate, const float* up, int count);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, int width, float eps,
+                     float* out);
+  void (*add_scaled)(const float* x, float factor, const float* base, int width, float* out);
+  void (*cap)(const float* x, float limit, int width, float* out);
 
   // Attention.
   CacheFormat caches[2];  // FP16, and 8 bits.

@@ -126,6 +126,7 @@ class Attention::Task {
               .next_pages = {},
               .dim = kv.dim,
               .padded_dim = kv.padded_dim,
+              .soft_cap = layer_.soft_cap * std::numbers::log2e_v<float>,
               .num_queries = end_token * size - first,
               .queries = queries_ + first * kv.dim,
               .begins = begins + first,

@@ -13,9 +13,9 @@ namespace sapwood {
 
 struct AttentionLayer {
   KvLayer kv;
-  int group_size;  // Query heads per KV head.
-  float scale;
-  int window;  // A token sees this many keys, its own included; 0 for all.
+  int group_size;         // Query heads per KV head.
+  float scale, soft_cap;  // 0 for no cap.
+  int window;             // A token sees this many keys, its own included; 0 for all.
 };
 
 class Attention {

@@ -17,39 +17,72 @@ const Format& find_format(const Kernels& kernels, const std::string& type) {
 }  // namespace
 
 Matrix::Matrix(std::shared_ptr<Device> device, const std::string& type, int num_rows,
-               int num_columns, std::vector<float> bias)
+               int num_columns, std::vector<float> bias, std::vector<uint32_t> codebook)
     : device_(std::move(device)),
       format_(find_format(device_->kernels, type)),
       num_rows_(num_rows),
       num_columns_(num_columns),
-      bias_(std::move(bias)) {
+      bias_(std::move(bias)),
+      codebook_(std::move(codebook)) {
   require(std::min(num_rows, num_columns) > 0 && std::max(num_rows, num_columns) <= kMaxExtent,
           "a matrix must have from 1 to 2^24 rows and columns");
-  require(!quantized() || num_columns % format_.unit_columns == 0,
+  require(format_.takes_part_units || num_columns % format_.unit_columns == 0,
           "quantised rows must be whole blocks");
   require(bias_.empty() || bias_.size() == size_t(num_rows), "a bias must have a value per row");
   num_units_ = ceil_div(num_columns, format_.unit_columns);
   if (!bias_.empty()) bias_.resize(num_panels() * kPanelRows);
-  std::lock_guard lock(device_->mutex);
-  weights_ = device_->arena.allocate(num_panels() * panel_bytes());
+  require(codebook_.size() == size_t(format_.codebook_words), "a codebook has the wrong size");
 }
 
-void Matrix::fill(int first_row, std::span<const uint8_t> rows) {
-  const size_t row_bytes = size_t(num_columns_) * format_.unit_bytes / format_.unit_columns;
-  require(first_row >= 0 && first_row % kPanelRows == 0 && rows.size() % row_bytes == 0 &&
-              first_row + rows.size() / row_bytes <= size_t(num_rows_),
+void Matrix::check_width(const StoredRows& rows) const {
+  require(rows.bytes == size_t(num_columns_) * format_.unit_bytes / format_.unit_columns,
           "these rows do not fit the matrix");
-  const int count = int(rows.size() / row_bytes);
+}
+
+void Matrix::fill(int first_row, const StoredRows& rows) {
+  check_width(rows);
+  require(
+      first_row >= 0 && first_row % kPanelRows == 0 && first_row + rows.count <= size_t(num_rows_),
+      "these rows do not fit the matrix");
+  const int count = int(rows.count);
   std::lock_guard lock(device_->mutex);
+  if (weights_.bytes() == 0) weights_ = device_->arena.allocate(num_panels() * panel_bytes());
   device_->pool.run(ceil_div(count, kPanelRows), [&](int panel, int) {
-    const int row = panel * kPanelRows;
-    format_.pack(rows.data() + row * row_bytes, std::min(kPanelRows, count - row), row_bytes,
-                 num_units_, panel_data(first_row / kPanelRows + panel));
+    const int first = panel * kPanelRows, size = std::min(kPanelRows, count - first);
+    const uint8_t* sources[kPanelRows];
+    for (int i = 0; i < size; ++i) sources[i] = rows[first + i];
+    format_.pack(sources, size, num_columns_, panel_data(first_row / kPanelRows + panel));
   });
 }
 
+void Matrix::map(StoredRows rows, std::vector<uint32_t> order) {
+  check_width(rows);
+  require((order.empty() ? rows.count : order.size()) == size_t(num_rows_) &&
+              std::ranges::all_of(order, [&](uint32_t index) { return index < rows.count; }),
+          "these rows do not fit the matrix");
+  std::lock_guard lock(device_->mutex);
+  mapped_ = std::move(rows);
+  order_ = std::move(order);
+}
+
+Panel Matrix::pack_mapped(int first_row, int count) const {
+  thread_local Region scratch;
+  uint8_t* data = scratch.reserve<uint8_t>(panel_bytes());
+  if (count < kPanelRows || padded_columns() > num_columns_) std::fill_n(data, panel_bytes(), 0);
+  const uint8_t* sources[kPanelRows];
+  for (int i = 0; i < count; ++i) {
+    sources[i] = mapped_[order_.empty() ? first_row + i : order_[first_row + i]];
+  }
+  format_.pack(sources, count, num_columns_, data);
+  return {data, num_units_, codebook_.data()};
+}
+
 void Matrix::multiply(int panel, const void* inputs, int num_tokens, float* out) const {
-  format_.multiply(panel_data(panel), num_units_, inputs, num_tokens, out);
+  const int first_row = panel * kPanelRows;
+  format_.multiply(mapped_.data
+                       ? pack_mapped(first_row, std::min(kPanelRows, num_rows_ - first_row))
+                       : Panel{panel_data(panel), num_units_, codebook_.data()},
+                   inputs, num_tokens, out);
   if (bias_.empty()) return;
   for (int t = 0; t < num_tokens; ++t, out += kPanelRows) {
     device_->kernels.add(out, &bias_[panel * kPanelRows], kPanelRows, out);
@@ -57,7 +90,9 @@ void Matrix::multiply(int panel, const void* inputs, int num_tokens, float* out)
 }
 
 void Matrix::read_row(int row, float* out) const {
-  format_.read_row(panel_data(row / kPanelRows), num_units_, row % kPanelRows, out);
+  if (mapped_.data) return format_.read_row(pack_mapped(row, 1), 0, out);
+  format_.read_row({panel_data(row / kPanelRows), num_units_, codebook_.data()}, row % kPanelRows,
+                   out);
 }
 
 }  // namespace sapwood

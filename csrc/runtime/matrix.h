@@ -1,4 +1,5 @@
-// A weight matrix, interleaved for the device's kernels at the size that it has in its file.
+// A weight matrix, interleaved for the device's kernels at the size that it has in its file:
+// once at load, or a panel at a time from the file's mapping.
 #pragma once
 
 #include <memory>
@@ -11,13 +12,23 @@
 
 namespace sapwood {
 
+// Rows as a file stores them.
+struct StoredRows {
+  std::shared_ptr<const uint8_t> data;
+  size_t count, bytes, stride;
+
+  const uint8_t* operator[](size_t index) const { return data.get() + index * stride; }
+};
+
 class Matrix {
  public:
   Matrix(std::shared_ptr<Device> device, const std::string& type, int num_rows, int num_columns,
-         std::vector<float> bias);
+         std::vector<float> bias, std::vector<uint32_t> codebook);
 
-  // Packs rows as their file stores them. Both ends must fall on a panel's edge or the matrix's.
-  void fill(int first_row, std::span<const uint8_t> rows);
+  // Packs rows. Both ends must fall on a panel's edge or the matrix's.
+  void fill(int first_row, const StoredRows& rows);
+  // In place of that: keeps them, to pack each panel as it is used. Row i is rows[order[i]].
+  void map(StoredRows rows, std::vector<uint32_t> order);
 
   // out: [token][kPanelRows], bias included.
   void multiply(int panel, const void* inputs, int num_tokens, float* out) const;
@@ -25,6 +36,7 @@ class Matrix {
   void read_row(int row, float* out) const;
 
   const Device& device() const { return *device_; }
+  bool has_weights() const { return weights_.bytes() > 0 || mapped_.data; }
   bool quantized() const { return format_.quantized; }
   int num_rows() const { return num_rows_; }
   int num_columns() const { return num_columns_; }
@@ -34,12 +46,18 @@ class Matrix {
  private:
   size_t panel_bytes() const { return size_t(num_units_) * format_.unit_bytes * kPanelRows; }
   uint8_t* panel_data(int panel) const { return weights_.data() + panel * panel_bytes(); }
+  void check_width(const StoredRows& rows) const;
+  // Packs mapped rows, into memory that lasts until this thread does so again.
+  Panel pack_mapped(int first_row, int count) const;
 
   std::shared_ptr<Device> device_;
   const Format& format_;
   int num_rows_, num_columns_, num_units_;
   Region weights_;
+  StoredRows mapped_{};
+  std::vector<uint32_t> order_;
   std::vector<float> bias_;
+  std::vector<uint32_t> codebook_;
 };
 
 using MatrixRef = std::shared_ptr<Matrix>;

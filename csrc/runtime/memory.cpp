@@ -17,7 +17,7 @@ constexpr size_t kHugePageBytes = size_t{2} << 20;
 #ifdef SAPWOOD_SANITIZE
 constexpr size_t kArenaBytes = 0;
 #else
-constexpr size_t kArenaBytes = size_t{1} << 30;
+constexpr size_t kArenaBytes = size_t{64} << 20;
 #endif
 
 }  // namespace
@@ -52,6 +52,7 @@ Region Region::take(size_t bytes) {
 
 Region Arena::allocate(size_t bytes) {
   bytes = round_up(bytes, kLineBytes);
+  if (bytes > kArenaBytes / 4) return Region(bytes);
   if (bytes > rest_.bytes()) rest_ = Region(std::max(bytes, kArenaBytes));
   return rest_.take(bytes);
 }

@@ -12,25 +12,30 @@ constexpr int kMinTileTokens = 36, kMaxTileTokens = 96;
 
 }  // namespace
 
-void Staged::reset(std::span<const MatrixRef> matrices, int num_tokens) {
+void Staged::reset(std::span<const MatrixRef> matrices, std::span<const int> group_sizes) {
   has_quantized_ = has_floats_ = false;
   for (const MatrixRef& m : matrices) (m->quantized() ? has_quantized_ : has_floats_) = true;
-  num_tokens_ = num_tokens;
   num_blocks_ = ceil_div(matrices[0]->num_columns(), kBlock);
-  const size_t count = size_t(num_tokens) * num_blocks_;
-  if (has_quantized_) quantized_.reserve<QuantizedBlock>(count);
-  if (has_floats_) floats_.reserve<float>(count * kBlock);
-
   const size_t block_bytes = has_floats_ ? kBlock * sizeof(float) : sizeof(QuantizedBlock);
   const int most =
       std::clamp(int(kTileBytes / (num_blocks_ * block_bytes)), kMinTileTokens, kMaxTileTokens);
-  tile_tokens_ = num_tokens == 0 ? 1 : ceil_div(num_tokens, ceil_div(num_tokens, most));
+  tiles_.clear();
+  tile_of_.clear();
+  for (int group = 0; group < int(group_sizes.size()); ++group) {
+    for (int left = group_sizes[group]; left > 0; left -= tiles_.back().count) {
+      tiles_.push_back({num_tokens(), ceil_div(left, ceil_div(left, most)), group});
+      tile_of_.insert(tile_of_.end(), tiles_.back().count, int(tiles_.size()) - 1);
+    }
+  }
+  const size_t count = size_t(num_tokens()) * num_blocks_;
+  if (has_quantized_) quantized_.reserve<QuantizedBlock>(count);
+  if (has_floats_) floats_.reserve<float>(count * kBlock);
 }
 
 void Staged::put(const Kernels& kernels, int token, int first_block, const float* x, int width) {
-  const int tile = token / tile_tokens_;
-  const size_t stride = num_tokens(tile);
-  size_t at = size_t(first_token(tile)) * num_blocks_ + first_block * stride + token % tile_tokens_;
+  const Tile& tile = tiles_[tile_of_[token]];
+  const size_t stride = tile.count;
+  size_t at = size_t(tile.first) * num_blocks_ + first_block * stride + (token - tile.first);
   if (has_quantized_) kernels.quantize(x, width, quantized_.data<QuantizedBlock>() + at, stride);
   if (!has_floats_) return;
   for (int i = 0; i < width; i += kBlock, at += stride) {
@@ -43,66 +48,70 @@ void Staged::put(const Kernels& kernels, int token, int first_block, const float
   }
 }
 
-const void* Staged::tile_inputs(const Matrix& matrix, int tile) const {
-  const size_t at = size_t(first_token(tile)) * num_blocks_;
+const void* Staged::inputs(const Matrix& matrix, const Tile& tile) const {
+  const size_t at = size_t(tile.first) * num_blocks_;
   if (matrix.quantized()) return quantized_.data<QuantizedBlock>() + at;
   return floats_.data<float>() + at * kBlock;
 }
 
-void Products::stage(const float* x, int num_tokens, std::span<const MatrixRef> matrices) {
+void Products::stage(const float* x, std::span<const int> rows, std::span<const int> group_sizes,
+                     std::span<const MatrixRef> matrices) {
   const int width = matrices[0]->num_columns();
-  input_.reset(matrices, num_tokens);
-  device_.for_rows(num_tokens, [&](int token) {
-    input_.put(device_.kernels, token, 0, x + size_t(token) * width, width);
+  input_.reset(matrices, group_sizes);
+  device_.for_rows(input_.num_tokens(), [&](int token) {
+    const size_t row = rows.empty() ? token : rows[token];
+    input_.put(device_.kernels, token, 0, x + row * width, width);
   });
 }
 
-void Products::multiply(const Staged& staged, std::span<const MatrixRef> matrices,
-                        std::span<float* const> outs) {
-  int num_panels = 0;
-  for (const MatrixRef& matrix : matrices) num_panels += matrix->num_panels();
-  device_.pool.run(staged.num_tiles() * num_panels, [&](int item, int) {
-    const int tile = item / num_panels, num_tokens = staged.num_tokens(tile);
-    int panel = item % num_panels, which = 0;
-    while (panel >= matrices[which]->num_panels()) panel -= matrices[which++]->num_panels();
-    const Matrix& matrix = *matrices[which];
-
-    alignas(64) float sums[kMaxTileTokens][kPanelRows];
-    matrix.multiply(panel, staged.tile_inputs(matrix, tile), num_tokens, sums[0]);
-    const size_t width = matrix.num_rows(), first_row = panel * kPanelRows;
-    float* out = outs[which] + staged.first_token(tile) * width + first_row;
-    for (int t = 0; t < num_tokens; ++t) {
-      std::memcpy(out + t * width, sums[t],
-                  std::min<size_t>(kPanelRows, width - first_row) * sizeof(float));
-    }
-  });
+void Products::multiply(const Staged& staged, const Staged::Tile& tile, const Matrix& matrix,
+                        int panel, float* out) {
+  alignas(64) float sums[kMaxTileTokens][kPanelRows];
+  matrix.multiply(panel, staged.inputs(matrix, tile), tile.count, sums[0]);
+  const size_t width = matrix.num_rows(), first_row = panel * kPanelRows;
+  for (int t = 0; t < tile.count; ++t) {
+    std::memcpy(out + (tile.first + t) * width + first_row, sums[t],
+                std::min<size_t>(kPanelRows, width - first_row) * sizeof(float));
+  }
 }
 
 void Products::linear(const float* x, int num_tokens, std::span<const MatrixRef> matrices,
                       std::span<float* const> outs) {
-  stage(x, num_tokens, matrices);
-  multiply(input_, matrices, outs);
+  stage(x, {}, {&num_tokens, 1}, matrices);
+  int num_panels = 0;
+  for (const MatrixRef& matrix : matrices) num_panels += matrix->num_panels();
+  device_.pool.run(int(input_.tiles().size()) * num_panels, [&](int item, int) {
+    int panel = item % num_panels, which = 0;
+    while (panel >= matrices[which]->num_panels()) panel -= matrices[which++]->num_panels();
+    multiply(input_, input_.tiles()[item / num_panels], *matrices[which], panel, outs[which]);
+  });
 }
 
 // The hidden activations go from the L1 cache straight into the form that `down` reads.
-void Products::gated_mlp(const float* x, int num_tokens, std::span<const MatrixRef, 3> matrices,
-                         float* out) {
-  const Matrix &gate = *matrices[0], &up = *matrices[1];
-  const int num_panels = gate.num_panels();
-  stage(x, num_tokens, matrices.first(2));
-  hidden_.reset(matrices.last(1), num_tokens);
-  device_.pool.run(input_.num_tiles() * num_panels, [&](int item, int) {
-    const int tile = item / num_panels, panel = item % num_panels;
-    const int count = input_.num_tokens(tile), first = input_.first_token(tile);
-    alignas(64) float gates[kMaxTileTokens * kPanelRows], ups[kMaxTileTokens * kPanelRows];
-    gate.multiply(panel, input_.tile_inputs(gate, tile), count, gates);
-    up.multiply(panel, input_.tile_inputs(up, tile), count, ups);
-    device_.kernels.silu_gate(gates, ups, count * kPanelRows);
-    for (int t = 0; t < count; ++t) {
-      hidden_.put(device_.kernels, first + t, panel, gates + t * kPanelRows, kBlock);
+void Products::mlps(const float* x, std::span<const int> rows, std::span<const int> group_sizes,
+                    const Mlps& mlps, float* out) {
+  const size_t count = mlps.downs.size();
+  const bool is_gated = mlps.widening.size() > count;
+  const int wide = mlps.widening[0]->num_panels(), narrow = mlps.downs[0]->num_panels();
+  stage(x, rows, group_sizes, mlps.widening);
+  hidden_.reset(mlps.downs, group_sizes);
+  device_.pool.run(int(input_.tiles().size()) * wide, [&](int item, int) {
+    const Staged::Tile& tile = input_.tiles()[item / wide];
+    alignas(64) float sums[2][kMaxTileTokens * kPanelRows];
+    for (int i = 0; i <= is_gated; ++i) {
+      const Matrix& matrix = *mlps.widening[i * count + tile.group];
+      matrix.multiply(item % wide, input_.inputs(matrix, tile), tile.count, sums[i]);
+    }
+    device_.kernels.activate(mlps.nonlinearity, sums[0], is_gated ? sums[1] : nullptr,
+                             tile.count * kPanelRows);
+    for (int t = 0; t < tile.count; ++t) {
+      hidden_.put(device_.kernels, tile.first + t, item % wide, sums[0] + t * kPanelRows, kBlock);
     }
   });
-  multiply(hidden_, matrices.last(1), {&out, 1});
+  device_.pool.run(int(hidden_.tiles().size()) * narrow, [&](int item, int) {
+    const Staged::Tile& tile = hidden_.tiles()[item / narrow];
+    multiply(hidden_, tile, *mlps.downs[tile.group], item % narrow, out);
+  });
 }
 
 }  // namespace sapwood

@@ -10,19 +10,32 @@ namespace sapwood {
 // Activations in the form and order that a product reads them: [tile][block][token].
 class Staged {
  public:
-  // Prepares to hold the input of `matrices`, in whichever forms they take.
-  void reset(std::span<const MatrixRef> matrices, int num_tokens);
-  void put(const Kernels& kernels, int token, int first_block, const float* x, int width);
-  const void* tile_inputs(const Matrix& matrix, int tile) const;
+  struct Tile {
+    int first, count, group;
+  };
 
-  int num_tiles() const { return ceil_div(num_tokens_, tile_tokens_); }
-  int first_token(int tile) const { return tile * tile_tokens_; }
-  int num_tokens(int tile) const { return std::min(tile_tokens_, num_tokens_ - first_token(tile)); }
+  // Prepares to hold the input of `matrices`, in whichever forms they take. Tokens come in groups
+  // of these sizes, and no tile spans two.
+  void reset(std::span<const MatrixRef> matrices, std::span<const int> group_sizes);
+  void put(const Kernels& kernels, int token, int first_block, const float* x, int width);
+  const void* inputs(const Matrix& matrix, const Tile& tile) const;
+
+  std::span<const Tile> tiles() const { return tiles_; }
+  int num_tokens() const { return int(tile_of_.size()); }
 
  private:
   Region quantized_, floats_;
   bool has_quantized_ = false, has_floats_ = false;
-  int num_tokens_ = 0, num_blocks_ = 0, tile_tokens_ = 1;
+  int num_blocks_ = 0;
+  std::vector<Tile> tiles_;
+  std::vector<int> tile_of_;
+};
+
+// MLPs of one shape: down(f(gate(x)) * up(x)), or down(f(gate(x))) if there are no ups.
+struct Mlps {
+  std::vector<MatrixRef> widening;  // The gates, then the ups.
+  std::vector<MatrixRef> downs;
+  Nonlinearity nonlinearity;
 };
 
 class Products {
@@ -32,14 +45,15 @@ class Products {
   // outs[i] = x * matrices[i]^T, with x staged once for all.
   void linear(const float* x, int num_tokens, std::span<const MatrixRef> matrices,
               std::span<float* const> outs);
-  // out = down(silu(gate(x)) * up(x)), for matrices {gate, up, down}.
-  void gated_mlp(const float* x, int num_tokens, std::span<const MatrixRef, 3> matrices,
-                 float* out);
+  // The next group_sizes[i] tokens go through MLP i. Token t is row rows[t] of x, or else row t.
+  void mlps(const float* x, std::span<const int> rows, std::span<const int> group_sizes,
+            const Mlps& mlps, float* out);
 
  private:
-  void stage(const float* x, int num_tokens, std::span<const MatrixRef> matrices);
-  void multiply(const Staged& staged, std::span<const MatrixRef> matrices,
-                std::span<float* const> outs);
+  void stage(const float* x, std::span<const int> rows, std::span<const int> group_sizes,
+             std::span<const MatrixRef> matrices);
+  static void multiply(const Staged& staged, const Staged::Tile& tile, const Matrix& matrix,
+                       int panel, float* out);
 
   Device& device_;
   Staged input_, hidden_;

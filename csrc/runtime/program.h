@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "runtime/attention.h"
-#include "runtime/products.h"
+#include "runtime/experts.h"
 #include "runtime/sampler.h"
 
 namespace sapwood {
@@ -20,14 +20,21 @@ class Program {
 
   Program(std::shared_ptr<Device> device, bool int8_cache);
 
-  Value embed(MatrixRef table);
+  // The ops are in ops.cpp. sapwood.core.ops says what each computes.
+  Value embed(MatrixRef table, bool by_position);
+  Value layer_norm(Value x, std::vector<float> weight, std::vector<float> bias, float eps);
+  Value scale(Value x, float factor);
+  Value soft_cap(Value x, float limit);
+  Value take_columns(Value x, std::vector<uint32_t> order);
   Value rms_norm(Value x, std::vector<float> weight, float eps);
   Value add(Value a, Value b);
   std::vector<Value> linear(Value x, std::vector<MatrixRef> matrices);
-  Value gated_mlp(Value x, MatrixRef gate, MatrixRef up, MatrixRef down);
+  Value mlp(Value x, Mlps mlps);
+  Value experts(Value x, Value logits, Mlps mlps, int top_k, bool renormalizes);
   Value rope_angles(std::vector<float> inverse_frequencies, float magnitude);
   Value rope(Value x, Value angles);
-  Value attention(Value queries, Value keys, Value values, int head_dim, float scale, int window);
+  Value attention(Value queries, Value keys, Value values, int head_dim, float scale, int window,
+                  float soft_cap);
   Value output_rows(Value x);
   // Ends the recording. `result` must have a row for each output.
   void finish(Value result);
@@ -55,6 +62,10 @@ class Program {
   Value define(int width, bool per_output);
   void record(std::vector<Value> inputs, std::vector<Value> outputs, std::function<void()> run);
   void check_input(const MatrixRef& matrix, int width) const;
+  void check_mlps(const Mlps& mlps, int width) const;
+  // Records body(x's row, the result's row) for each row.
+  template <class Body>
+  Value each_row(Value x, int result_width, Body body);
   void accept(const Batch& batch);
 
   const Activation& activation(Value value) const;
@@ -66,6 +77,7 @@ class Program {
   std::shared_ptr<Device> device_;
   KvCache cache_;
   Products products_;
+  Experts experts_;
   Attention attention_;
   Sampler sampler_;
 
@@ -74,7 +86,7 @@ class Program {
   std::vector<Region> slots_;
   std::vector<Value> slot_shapes_;  // The first value to use each slot.
   Value result_ = -1;
-  int num_embeddings_ = 1 << 30;
+  int num_embeddings_ = 1 << 30, num_positions_ = 1 << 30;
 
   std::vector<Token> tokens_;
   std::vector<int> output_rows_;

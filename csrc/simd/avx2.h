@@ -22,6 +22,14 @@ SAPWOOD_INLINE I32 load_signed_bytes(const void* source) {
   return I32(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(source))));
 }
 
+SAPWOOD_INLINE U32 look_up_bytes(const void* table, U32 nibbles) {
+  const __m256i both = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return U32(_mm256_shuffle_epi8(both, __m256i(nibbles)));
+}
+SAPWOOD_INLINE U32 look_up_words(const uint32_t* table, U32 indices) {
+  return U32(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
+}
+
 SAPWOOD_INLINE I16 dot_bytes(U32 codes, U32 inputs) {
   return I16(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
 }

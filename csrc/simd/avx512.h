@@ -24,6 +24,14 @@ SAPWOOD_INLINE I32 load_signed_bytes(const void* source) {
   return I32(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(source)));
 }
 
+SAPWOOD_INLINE U32 look_up_bytes(const void* table, U32 nibbles) {
+  const __m512i all = _mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table));
+  return U32(_mm512_shuffle_epi8(all, __m512i(nibbles)));
+}
+SAPWOOD_INLINE U32 look_up_words(const uint32_t* table, U32 indices) {
+  return U32(_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, __m512i(indices), table, 4));
+}
+
 SAPWOOD_INLINE I16 dot_bytes(U32 codes, U32 inputs) {
   return I16(_mm512_maddubs_epi16(__m512i(codes), __m512i(inputs)));
 }

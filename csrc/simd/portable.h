@@ -36,6 +36,16 @@ SAPWOOD_INLINE I32 load_signed_bytes(const void* source) {
   return __builtin_convertvector(load<Vector<int8_t, kLanes>>(source), I32);
 }
 
+// Replaces each byte, of 0..15, by that byte of a table.
+inline U32 look_up_bytes(const void* table, U32 nibbles) {
+  auto bytes = Vector<uint8_t>(nibbles);
+  for (int i = 0; i < kVectorBytes; ++i) bytes[i] = static_cast<const uint8_t*>(table)[bytes[i]];
+  return U32(bytes);
+}
+SAPWOOD_INLINE U32 look_up_words(const uint32_t* table, U32 indices) {
+  return U32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
 SAPWOOD_INLINE I16 even_bytes(U32 bytes) { return I16(Vector<uint16_t>(bytes) << 8) >> 8; }
 SAPWOOD_INLINE I16 odd_bytes(U32 bytes) { return I16(bytes) >> 8; }
 

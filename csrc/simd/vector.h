@@ -78,6 +78,17 @@ SAPWOOD_INLINE F32 exp2(F32 x) {
   return x < -100.0f ? F32{} : power * F32((U32(shifted) << 23) + 0x3f800000);
 }
 
+SAPWOOD_INLINE F32 sigmoid(F32 x) { return 1.0f / (1.0f + exp2(min(x * -kLog2E, splat(100)))); }
+// limit * tanh(x / limit)
+SAPWOOD_INLINE F32 soft_cap(F32 x, float limit) {
+  return (sigmoid(x * (2 / limit)) - 0.5f) * (2 * limit);
+}
+
+// From the low seven bits of an 8-bit float with four bits of exponent.
+SAPWOOD_INLINE F32 from_e4m3(I32 bits) {
+  return bits < 8 ? to_float(bits) * 0x1p-9f : F32((bits << 20) + (120 << 23));
+}
+
 // One step of a register tile: sums[t][v] += scalar(t) * vector(v).
 template <int kScalars, int kVectors, class GetVector, class GetScalar>
 SAPWOOD_INLINE void add_outer_product(F32 (&sums)[kScalars][kVectors], GetVector vector,

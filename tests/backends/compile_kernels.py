@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from benchmarks.synthetic import BLOCKS, random_quantized
+from benchmarks.synthetic import random_quantized
 from sapwood.backends.gpu.inputs import Inputs, pack_batch
 from sapwood.backends.gpu.kernels.fused import FusedKernels
 from sapwood.backends.gpu.kernels.plain import Settings, Turns
@@ -28,11 +28,13 @@ def launch_everything(dtype):
     x, weight = torch.zeros(64, 4096, dtype=dtype), torch.zeros(4096)
     fast.rms_norm(x, weight[:128], 1e-5)
     fast.add_norm(x, x, weight, 1e-5)
-    fast.silu_gate(x, x)
-    for kind in BLOCKS:
+    fast.activate("silu", x, x)
+    fast.activate("gelu_tanh", x)
+    for kind in ("Q8_0", "Q5_1", "INT4_128", "Q2_K", "Q4_K", "Q6_K"):  # Every branch between them.
         stored = random_quantized(np.random.default_rng(0), kind, 64, 4096)
         fast.multiply(x[:1], matrix := Matrix.load([stored], dtype, x.device))
     fast.multiply(x, matrix)
+    fast.multiply_groups(x[:4], matrix, torch.tensor([1, 3]))
     invariant.multiply(x, Matrix(64, 4096, None, {"dense": x}))
 
     for kernels, num_tokens, turns, cells in (
@@ -48,7 +50,7 @@ def launch_everything(dtype):
         inputs = replace(inputs, shared_tiles=inputs.tiles) if kernels is fast else inputs
         q = x[:num_tokens]
         kernels.turn_and_store(q, q[:, :1024], q[:, :1024], turns, cache, inputs)
-        kernels.attend(q, cache, inputs, 0.1, None)
+        kernels.attend(q, cache, inputs, 0.1, None, 50.0 if kernels is invariant else None)
 
     logits = torch.zeros(1, 128256)
     fast.draw(logits, logits.clone(), Settings(torch.zeros(1, 5).int(), torch.zeros(1, 3)))

@@ -13,6 +13,7 @@ from benchmarks.synthetic import BLOCKS, random_quantized
 from sapwood import SamplingParams
 from sapwood.backends.gpu import matrix
 from tests.gpu.test_engine import CONFIG
+from tests.support.architectures import CASES
 from tests.support.runs import logprob_errors, open_llm, random_ids, score
 from tests.support.tiny import reference_logprobs, reference_model, save_model
 
@@ -31,9 +32,11 @@ def test_repacking_is_lossless_and_keeps_the_size(kind, monkeypatch):
     expected = gguf.dequantize(stored.data, gguf.GGMLQuantizationType[kind])
     parts = [stored.part(rows, range(256, 768)) for rows in (range(7), range(7, 40))]
     loaded = matrix.Matrix.load(parts, torch.float32, torch.device("cpu"))
-    np.testing.assert_array_equal(loaded.expanded(), expected[:, 256:])
+    np.testing.assert_array_equal(loaded.expanded(torch.float32), expected[:, 256:])
     np.testing.assert_array_equal(loaded.rows(torch.tensor([9, 2])), expected[[9, 2], 256:])
-    assert loaded.num_bytes <= 1.03 * sum(part.data.size for part in parts)
+    assert loaded.num_bytes <= {"Q2_K": 1.2, "Q3_K": 1.04}.get(kind, 1.03) * sum(
+        part.data.size for part in parts
+    )
 
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
@@ -48,10 +51,14 @@ YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 
         ("qwen3", {"head_dim": 128, "tie_word_embeddings": True}, 1),
         # More ranks than KV heads, and biases on sums that each rank has only a part of.
         ("llama", {"attention_bias": True, "mlp_bias": True}, 3),
+        *((*CASES[name], 1) for name in ("gemma2", "gemma3", "phi3-long", "granite", "smollm3")),
+        (*CASES["mixtral"], 1),
+        (*CASES["qwen3-moe"], 2),
+        (*CASES["gpt2"], 2),
     ],
 )
 def test_architectures_match_transformers(tmp_path, model_type, overrides, size):
-    ids = random_ids(100)
+    ids = random_ids(150)
     expected = reference_logprobs(
         reference_model(save_model(tmp_path, model_type, **overrides), "eager"), ids
     )

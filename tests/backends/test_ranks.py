@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.convert import convert
 from benchmarks.gpu import LLAMA_8B
 from benchmarks.synthetic import make_model
 from sapwood import EngineError, LoadError, SamplingParams
@@ -17,6 +16,7 @@ from sapwood.backends.gpu import trace
 from sapwood.backends.gpu.sharding import plan_shards
 from tests.support.http import call, read_port, wait_until
 from tests.support.runs import open_llm
+from tests.support.tiny import with_f64_head
 
 ONE_LAYER = LLAMA_8B | {"num_hidden_layers": 1, "vocab_size": 4000}
 SMOLLM = ONE_LAYER | {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -45,7 +45,7 @@ def test_every_query_head_is_on_one_rank_beside_its_kv_head(size):
 
 def test_shards_never_cut_a_block():
     nodes = trace.trace(make_model(ONE_LAYER, quantized=True))
-    [mlp] = [node for node in nodes if isinstance(node, trace.GatedMlp)]
+    [mlp] = [node for node in nodes if isinstance(node, trace.FeedForward)]
     for size in (3, 11, 16):
         plans = [plan_shards(nodes, rank, size) for rank in range(size)]
         assert [x for plan in plans for x in plan.rows[mlp]] == list(range(14336))
@@ -61,10 +61,8 @@ def test_a_size_that_cannot_work_is_refused_with_those_that_can(tiny):
 
 
 def test_a_ranks_refusal_reaches_the_user(tiny, tmp_path):
-    with pytest.raises(LoadError, match="no kernel for tensor type Q4_1"):
-        open_llm(
-            convert(tiny, tmp_path / "m.gguf", "Q4_1"), backend="torch", tensor_parallel_size=2
-        )
+    with pytest.raises(LoadError, match="no kernel for tensor type F64"):
+        open_llm(with_f64_head(tiny, tmp_path), backend="torch", tensor_parallel_size=2)
 
 
 def test_a_rank_that_dies_in_the_middle_of_a_step_fails_its_requests(tiny):

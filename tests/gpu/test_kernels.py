@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.synthetic import BLOCKS, random_quantized
+from benchmarks.synthetic import random_quantized
 from sapwood.backends.gpu import sharing
+from sapwood.backends.gpu.formats import FORMATS
 from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, pack_batch, tile_tokens
 from sapwood.backends.gpu.kernels.fused import FusedKernels
 from sapwood.backends.gpu.kernels.plain import PlainKernels, Settings, Turns
@@ -42,15 +43,32 @@ def test_norms(rng, dtype, width, part):
     assert_close(normed, expected[1])
 
 
-def test_silu_gate(rng, dtype):
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
+def test_activations(rng, dtype, kind):
     gate, up = randn(3, 2 * 1100, dtype=dtype).chunk(2, 1)
     gate[0, 0] = -1000
-    assert_close(SPLITTING.silu_gate(gate, up), PLAIN.silu_gate(gate, up))
+    for other in (up, None):
+        assert_close(SPLITTING.activate(kind, gate, other), PLAIN.activate(kind, gate, other))
 
 
-@pytest.mark.parametrize("kind", BLOCKS)
+@pytest.mark.parametrize("kind", ["dense", "Q4_K"])
+def test_products_of_groups(rng, dtype, kind):
+    if kind == "dense":
+        matrices = Matrix(4 * 70, 256, None, {"dense": randn(4 * 70, 256, dtype=dtype)})
+    else:
+        matrices = Matrix.load([random_quantized(rng, kind, 4 * 70, 256)], dtype, DEVICE)
+    x, counts = randn(39, 256, dtype=dtype), torch.tensor([0, 35, 4, 0], device=DEVICE)
+    whole = PLAIN.multiply(x, matrices)
+    for kernels in (PLAIN, SPLITTING):
+        got = kernels.multiply_groups(x, matrices, counts)
+        assert_close(got, torch.cat([whole[:35, 70:140], whole[35:, 140:210]]))
+
+
+@pytest.mark.parametrize("kind", FORMATS)
 def test_quantised_products(rng, dtype, kind):
-    columns = 768 if BLOCKS[kind][0] == 256 else 544  # Not whole tiles, where the type allows.
+    columns = (
+        max(544 // FORMATS[kind].block, 3) * FORMATS[kind].block
+    )  # Not whole tiles, where the type allows.
     matrix = Matrix.load([random_quantized(rng, kind, 75, columns)], dtype, DEVICE)
     for num_tokens in (3, 40):
         x = randn(num_tokens, columns, dtype=dtype)
@@ -138,7 +156,7 @@ def test_rope_and_cache_write(rng, dtype, has_rope, cells):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_attention(rng, dtype, shape):
     data = Sequences(rng, dtype, *shape[:3], torch.int8 if shape[2] == 128 else None)
-    cache, settings = data.empty(), (shape[2] ** -0.5, shape[3])
+    cache, settings = data.empty(), (shape[2] ** -0.5, shape[3], shape[3] and 1.5)
     for spans, pad_to in ((WHOLE, 0), (MIXED, 0), (LAST, 6), (LAST[:1], 1)):
         q, inputs = data.store(PLAIN, cache, spans, pad_to)
         real = sum(end - start for start, end in spans)

@@ -57,22 +57,31 @@ def test_a_bad_chunk_is_refused_and_the_program_goes_on(bad, cause):
 
 def test_mismatched_shapes_are_refused_as_they_are_recorded():
     device = _native.Device("portable", 1)
-    program = _native.Program(device)
-    matrix, other = (_native.Matrix(device, "F32", 8, columns, []) for columns in (32, 12))
-    x, y = program.embed(matrix), program.embed(other)
+    program = _native.Program(device, False)
+    matrix, other, empty = (_native.Matrix(device, "F32", 8, n, [], []) for n in (32, 12, 32))
+    matrix.fill(0, np.zeros((8, 128), np.uint8))
+    other.map(np.zeros((8, 48), np.uint8), [])
+    x, y = program.embed(matrix, False), program.embed(other, False)
+    silu = _native.Nonlinearity.silu
     for mistake, cause in [
         (lambda: program.linear(x, [other]), "width"),
-        (lambda: program.gated_mlp(x, matrix, matrix, other), "width"),
+        (lambda: program.mlp(x, _native.Mlps([matrix, matrix], [other], silu)), "width"),
+        (lambda: program.linear(x, [empty]), "not been filled"),
+        (lambda: program.take_columns(x, [32]), "no such column"),
+        (lambda: program.layer_norm(x, [1.0] * 32, [1.0], 0.1), "does not match"),
+        (lambda: empty.map(np.zeros((8, 128), np.uint8), [8] * 8), "do not fit"),
+        (lambda: empty.map(np.zeros((7, 128), np.uint8), []), "do not fit"),
+        (lambda: _native.Matrix(device, "IQ2_S", 8, 256, [], [1]), "codebook"),
         (lambda: program.add(x, y), "shape"),
         (lambda: program.add(x, 99), "no such value"),
         (lambda: program.rms_norm(x, [1.0] * 5, 0.1), "divide"),
         (lambda: program.rope(x, program.rope_angles([1.0] * 3, 1)), "angles"),
-        (lambda: program.attention(x, y, y, 4, 1, 0), "heads"),
+        (lambda: program.attention(x, y, y, 4, 1, 0, 0), "heads"),
         (lambda: program.step([]), "not ended"),
         (lambda: program.copy_page(0, 0), "page"),
         (lambda: matrix.fill(0, np.zeros((9, 128), np.uint8)), "do not fit"),
-        (lambda: _native.Matrix(device, "Q4_K", 8, 32, []), "whole blocks"),
-        (lambda: _native.Matrix(device, "F32", 8, 32, [1.0]), "bias"),
+        (lambda: _native.Matrix(device, "Q4_K", 8, 32, [], []), "whole blocks"),
+        (lambda: _native.Matrix(device, "F32", 8, 32, [1.0], []), "bias"),
         (lambda: _native.Device("vax", 1), "cannot run"),
     ]:
         with pytest.raises(ValueError, match=cause):

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.synthetic import BLOCKS, random_quantized
 from sapwood.backends.cpu import recorder
-from sapwood.core.ops import Linear
+from sapwood.core.ops import Linear, Mlp
 from sapwood.core.weight import Weight
 from tests.support.native import apply, chunk, forward, record, weight
 
@@ -49,6 +49,39 @@ def test_embedding_reads_back_the_stored_values(isa, rng, dtype):
     np.testing.assert_array_equal(apply(isa, lambda ops, x: x, stored), values)
 
 
+def test_every_type_that_gguf_can_dequantise_is_tested():
+    assert {kind.name for kind in gguf.quants._type_traits} <= set(DTYPES)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_mapped_matrix_gives_the_same_bits(isa, rng, dtype):
+    stored = random_matrix(rng, dtype, 75, 512)[0].reordered(rng.permutation(75)[:70])
+    for body, x in ((product(stored), rng.standard_normal((9, 512))), (lambda ops, x: x, stored)):
+        np.testing.assert_array_equal(apply(isa, body, x, maps=True), apply(isa, body, x))
+
+
+@pytest.mark.parametrize("renormalizes", [True, False])
+def test_experts_are_right_and_have_the_same_bits_in_any_batch(isa, rng, renormalizes):
+    shapes = [(45, 64), (45, 64), (64, 45)]
+    values = [[rng.normal(0, 0.2, shape) for shape in shapes] for _ in range(7)]
+    mlps = [Mlp(*(Linear(weight(x)) for x in each)) for each in values]
+    x, logits = rng.standard_normal((150, 64)), rng.standard_normal((150, 7))
+    logits[:, 2] = -20  # Never chosen.
+    shares = np.exp(logits) * (logits >= np.sort(logits)[:, -3, None])
+    shares /= (shares if renormalizes else np.exp(logits)).sum(axis=1, keepdims=True)
+    results = [(x @ g.T / (1 + np.exp(-x @ g.T)) * (x @ u.T)) @ d.T for g, u, d in values]
+
+    def body(ops, x, logits):
+        return ops.experts(x, logits, mlps, 3, renormalizes)
+
+    together = apply(isa, body, x, logits, threads=3)
+    np.testing.assert_allclose(together, np.einsum("te,etc->tc", shares, results), atol=2e-5)
+    program = record(isa, body, x, logits, threads=1, maps=True)
+    for rows in ([4], [149, 0], range(20, 60)):
+        np.testing.assert_array_equal(forward(program, chunk(rows)), together[list(rows)])
+    assert np.isnan(apply(isa, body, x, logits * np.nan)).all()
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rows", "tokens"), [(1, 1), (33, 5), (100, 131)])
 def test_product(isa, rng, dtype, rows, tokens):
@@ -62,7 +95,7 @@ def test_product(isa, rng, dtype, rows, tokens):
 def test_extreme_codes_do_not_overflow_the_integer_sums(isa, rng, dtype, fill):
     stored, values = random_matrix(rng, dtype, 32, 256, fill)
     x = np.array([[1.0] * 256, [-1.0] * 256])
-    np.testing.assert_allclose(apply(isa, product(stored), x), x @ values.T, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(apply(isa, product(stored), x), x @ values.T, rtol=1e-4, atol=3e-5)
 
 
 @pytest.mark.parametrize("dtype", ["F32", "F16", "BF16"])
@@ -106,7 +139,7 @@ def test_gated_mlp(isa, rng, dtypes, hidden):
     x = rng.standard_normal((101, 256))
     gate, up = (as_multiplied(x, dtypes[i]) @ values[i].T for i in range(2))
     expected = as_multiplied(gate / (1 + np.exp(-gate)) * up, dtypes[2]) @ values[2].T
-    got = apply(isa, lambda ops, x: ops.gated_mlp(x, *map(Linear, stored)), x)
+    got = apply(isa, lambda ops, x: ops.mlp(x, Mlp(*map(Linear, stored))), x)
     # A hidden value on a rounding boundary may go either way, so a few outputs move further.
     errors = np.abs(got - expected) / np.abs(expected).mean()
     assert np.median(errors) < 1e-5

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sapwood.core.ops import Linear, Rope
+from sapwood.core.ops import Linear, Mlp, Rope
 from tests.support.native import apply, chunk, forward, record, weight
 
 
@@ -31,9 +31,31 @@ def test_rope(isa, rng, half):
     np.testing.assert_allclose(forward(program, chunk(range(20), 5000)), expected, atol=2e-6)
 
 
-def test_silu_over_its_whole_range(isa):
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("is_gated", [True, False])
+def test_activations_over_their_whole_range(isa, kind, is_gated):
     x = np.concatenate([np.linspace(-20, 20, 400), [-1e4, -90, 90, 1e4]])[:, None]
-    one = Linear(weight([[1]]))
-    constant = Linear(weight([[0]]), weight([1]))
-    got = apply(isa, lambda ops, x: ops.gated_mlp(x, one, constant, one), x)
-    np.testing.assert_allclose(got, x * np.exp(-np.logaddexp(0, -x)), rtol=4e-6, atol=1e-20)
+    one, constant = Linear(weight([[1]])), Linear(weight([[0]]), weight([2]))
+    got = apply(
+        isa, lambda ops, x: ops.mlp(x, Mlp(one, constant if is_gated else None, one, kind)), x
+    )
+    inner = x if kind == "silu" else (8 / np.pi) ** 0.5 * (x + 0.044715 * x**3)
+    expected = (1 + is_gated) * x * np.exp(-np.logaddexp(0, -inner))
+    np.testing.assert_allclose(got, expected, rtol=4e-6, atol=1e-20 if kind == "silu" else 1e-8)
+
+
+def test_layer_norm(isa, rng):
+    x, (scales, bias) = 3 + rng.standard_normal((19, 37)), rng.standard_normal((2, 37))
+    centred = x - x.mean(axis=1, keepdims=True)
+    expected = centred / np.sqrt(x.var(axis=1, keepdims=True) + 0.01) * scales + bias
+    got = apply(isa, lambda ops, x: ops.layer_norm(x, weight(scales), weight(bias), 0.01), x)
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_scale_soft_cap_and_columns(isa, rng):
+    x, order = rng.standard_normal((7, 45)) * np.logspace(-3, 3, 7)[:, None], rng.permutation(45)
+
+    def body(ops, x):
+        return ops.soft_cap(ops.scale(ops.take_columns(x, order.tolist()), 0.5), 30)
+
+    np.testing.assert_allclose(apply(isa, body, x), 30 * np.tanh(x[:, order] / 60), atol=1e-5)

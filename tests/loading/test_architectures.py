@@ -1,33 +1,20 @@
 """Tiny random models of each architecture against transformers, from safetensors and from GGUF."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file, save_file
 
 from benchmarks.convert import convert
+from sapwood.weights.hub import locate
+from tests.support.architectures import CASES, EXPERTS, LLAMA3, ORIGINAL, rope
 from tests.support.runs import edited_copy, logprob_errors, open_llm, random_ids, score
 from tests.support.tiny import reference_logprobs, reference_model, save_model
 
-
-def rope(kind, **settings):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **settings}}
-
-
-ORIGINAL = {"original_max_position_embeddings": 128}
-LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)
-CASES = {
-    "llama": ("llama", {}),
-    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama-3": ("llama", LLAMA3),
-    "llama-linear": ("llama", rope("linear", factor=4.0)),
-    "llama-yarn": ("llama", rope("yarn", factor=8.0, **ORIGINAL)),
-    "mistral": ("mistral", {"sliding_window": 40}),
-    "qwen2": ("qwen2", {}),
-    # As Qwen3-0.6B: tied, with heads that are not the hidden size over their number.
-    "qwen3": ("qwen3", {"head_dim": 128, "tie_word_embeddings": True}),
-}
 SAFETENSORS_CASES = {
     "odd-sizes": ("llama", {"hidden_size": 60, "intermediate_size": 77}),
     "yarn-tuned": (
@@ -40,6 +27,8 @@ SAFETENSORS_CASES = {
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1},
     ),
+    "partly-dense": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0], "norm_topk_prob": False}),
+    "gpt2-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50}),
     "bf16-shards": ("qwen3", {"dtype": torch.bfloat16, "max_shard_size": "100KB"}),
     "f16": ("mistral", {"dtype": torch.float16, "sliding_window": None}),
 }
@@ -97,3 +86,25 @@ def test_safetensors_and_gguf_give_the_same_bits(tiny, tmp_path):
     file = convert(tiny, tmp_path / "m.gguf", "F32")
     with open_llm(tiny) as a, open_llm(file, tokenizer=tiny) as b:
         assert score(a, TOKENS) == score(b, TOKENS)
+
+
+def test_gemma_3_beside_a_vision_tower(tmp_path):
+    text = save_model(tmp_path / "text", *CASES["gemma3"][:1], **CASES["gemma3"][1])
+    inner = json.loads((text / "config.json").read_text())
+    both = shutil.copytree(text, tmp_path / "both")
+    (both / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": inner}))
+    tensors = {f"language_model.{k}": v for k, v in load_file(text / "model.safetensors").items()}
+    save_file(
+        tensors | {"vision_tower.weight": torch.zeros(2, 3, 4, 4)}, both / "model.safetensors"
+    )
+    assert_matches(both, reference_model(text))
+
+
+def test_gpt2_on_its_published_weights():
+    folder = locate("openai-community/gpt2")
+    text = "The Eiffel Tower stands in Paris, and it's 330 m tall.\n\nIt opened in 1889."
+    ids = transformers.AutoTokenizer.from_pretrained(folder).encode(text)
+    expected = reference_logprobs(reference_model(folder, "eager"), ids)
+    with open_llm(folder) as llm:
+        assert llm.get_tokenizer().encode(text) == ids
+        assert logprob_errors(score(llm, ids), expected).mean() < 0.005

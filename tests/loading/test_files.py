@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from benchmarks.convert import convert
 from sapwood import LoadError, RequestError
-from sapwood.backends import machine
+from sapwood.backends import machine, sizing
 from sapwood.weights import safetensors
 from sapwood.weights.gguf import read_gguf
 from tests.support.runs import edited_copy, generate, open_llm, random_ids, score
-from tests.support.tiny import save_model
+from tests.support.tiny import save_model, with_f64_head
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 
@@ -81,9 +81,10 @@ def test_truncated_files(tiny, tiny_gguf, tmp_path, share):
         ({"intermediate_size": 128}, "has shape (160, 96); expected (128, 96)"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not one of"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "gptq with bits 3"),
     ],
 )
 def test_bad_configs(tiny, tmp_path, changes, cause):
@@ -91,7 +92,7 @@ def test_bad_configs(tiny, tmp_path, changes, cause):
 
 
 def test_tensor_types_without_a_kernel_are_named(tiny, tmp_path):
-    assert "no kernel for tensor type Q4_1" in refusal(convert(tiny, tmp_path / "a.gguf", "Q4_1"))
+    assert "no kernel for tensor type F64" in refusal(with_f64_head(tiny, tmp_path))
 
     def add_unknown(writer):
         writer.add_tensor("odd", np.zeros(8, np.float32), raw_dtype=999)
@@ -131,6 +132,27 @@ def test_sizes_that_do_not_fit(tiny, monkeypatch):
     assert "--kv-cache-memory-bytes asks for" in refusal(tiny, kv_cache_memory_bytes="900T")
     monkeypatch.setattr(machine, "available_bytes", lambda: 100_000)
     assert "too large for memory" in refusal(tiny)
+
+
+def test_a_model_too_large_for_memory_runs_from_its_file(tiny_gguf, monkeypatch, caplog):
+    ids = random_ids(40)
+    with open_llm(tiny_gguf) as packed, open_llm(tiny_gguf, load_format="mmap") as mapped:
+        expected = score(packed, ids)
+        assert score(mapped, ids) == expected
+    monkeypatch.setattr(machine, "available_bytes", lambda: sizing.WORKING_BYTES + 150_000)
+    with open_llm(tiny_gguf, kv_cache_memory_bytes=None) as llm:
+        assert score(llm, ids) == expected
+    assert "will run from their file" in caplog.text
+
+
+def test_quantising_at_load_equals_a_converted_file(tiny, tiny_gguf):
+    ids = random_ids(40)
+    with open_llm(tiny, quantization="q8_0") as a, open_llm(tiny_gguf, tokenizer=tiny) as b:
+        assert score(a, ids) == score(b, ids)
+        with open_llm(tiny, quantization="q4_0") as c:
+            assert score(c, ids) != score(b, ids)
+    assert "the model's is none" in refusal(tiny, quantization="awq")
+    assert "the model is safetensors" in refusal(tiny, load_format="gguf")
 
 
 def test_a_small_cache_shortens_the_context(tiny):

@@ -18,9 +18,9 @@ def weight(values, dtype="F32"):
     return Weight("test", dtype, values.shape, data.view(np.uint8))
 
 
-def record(isa, body, *inputs, threads=2, num_pages=1, int8_cache=False):
+def record(isa, body, *inputs, threads=2, num_pages=1, **options):
     """A program for body(ops, *tensors), where token i stands for row i of each input."""
-    ops = Recorder(_native.Device(isa, threads), int8_cache=int8_cache)
+    ops = Recorder(_native.Device(isa, threads), **options)
     tensors = [ops.embed(x if isinstance(x, Weight) else weight(x)) for x in inputs]
     ops.program.finish(ops.output_rows(body(ops, *tensors)))
     ops.program.allocate_pages(num_pages)

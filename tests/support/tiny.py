@@ -1,14 +1,17 @@
 """Tiny random models, made and scored by transformers."""
 
+import copy
 import functools
 import json
+import shutil
+import sys
 
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import decoders, models, pre_tokenizers, trainers
 from transformers.masking_utils import eager_mask
-from transformers.models.llama.modeling_llama import eager_attention_forward
 
 VOCAB_SIZE = 333
 TEMPLATE = (
@@ -49,13 +52,17 @@ def train_tokenizer():
 
 def save_model(folder, model_type, dtype=torch.float32, max_shard_size="1GB", **overrides):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **{**SHAPE, **overrides})
+    settings = copy.deepcopy(SHAPE | {"pad_token_id": None} | overrides)
+    config = transformers.AutoConfig.for_model(model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         # Large enough that attention is sharp, and that no bias or norm is neutral.
         for name, parameter in model.named_parameters():
-            scale = 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[1] ** -0.5
-            parameter.normal_(float("norm" in name), scale)
+            scale = (
+                0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[-("c_" in name) - 1] ** -0.5
+            )
+            is_norm = "norm" in name or "ln_" in name  # Gemma's add their own 1.
+            parameter.normal_(float(is_norm and "gemma" not in model_type), scale)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     train_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"eos_token": "<|im_end|>", "bos_token": "<|im_start|>", "chat_template": TEMPLATE}
@@ -63,9 +70,18 @@ def save_model(folder, model_type, dtype=torch.float32, max_shard_size="1GB", **
     return folder
 
 
+def with_f64_head(folder, target):
+    tensors = load_file(shutil.copytree(folder, target / "f64") / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["lm_head.weight"].double()
+    save_file({k: v.clone() for k, v in tensors.items()}, target / "f64/model.safetensors")
+    return target / "f64"
+
+
 def attend_in_fp16_cache(module, query, key, value, *arguments, **options):
     key, value = key.half().float(), value.half().float()
-    return eager_attention_forward(module, query, key, value, *arguments, **options)
+    return sys.modules[module.__module__].eager_attention_forward(
+        module, query, key, value, *arguments, **options
+    )
 
 
 transformers.AttentionInterface.register("fp16_cache", attend_in_fp16_cache)

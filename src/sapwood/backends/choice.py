@@ -61,6 +61,8 @@ def resolve(options: EngineOptions) -> EngineOptions:
         if getattr(options, name) != getattr(EngineOptions, name):
             flag = name.replace("_", "-")
             logger.warning("--%s has no effect with the %s backend on %s", flag, backend, device)
+    if backend != "native" and options.load_format == "mmap":
+        logger.warning("--load-format mmap has no effect with the %s backend", backend)
     if (kv_type := options.kv_cache_dtype) not in ("auto", "int8"):
         logger.warning("--kv-cache-dtype %s is kept as int8, with a scale for each head", kv_type)
         kv_type = "int8"

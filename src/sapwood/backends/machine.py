@@ -1,6 +1,7 @@
 """How many cores and how much memory this process may really use."""
 
 import os
+import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,9 +28,12 @@ def default_threads(root: Path = ROOT) -> int:
 
 
 def available_bytes(root: Path = ROOT) -> int:
-    """Memory that can be had without swapping or passing the cgroup's limit."""
+    """Memory that can be had without swapping or passing the cgroup's or the process's limit."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = [_table(root / "proc/meminfo").get("MemAvailable:", physical >> 10) << 10]
+    if (most := resource.getrlimit(resource.RLIMIT_DATA)[0]) != resource.RLIM_INFINITY:
+        data_pages = [*_read(root / "proc/self/statm").split()[5:], "0"][0]
+        limits.append(max(0, most - int(data_pages) * os.sysconf("SC_PAGE_SIZE")))
     for group in _cgroups(root, "memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")

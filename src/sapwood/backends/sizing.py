@@ -11,6 +11,10 @@ CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 8192
 WORKING_BYTES = 128 << 20  # Activations, the tokenizer and the server.
 
 
+def fits_in_memory(weight_bytes: int) -> bool:
+    return weight_bytes + WORKING_BYTES < machine.available_bytes()
+
+
 def host_cache_bytes(weight_bytes: int, asked: int | None) -> int:
     """For a cache in main memory, beside weights that are yet to be loaded."""
     available, needed = machine.available_bytes(), weight_bytes + WORKING_BYTES

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from sapwood.cli.flags import add_flags, read_flags
 from sapwood.core.errors import EngineError, LoadError, RequestError
-from sapwood.core.options import ChatOptions, EngineOptions, ServerOptions
+from sapwood.core.options import ChatOptions, EngineOptions, Options, ServerOptions
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -17,6 +17,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name, summary, options in (
         ("serve", "serve a model over HTTP, with OpenAI's API", ServerOptions),
         ("chat", "talk to a model in the terminal", ChatOptions),
+        ("inspect", "say what a model is, and whether it fits here", Options),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
         command.add_argument("model", metavar="MODEL", help="a hub id, a folder or a GGUF file")
@@ -38,6 +39,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             logging.getLogger("sapwood").setLevel(logging.INFO)
             serve(engine, read_flags(arguments, ServerOptions))
+        elif arguments.command == "inspect":
+            from sapwood.cli.inspect import inspect
+
+            inspect(engine)
         else:
             from sapwood.cli.chat import chat
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from sapwood.core.batch import Chunk, Drawn
 from sapwood.core.weight import Weight
 
 Tensor = TypeVar("Tensor")
+Activation = Literal["silu", "gelu_tanh"]
 
 
 class Linear(NamedTuple):
@@ -18,12 +19,21 @@ class Linear(NamedTuple):
     bias: Weight | None = None
 
 
+class Mlp(NamedTuple):
+    """down(activation(gate(x)) * up(x)), or without the product."""
+
+    gate: Linear
+    up: Linear | None
+    down: Linear
+    activation: Activation = "silu"
+
+
 @dataclass(frozen=True)
 class Rope:
     """Pairs dimension i of each head with dimension i + half, and turns them by position."""
 
     inverse_frequencies: tuple[float, ...]
-    magnitude: float = 1.0
+    magnitude: float = 1.0  # Of the pairs whose frequency is not 0.
 
 
 class Ops(Protocol[Tensor]):
@@ -33,23 +43,44 @@ class Ops(Protocol[Tensor]):
     replay them. Backends load each weight the first time that they meet it.
     """
 
-    def embed(self, table: Weight) -> Tensor: ...
+    def embed(self, table: Weight, *, by_position: bool = False) -> Tensor: ...
 
     def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
         """Normalises each run of len(weight) values: the whole row, or each head."""
+
+    def layer_norm(self, x: Tensor, weight: Weight, bias: Weight, eps: float) -> Tensor: ...
+
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
+    def soft_cap(self, x: Tensor, limit: float) -> Tensor:
+        """limit * tanh(x / limit)"""
+
+    def take_columns(self, x: Tensor, order: Sequence[int]) -> Tensor: ...
 
     def add(self, a: Tensor, b: Tensor) -> Tensor: ...
 
     def linear(self, x: Tensor, *layers: Linear) -> Sequence[Tensor]:
         """One result for each layer."""
 
-    def gated_mlp(self, x: Tensor, gate: Linear, up: Linear, down: Linear) -> Tensor:
-        """down(silu(gate(x)) * up(x))"""
+    def mlp(self, x: Tensor, mlp: Mlp) -> Tensor: ...
+
+    def experts(
+        self, x: Tensor, logits: Tensor, experts: Sequence[Mlp], top_k: int, renormalizes: bool
+    ) -> Tensor:
+        """The likeliest experts' results, weighed by a softmax over all logits or over theirs."""
 
     def rope(self, x: Tensor, rope: Rope) -> Tensor: ...
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, *, head_dim: int, scale: float, window: int | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        head_dim: int,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None = None,
     ) -> Tensor:
         """Caches k and v, and attends causally. Each call has its own part of every page."""
 
@@ -63,6 +94,10 @@ class Model(Protocol):
 
     @property
     def weight_bytes(self) -> int: ...
+
+    @property
+    def converted_bytes(self) -> int:
+        """Of those weights, the ones that cannot be read in place from their file."""
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         """The logits of the output rows."""

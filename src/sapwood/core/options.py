@@ -115,7 +115,17 @@ class EngineOptions(Options):
     revision: str | None = option(None, "branch, tag or commit of a hub model")
     download_dir: str | None = option(None, "where hub files go, in place of the usual cache")
     load_format: str = option(
-        "auto", "dummy makes random weights from the model's config", choices=("auto", "dummy")
+        "auto",
+        "mmap runs from the file, as auto does when memory is short; dummy makes random weights",
+        choices=("auto", "safetensors", "gguf", "mmap", "dummy"),
+    )
+    quantization: str | None = option(
+        None,
+        "q8_0 or q4_0 rounds a full-precision model as it loads; the others only confirm its own",
+        choices=(
+            *("q8_0", "q4_0", "awq", "awq_marlin", "gptq", "gptq_marlin"),
+            *("fp8", "compressed-tensors", "gguf"),
+        ),
     )
     hf_overrides: Mapping[str, Any] | None = option(
         None,

@@ -8,41 +8,71 @@ from numpy.typing import NDArray
 
 from sapwood.core.errors import LoadError
 
+Bytes = NDArray[np.uint8]
+Indices = NDArray[np.intp]
+
+
+def as_floats(data: Bytes, dtype: str) -> NDArray[np.float32]:
+    """Of F32, F16 or BF16, along the last axis."""
+    data = np.ascontiguousarray(data)
+    if dtype == "BF16":
+        return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
+    return data.view("<f4" if dtype == "F32" else "<f2").astype(np.float32)
+
 
 @dataclass(frozen=True, eq=False)
 class Weight:
     name: str
-    dtype: str  # GGUF's name for it: F32, BF16, Q4_K and so on.
+    dtype: str  # GGUF's name for it, such as BF16 or Q4_K, or one from `weights.quantized`.
     shape: tuple[int, ...]
-    data: NDArray[np.uint8] = field(repr=False)  # [row, byte]. A vector is one row.
+    data: Bytes = field(repr=False)  # [row, byte]. A vector is one row.
     release: Callable[[], None] = lambda: None  # Gives back the memory that reading `data` took.
-    order: NDArray[np.intp] | None = None  # Where each index of the first axis is stored.
+    order: Indices | None = None  # Where each index of the first axis is stored.
+    compute: Callable[[Indices], Bytes] | None = (
+        None  # Makes rows, if `data` gives only their size.
+    )
+    columns: Indices | None = None  # The input that each column multiplies, if not its own.
 
-    def pieces(self, num_rows: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    @classmethod
+    def of(cls, name: str, vector: NDArray[np.float32]) -> "Weight":
+        return cls(name, "F32", vector.shape, vector.astype("<f4").view(np.uint8)[None])
+
+    def read(self, rows: Indices) -> Bytes:
+        stored = rows if self.order is None else self.order[rows]
+        if self.compute is not None:
+            return self.compute(stored)
+        is_run = (np.diff(stored) == 1).all()
+        return np.ascontiguousarray(
+            self.data[stored[0] : stored[-1] + 1] if is_run else self.data[stored]
+        )
+
+    def pieces(self, num_rows: int) -> Iterator[tuple[int, Bytes]]:
         """Yields (first row, rows) for a matrix, holding one piece of the file at a time."""
         for first in range(0, self.shape[0], num_rows):
-            rows = slice(first, first + num_rows)
-            piece = self.data[rows if self.order is None else self.order[rows]]
-            yield first, np.ascontiguousarray(piece)
+            yield first, self.read(np.arange(first, min(first + num_rows, self.shape[0])))
             self.release()
+
+    def reordered(self, rows: Indices) -> "Weight":
+        """Only these rows, in this order."""
+        order = rows if self.order is None else self.order[rows]
+        return replace(self, shape=(len(rows), *self.shape[1:]), order=order)
 
     def part(self, rows: range, columns: range) -> "Weight":
         """A block of a matrix, still unread. `columns` must not cut a quantisation block."""
-        start, stop = (
-            x * self.data.shape[1] // self.shape[1] for x in (columns.start, columns.stop)
+        span = slice(
+            *(x * self.data.shape[1] // self.shape[1] for x in (columns.start, columns.stop))
         )
-        data, shape = self.data[:, start:stop], (len(rows), len(columns))
-        if self.order is None:
-            return replace(self, shape=shape, data=data[rows.start : rows.stop])
-        return replace(self, shape=shape, data=data, order=self.order[rows.start : rows.stop])
+        whole = self.compute
+        return replace(
+            self.reordered(np.arange(rows.start, rows.stop)),
+            shape=(len(rows), len(columns)),
+            data=self.data[:, span],
+            compute=(lambda stored: whole(stored)[:, span]) if whole else None,
+        )
 
     def floats(self) -> NDArray[np.float32]:
         """The values of a vector."""
-        raw = self.data.tobytes()
-        if self.dtype == "BF16":
-            values = (np.frombuffer(raw, "<u2").astype(np.uint32) << 16).view(np.float32)
-        elif self.dtype in ("F32", "F16"):
-            values = np.frombuffer(raw, "<f4" if self.dtype == "F32" else "<f2").astype(np.float32)
-        else:
+        if self.dtype not in ("F32", "F16", "BF16"):
             raise LoadError(f"tensor {self.name} has type {self.dtype}; a vector must be floats")
+        values = as_floats(self.data, self.dtype).ravel()
         return values if self.order is None else values[self.order]

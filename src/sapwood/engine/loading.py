@@ -17,6 +17,7 @@ from sapwood.engine.pacing import Pacer
 from sapwood.engine.scheduler import Scheduler
 from sapwood.engine.stepper import Stepper
 from sapwood.engine.tiering import add_tiers
+from sapwood.models.config import Config
 from sapwood.models.from_gguf import checkpoint_from_gguf
 from sapwood.models.registry import build_model
 from sapwood.text.tokenizer import NoTokenizer, Tokenizer
@@ -31,15 +32,17 @@ def load(options: EngineOptions) -> tuple[Intake, Stepper]:
     """What is quick to check comes first, so that a mistake shows before the weights load."""
     options.warn_of_unused()
     with _phase("found the model"):
-        source, checkpoint = _open_checkpoint(options)
+        source, checkpoint = open_checkpoint(options)
         model = build_model(checkpoint)
+    if checkpoint.quantization and not model.converted_bytes:
+        logger.warning("--quantization has no effect: the model has no matrices of floats to round")
     if (options.max_model_len or 0) > model.context_length:
         raise LoadError(
             f"--max-model-len {options.max_model_len} is more than the model's "
             f"{model.context_length} tokens"
         )
     with _phase("read the tokenizer"):
-        tokenizer = _tokenizer(source, options)
+        tokenizer = open_tokenizer(source, options)
     with _phase("loaded the weights"):
         executor = open_executor(model, partial(_open_model, options), options)
 
@@ -68,17 +71,26 @@ def make_stepper(executor: Executor, options: EngineOptions) -> Stepper:
 
 
 def _open_model(options: EngineOptions) -> Model:
-    return build_model(_open_checkpoint(options)[1])
+    return build_model(open_checkpoint(options)[1])
 
 
-def _open_checkpoint(options: EngineOptions) -> tuple[GgufFile | Path, Checkpoint]:
+def open_checkpoint(options: EngineOptions) -> tuple[GgufFile | Path, Checkpoint]:
     dummy = options.load_format == "dummy"
     source = _open(options.model, options, revision=options.revision, weights=not dummy)
     if isinstance(source, GgufFile):
         checkpoint = checkpoint_from_gguf(source, dummy=dummy)
     else:
         checkpoint = Checkpoint.from_folder(source, dummy=dummy)
-    checkpoint.config |= options.hf_overrides or {}
+    checkpoint.config |= {"max_model_len": options.max_model_len, **(options.hf_overrides or {})}
+    kind = "gguf" if isinstance(source, GgufFile) else "safetensors"
+    if options.load_format in ("gguf", "safetensors") and options.load_format != kind:
+        raise LoadError(f"--load-format is {options.load_format}, and the model is {kind}")
+    if asked := options.quantization:
+        own = Config(checkpoint.config).section("quantization_config").get("quant_method")
+        if asked in ("q8_0", "q4_0") and not own:
+            checkpoint.quantization = asked.upper()
+        elif asked.removesuffix("_marlin") != (own or kind):
+            raise LoadError(f"--quantization is {asked}, and the model's is {own or 'none'!s:.40}")
     return source, checkpoint
 
 
@@ -94,7 +106,7 @@ def _open(
     return path if path.is_dir() else path.parent
 
 
-def _tokenizer(source: GgufFile | Path, options: EngineOptions) -> Tokenizer:
+def open_tokenizer(source: GgufFile | Path, options: EngineOptions) -> Tokenizer:
     is_bare = isinstance(source, Path) and not (source / "tokenizer.json").exists()
     if options.tokenizer is not None:
         source = _open(options.tokenizer, options, revision=None, weights=False)

@@ -1,13 +1,21 @@
-"""Llama, and the architectures that differ from it in a detail."""
+"""Llama, whose methods are the places where its many relatives differ."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Linear, Ops, Tensor
+from sapwood.core.ops import Linear, Mlp, Ops, Rope, Tensor
 from sapwood.core.weight import Weight
-from sapwood.models.config import Config
+from sapwood.models.base import Architecture, feed_forward, project
 from sapwood.models.rope import read_rope
 from sapwood.weights.checkpoint import Checkpoint
+
+
+class Mixture(NamedTuple):
+    router: Linear
+    experts: list[Mlp]
+    top_k: int
+    renormalizes: bool
 
 
 @dataclass
@@ -15,21 +23,27 @@ class Layer:
     attention_norm: Weight
     qkv: list[Linear]
     qk_norms: list[Weight]
-    out: Linear
+    rope: Rope | None
     window: int | None
+    out: Linear
     mlp_norm: Weight
-    mlp: list[Linear]  # gate, up, down
+    mlp: Mlp | Mixture
+    after_attention: Weight | None = None  # Norms of the two branches' results.
+    after_mlp: Weight | None = None
 
 
-class Llama:
+class Llama(Architecture):
     has_qkv_bias = False
     has_qk_norms = False
+    activation_key = "hidden_act"
+    embedding_scale = branch_scale = logit_scale = 1.0
+    score_cap: float | None = None
+    logit_cap: float | None = None
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
-        self.config = config = Config(checkpoint.config)
-        if config.get("hidden_act", "silu") not in ("silu", "swish"):
-            raise config.invalid("hidden_act", "silu")
+        super().__init__(checkpoint)
+        config = self.config
+        self.activation = self.read_activation(self.activation_key)
         self.vocab_size = config.size("vocab_size")
         self.width = config.size("hidden_size")
         self.num_heads = config.size("num_attention_heads")
@@ -37,99 +51,116 @@ class Llama:
         if self.num_heads % self.num_kv_heads:
             raise config.invalid("num_key_value_heads", f"a divisor of {self.num_heads}")
         self.head_dim = config.size("head_dim", self.width // self.num_heads)
+        self.score_scale: float = self.head_dim**-0.5
         self.eps = config.number("rms_norm_eps", 1e-6)
-        self.rope, self.context_length = read_rope(config, self.head_dim)
+        self.rope, self.context_length = self.read_rope()
 
         self.embedding = checkpoint.take("model.embed_tokens.weight", self.vocab_size, self.width)
         self.layers = [self.read_layer(i) for i in range(config.size("num_hidden_layers"))]
-        self.final_norm = checkpoint.take("model.norm.weight", self.width)
+        self.final_norm = self.read_norm("model.norm", self.width)
         if config.get("tie_word_embeddings", False):
             self.head = Linear(self.embedding)
         else:
             self.head = self.read_linear("lm_head", self.vocab_size, self.width)
 
-    @property
-    def weight_bytes(self) -> int:
-        return sum(weight.data.size for weight in self.checkpoint.taken)
-
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        x = ops.embed(self.embedding)
+        def scaled(x: Tensor, factor: float) -> Tensor:
+            return x if factor == 1 else ops.scale(x, factor)
+
+        def joined(x: Tensor, branch: Tensor, norm: Weight | None) -> Tensor:
+            branch = ops.rms_norm(branch, norm, self.eps) if norm else branch
+            return ops.add(x, scaled(branch, self.branch_scale))
+
+        x = scaled(ops.embed(self.embedding), self.embedding_scale)
         for layer in self.layers:
             mixed = self.attend(ops, layer, ops.rms_norm(x, layer.attention_norm, self.eps))
             if layer is self.layers[-1]:  # The other rows have filled the cache, and are done.
                 x, mixed = ops.output_rows(x), ops.output_rows(mixed)
-            x = ops.add(x, *ops.linear(mixed, layer.out))
-            x = ops.add(x, ops.gated_mlp(ops.rms_norm(x, layer.mlp_norm, self.eps), *layer.mlp))
-        return ops.linear(ops.rms_norm(x, self.final_norm, self.eps), self.head)[0]
+            x = joined(x, project(ops, mixed, layer.out)[0], layer.after_attention)
+            x = joined(
+                x,
+                self.think(ops, layer, ops.rms_norm(x, layer.mlp_norm, self.eps)),
+                layer.after_mlp,
+            )
+        [logits] = project(ops, ops.rms_norm(x, self.final_norm, self.eps), self.head)
+        logits = scaled(logits, self.logit_scale)
+        return ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
 
     def attend(self, ops: Ops[Tensor], layer: Layer, x: Tensor) -> Tensor:
-        q, k, v = ops.linear(x, *layer.qkv)
+        q, k, v = project(ops, x, *layer.qkv)
         if layer.qk_norms:
             q = ops.rms_norm(q, layer.qk_norms[0], self.eps)
             k = ops.rms_norm(k, layer.qk_norms[1], self.eps)
-        q, k = ops.rope(q, self.rope), ops.rope(k, self.rope)
+        if layer.rope:
+            q, k = ops.rope(q, layer.rope), ops.rope(k, layer.rope)
         return ops.attention(
-            q, k, v, head_dim=self.head_dim, scale=self.head_dim**-0.5, window=layer.window
+            q,
+            k,
+            v,
+            head_dim=self.head_dim,
+            scale=self.score_scale,
+            window=layer.window,
+            soft_cap=self.score_cap,
         )
+
+    def think(self, ops: Ops[Tensor], layer: Layer, x: Tensor) -> Tensor:
+        if isinstance(mixture := layer.mlp, Mlp):
+            return feed_forward(ops, x, mixture)
+        [logits] = project(ops, x, mixture.router)
+        return ops.experts(x, logits, mixture.experts, mixture.top_k, mixture.renormalizes)
+
+    def read_rope(self) -> tuple[Rope, int]:
+        return read_rope(self.config, self.head_dim)
 
     def window(self, index: int) -> int | None:
         return None
 
-    def read_layer(self, index: int) -> Layer:
-        def linear(name: str, rows: int, columns: int, biased: bool) -> Linear:
-            return self.read_linear(f"model.layers.{index}.{name}_proj", rows, columns, biased)
-
-        def norm(name: str, size: int) -> Weight:
-            return self.checkpoint.take(f"model.layers.{index}.{name}.weight", size)
-
-        width, hidden = self.width, self.config.size("intermediate_size")
-        q_width, kv_width = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        biased, mlp_biased = self.config.get("attention_bias"), self.config.get("mlp_bias")
-        qk_norms = ("self_attn.q_norm", "self_attn.k_norm") if self.has_qk_norms else ()
-        return Layer(
-            attention_norm=norm("input_layernorm", width),
-            qkv=[
-                linear(f"self_attn.{name}", rows, width, biased or self.has_qkv_bias)
-                for name, rows in (("q", q_width), ("k", kv_width), ("v", kv_width))
-            ],
-            qk_norms=[norm(name, self.head_dim) for name in qk_norms],
-            out=linear("self_attn.o", width, q_width, biased and not self.has_qkv_bias),
-            window=self.window(index),
-            mlp_norm=norm("post_attention_layernorm", width),
-            mlp=[
-                linear("mlp.gate", hidden, width, mlp_biased),
-                linear("mlp.up", hidden, width, mlp_biased),
-                linear("mlp.down", width, hidden, mlp_biased),
-            ],
+    def listed_window(self, index: int, slides: bool) -> int | None:
+        """The config's `layer_types` decide, if it has any."""
+        if (kinds := self.config.get("layer_types")) is not None:
+            if not isinstance(kinds, list) or index >= len(kinds):
+                raise LoadError("layer_types in the model's config must list every layer")
+            slides = kinds[index] == "sliding_attention"
+        return (
+            self.config.size("sliding_window")
+            if slides and self.config.get("sliding_window")
+            else None
         )
 
-    def read_linear(self, name: str, rows: int, columns: int, biased: bool = False) -> Linear:
-        weight = self.checkpoint.take(f"{name}.weight", rows, columns)
-        if biased or self.checkpoint.has(f"{name}.bias"):
-            return Linear(weight, self.checkpoint.take(f"{name}.bias", rows))
-        return Linear(weight)
+    def read_layer(self, index: int) -> Layer:
+        name, q_width = f"model.layers.{index}", self.num_heads * self.head_dim
+        qk_norms = ("q_norm", "k_norm") if self.has_qk_norms else ()
+        is_biased = self.config.get("attention_bias") and not self.has_qkv_bias
+        return Layer(
+            attention_norm=self.read_norm(f"{name}.input_layernorm", self.width),
+            qkv=self.read_qkv(f"{name}.self_attn", q_width, self.num_kv_heads * self.head_dim),
+            qk_norms=[self.read_norm(f"{name}.self_attn.{x}", self.head_dim) for x in qk_norms],
+            rope=self.rope,
+            window=self.window(index),
+            out=self.read_linear(f"{name}.self_attn.o_proj", self.width, q_width, is_biased),
+            mlp_norm=self.read_norm(f"{name}.post_attention_layernorm", self.width),
+            mlp=self.read_mlp(index),
+        )
 
+    def read_norm(self, name: str, size: int) -> Weight:
+        return self.checkpoint.take(f"{name}.weight", size)
 
-class Mistral(Llama):
-    def window(self, index: int) -> int | None:
-        return self.config.size("sliding_window") if self.config.get("sliding_window") else None
+    def read_qkv(self, name: str, q_width: int, kv_width: int) -> list[Linear]:
+        is_biased = self.config.get("attention_bias") or self.has_qkv_bias
+        sizes = {"q": q_width, "k": kv_width, "v": kv_width}
+        return [
+            self.read_linear(f"{name}.{x}_proj", n, self.width, is_biased) for x, n in sizes.items()
+        ]
 
+    def read_mlp(self, index: int) -> Mlp | Mixture:
+        return self.read_gated(f"model.layers.{index}.mlp", self.config.size("intermediate_size"))
 
-class Qwen2(Llama):
-    has_qkv_bias = True
-
-    def window(self, index: int) -> int | None:
-        if not self.config.get("use_sliding_window") or not self.config.get("sliding_window"):
-            return None
-        if (kinds := self.config.get("layer_types")) is None:
-            slides = index >= self.config.size("max_window_layers", 28, least=0)
-        elif isinstance(kinds, list) and index < len(kinds):
-            slides = kinds[index] == "sliding_attention"
-        else:
-            raise LoadError("layer_types in the model's config must list every layer")
-        return self.config.size("sliding_window") if slides else None
-
-
-class Qwen3(Qwen2):
-    has_qkv_bias = False
-    has_qk_norms = True
+    def read_gated(
+        self, name: str, hidden: int, parts: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    ) -> Mlp:
+        is_biased = self.config.get("mlp_bias")
+        gate, up = (
+            self.read_linear(f"{name}.{x}", hidden, self.width, is_biased) for x in parts[:2]
+        )
+        down = self.read_linear(f"{name}.{parts[2]}", self.width, hidden, is_biased)
+        return Mlp(gate, up, down, self.activation)

@@ -1,14 +1,35 @@
 """Which class implements which `model_type`."""
 
 from sapwood.core.errors import LoadError
+from sapwood.models.base import Architecture
 from sapwood.models.config import Config
-from sapwood.models.llama import Llama, Mistral, Qwen2, Qwen3
+from sapwood.models.gemma import Gemma2, Gemma3
+from sapwood.models.gpt2 import Gpt2
+from sapwood.models.llama import Llama
+from sapwood.models.mixtures import Mixtral, Qwen3Moe
+from sapwood.models.phi import Phi3
+from sapwood.models.relatives import Granite, Mistral, Qwen2, Qwen3, SmolLM3
 from sapwood.weights.checkpoint import Checkpoint
+from sapwood.weights.quantized import restate
 
-ARCHITECTURES = {"llama": Llama, "mistral": Mistral, "qwen2": Qwen2, "qwen3": Qwen3}
+ARCHITECTURES: dict[str, type[Architecture]] = {
+    "gemma2": Gemma2,
+    "gemma3": Gemma3,
+    "gemma3_text": Gemma3,
+    "gpt2": Gpt2,
+    "granite": Granite,
+    "llama": Llama,
+    "mistral": Mistral,
+    "mixtral": Mixtral,
+    "phi3": Phi3,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "smollm3": SmolLM3,
+}
 
 
-def build_model(checkpoint: Checkpoint) -> Llama:
+def build_model(checkpoint: Checkpoint) -> Architecture:
     config = Config(checkpoint.config)
     name = str(config.get("model_type"))
     if name not in ARCHITECTURES:
@@ -16,6 +37,11 @@ def build_model(checkpoint: Checkpoint) -> Llama:
             f"the architecture {name!r} is not supported; these are: {', '.join(ARCHITECTURES)}"
         )
     if quantization := config.section("quantization_config"):
-        method = quantization.get("quant_method")
-        raise LoadError(f"safetensors quantised with {method!r} are not supported; use a GGUF file")
+        restated = restate(checkpoint.weights or {}, quantization)
+        checkpoint.weights = checkpoint.weights and restated
+    if text := config.section("text_config"):  # Beside a vision tower, which is left out.
+        checkpoint.config = checkpoint.config | text
+        checkpoint.weights = checkpoint.weights and {
+            key.replace("language_model.", ""): value for key, value in checkpoint.weights.items()
+        }
     return ARCHITECTURES[name](checkpoint)

@@ -12,15 +12,18 @@ from sapwood.models.config import Config
 Floats = NDArray[np.float64]
 
 
-def read_rope(config: Config, head_dim: int) -> tuple[Rope, int]:
+def read_rope(config: Config, head_dim: int, *, may_be_partial: bool = False) -> tuple[Rope, int]:
     """The rotation, and the context length that it gives the model."""
     # transformers 5 writes rope_parameters; earlier versions, rope_theta and rope_scaling.
     newer, older = config.section("rope_parameters"), config.section("rope_scaling")
     settings = Config({**config.values, **newer, **older})
     named = Config(older or newer)
     kind = named.get("rope_type", named.get("type", "default"))
-    if head_dim % 2 or settings.get("partial_rotary_factor", 1) != 1:
-        raise LoadError("RoPE over part of a head (partial_rotary_factor) is not supported")
+    num_pairs = head_dim // 2
+    share = settings.number("partial_rotary_factor", 1)
+    if head_dim % 2 or share > 1 or (share < 1 and not may_be_partial):
+        raise LoadError("RoPE over part of a head (partial_rotary_factor) is not supported here")
+    head_dim = int(head_dim * share + 1e-6) // 2 * 2
 
     theta = settings.number("rope_theta", 10_000)
     context = config.size("max_position_embeddings")
@@ -42,9 +45,24 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rope, int]:
         frequencies = _blend(frequencies, factor, _yarn(head_dim, theta, original, settings))
         magnitude = _yarn_magnitude(factor, settings)
         context = max(context, int(original * factor))
+    elif kind in ("longrope", "su"):
+        frequencies, magnitude = _longrope(frequencies, context, settings)
     elif kind != "default":
-        raise LoadError(f"RoPE scaling {kind!r} is not supported; linear, llama3 and yarn are")
+        raise LoadError(f"RoPE scaling {kind!r} is not one of linear, llama3, yarn and longrope")
+    frequencies = np.pad(frequencies, (0, num_pairs - len(frequencies)))
     return Rope(tuple(frequencies.tolist()), magnitude), context
+
+
+def _longrope(frequencies: Floats, context: int, settings: Config) -> tuple[Floats, float]:
+    """Its short factors serve only if no request can pass the original context."""
+    original = settings.size("original_max_position_embeddings", least=2)
+    key = "long_factor" if settings.size("max_model_len", context) > original else "short_factor"
+    factors = settings.get(key)
+    if not isinstance(factors, list) or len(factors) != len(frequencies):
+        raise settings.invalid(key, f"{len(frequencies)} numbers")
+    growth = math.log(max(1, settings.number("factor", context / original)), original)
+    divisors = np.array([Config({key: factor}).number(key) for factor in factors])
+    return frequencies / divisors, settings.number("attention_factor", math.sqrt(1 + growth))
 
 
 def _blend(frequencies: Floats, factor: float, share_scaled: Floats) -> Floats:

@@ -36,16 +36,21 @@ def _words(letters: str, digits: str, after_symbols: str = "") -> str:
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_LETTERS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_ENDINGS, _DIGITS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\p{N}{1,3}"
+_LETTERS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "gpt-2": Splitting((_GPT2,)),
-        "smollm starcoder refact": Splitting((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3": Splitting((_words(_LETTERS, r"\p{N}{1,3}"),), True, True),
+        "gpt-2 gpt2 phi-2 mpt olmo jais": Splitting((_GPT2,)),
+        "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitting(
+            (r"\p{N}", _GPT2)
+        ),
+        "llama-bpe llama3 llama-v3 falcon3": Splitting((_words(_LETTERS, _DIGITS),), True, True),
+        "dbrx smaug-bpe": Splitting((_words(_LETTERS, _DIGITS),)),
+        "gpt-4o": Splitting((_words(f"(?:{_CASED}){_ENDINGS}?", _DIGITS, "/"),)),
         "qwen2 deepseek-r1-qwen": Splitting((_words(_LETTERS, r"\p{N}"),), composes=True),
         "tekken": Splitting((_words(_CASED, r"\p{N}", "/"),), True, True),
         "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
@@ -75,9 +80,16 @@ def _build(fields: Mapping[str, Any]) -> Tokenizer:
         backend, adds_bos = _byte_level(fields, vocab)
     else:
         backend, adds_bos = _sentencepiece(fields, vocab, kinds), True
+    # Phi-3's special tokens swallow the whitespace after them, which its files do not record.
+    strips = fields.get("general.architecture") == "phi3" and fields["model"] == "llama"
     backend.add_tokens(
         [
-            AddedToken(token, special=kind != USER_DEFINED, normalized=False)
+            AddedToken(
+                token,
+                special=kind != USER_DEFINED,
+                normalized=False,
+                rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
             for token, kind in zip(tokens, kinds, strict=True)
             if kind in (UNKNOWN, CONTROL, USER_DEFINED)
         ]

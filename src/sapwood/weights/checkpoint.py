@@ -10,7 +10,11 @@ import numpy as np
 from sapwood.core.errors import LoadError
 from sapwood.core.weight import Weight
 from sapwood.weights import safetensors
+from sapwood.weights.converted import FLOAT_TYPES, quantized, transposed
 from sapwood.weights.files import read_json
+
+KEPT_AS_FLOATS = (".gate.weight", "wpe.weight")  # Routers and positions: small, and sensitive.
+VOCABULARY = ("embed_tokens.weight", "lm_head.weight", "wte.weight")  # Never under 8 bits.
 
 
 @dataclass
@@ -19,6 +23,7 @@ class Checkpoint:
     generation_config: dict[str, Any]
     weights: dict[str, Weight] | None  # None makes random ones.
     taken: list[Weight] = field(default_factory=list)
+    quantization: str | None = None  # For matrices of floats, as they are taken.
 
     @classmethod
     def from_folder(cls, folder: Path, *, dummy: bool) -> "Checkpoint":
@@ -31,14 +36,21 @@ class Checkpoint:
     def has(self, name: str) -> bool:
         return self.weights is not None and name in self.weights
 
-    def take(self, name: str, *shape: int) -> Weight:
+    def take(self, name: str, *shape: int, is_transposed: bool = False) -> Weight:
         if self.weights is None:
             declared = self.config.get("dtype") or self.config.get("torch_dtype")
             weight = _random_weight(name, shape, str(declared))
         elif name not in self.weights:
             raise LoadError(f"the checkpoint lacks the tensor {name}")
-        elif (weight := self.weights[name]).shape != shape:
-            raise LoadError(f"tensor {weight.name} has shape {weight.shape}; expected {shape}")
+        else:
+            weight = self.weights[name]
+            if is_transposed and weight.shape == shape[::-1] and weight.dtype in FLOAT_TYPES:
+                weight = transposed(weight)
+            elif weight.shape != shape or is_transposed:
+                raise LoadError(f"tensor {weight.name} has shape {weight.shape}; expected {shape}")
+        is_roundable = len(shape) == 2 and shape[1] % 32 == 0 and weight.dtype in FLOAT_TYPES
+        if self.quantization and is_roundable and not name.endswith(KEPT_AS_FLOATS):
+            weight = quantized(weight, "Q8_0" if name.endswith(VOCABULARY) else self.quantization)
         self.taken.append(weight)
         return weight
 

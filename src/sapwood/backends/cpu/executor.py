@@ -24,10 +24,14 @@ class CpuExecutor:
 
     def __init__(self, model: Model, options: EngineOptions) -> None:
         self.step_tokens = options.max_num_batched_tokens or sizing.CPU_STEP_TOKENS
-        cache_bytes = sizing.host_cache_bytes(model.weight_bytes, options.kv_cache_memory_bytes)
+        maps = options.load_format == "mmap" or not sizing.fits_in_memory(model.weight_bytes)
+        held_bytes = model.converted_bytes if maps else model.weight_bytes
+        cache_bytes = sizing.host_cache_bytes(held_bytes, options.kv_cache_memory_bytes)
+        if maps and options.load_format != "mmap":
+            logger.warning("the weights do not fit in memory, and will run from their file, slowly")
         device = _open_device(options)
         self.numerics = f"native {device.instruction_set} {options.kv_cache_dtype}"
-        recorder = Recorder(device, int8_cache=options.kv_cache_dtype == "int8")
+        recorder = Recorder(device, int8_cache=options.kv_cache_dtype == "int8", maps=maps)
         self._program = recorder.program
         try:
             self._program.finish(model.forward(recorder))

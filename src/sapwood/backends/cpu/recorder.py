@@ -1,22 +1,43 @@
 """`Ops` on the CPU: each call is recorded in a native program, and a tensor is a number."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from sapwood.backends.cpu import _native
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Linear, Rope
+from sapwood.core.ops import Linear, Mlp, Rope
 from sapwood.core.weight import Weight
+from sapwood.weights.codebooks import codebook
 
 PIECE_BYTES = 16 << 20  # Of a file, held in memory beside its packed copy.
 
 
 class Recorder:
-    def __init__(self, device: _native.Device, *, int8_cache: bool = False) -> None:
+    def __init__(
+        self, device: _native.Device, *, int8_cache: bool = False, maps: bool = False
+    ) -> None:
+        """If it `maps`, weights stay in their files, and are packed anew for each use."""
+        self._maps = maps
         self.program = _native.Program(device, int8_cache)
         self._device = device
         self._matrices: dict[Linear, _native.Matrix] = {}
         self._angles: dict[Rope, int] = {}
 
-    def embed(self, table: Weight) -> int:
-        return self.program.embed(self._matrix(Linear(table)))
+    def embed(self, table: Weight, *, by_position: bool = False) -> int:
+        return self.program.embed(self._matrix(Linear(table)), by_position)
+
+    def layer_norm(self, x: int, weight: Weight, bias: Weight, eps: float) -> int:
+        return self.program.layer_norm(x, weight.floats().tolist(), bias.floats().tolist(), eps)
+
+    def scale(self, x: int, factor: float) -> int:
+        return self.program.scale(x, factor)
+
+    def soft_cap(self, x: int, limit: float) -> int:
+        return self.program.soft_cap(x, limit)
+
+    def take_columns(self, x: int, order: Sequence[int]) -> int:
+        return self.program.take_columns(x, order)
 
     def rms_norm(self, x: int, weight: Weight, eps: float) -> int:
         return self.program.rms_norm(x, weight.floats().tolist(), eps)
@@ -27,8 +48,13 @@ class Recorder:
     def linear(self, x: int, *layers: Linear) -> list[int]:
         return self.program.linear(x, [self._matrix(layer) for layer in layers])
 
-    def gated_mlp(self, x: int, gate: Linear, up: Linear, down: Linear) -> int:
-        return self.program.gated_mlp(x, self._matrix(gate), self._matrix(up), self._matrix(down))
+    def mlp(self, x: int, mlp: Mlp) -> int:
+        return self.program.mlp(x, self._mlps([mlp]))
+
+    def experts(
+        self, x: int, logits: int, experts: Sequence[Mlp], top_k: int, renormalizes: bool
+    ) -> int:
+        return self.program.experts(x, logits, self._mlps(experts), top_k, renormalizes)
 
     def rope(self, x: int, rope: Rope) -> int:
         if rope not in self._angles:
@@ -36,23 +62,44 @@ class Recorder:
         return self.program.rope(x, self._angles[rope])
 
     def attention(
-        self, q: int, k: int, v: int, *, head_dim: int, scale: float, window: int | None
+        self,
+        q: int,
+        k: int,
+        v: int,
+        *,
+        head_dim: int,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None = None,
     ) -> int:
-        return self.program.attention(q, k, v, head_dim, scale, window or 0)
+        return self.program.attention(q, k, v, head_dim, scale, window or 0, soft_cap or 0)
 
     def output_rows(self, x: int) -> int:
         return self.program.output_rows(x)
 
+    def _mlps(self, mlps: Sequence[Mlp]) -> _native.Mlps:
+        widening = [*(mlp.gate for mlp in mlps), *(mlp.up for mlp in mlps if mlp.up)]
+        matrices = [self._matrix(x) for x in widening], [self._matrix(mlp.down) for mlp in mlps]
+        return _native.Mlps(*matrices, _native.Nonlinearity[mlps[0].activation])
+
     def _matrix(self, layer: Linear) -> _native.Matrix:
         if layer not in self._matrices:
-            weight, bias = layer.weight, layer.bias.floats().tolist() if layer.bias else []
-            num_rows, num_columns = weight.shape
-            try:
-                matrix = _native.Matrix(self._device, weight.dtype, num_rows, num_columns, bias)
-            except ValueError as error:
-                raise LoadError(f"cannot load tensor {weight.name}: {error}") from None
-            num_panels = PIECE_BYTES // (weight.data.shape[1] * _native.PANEL_ROWS) + 1
-            for first_row, rows in weight.pieces(num_panels * _native.PANEL_ROWS):
-                matrix.fill(first_row, rows)
-            self._matrices[layer] = matrix
+            self._matrices[layer] = self._load(*layer)
         return self._matrices[layer]
+
+    def _load(self, weight: Weight, bias: Weight | None) -> _native.Matrix:
+        (rows, columns), table = weight.shape, codebook(weight.dtype).ravel().view(np.uint32)
+        values = bias.floats().tolist() if bias else []
+        try:
+            matrix = _native.Matrix(
+                self._device, weight.dtype, rows, columns, values, table.tolist()
+            )
+        except ValueError as error:
+            raise LoadError(f"cannot load tensor {weight.name}: {error}") from None
+        if self._maps and weight.compute is None:
+            matrix.map(weight.data, [] if weight.order is None else weight.order.tolist())
+            return matrix
+        num_panels = PIECE_BYTES // (weight.data.shape[1] * _native.PANEL_ROWS) + 1
+        for first_row, piece in weight.pieces(num_panels * _native.PANEL_ROWS):
+            matrix.fill(first_row, piece)
+        return matrix

@@ -81,6 +81,7 @@ class GpuExecutor:
         self.num_pages = num_pages
         max_len = self._options.max_model_len or self._model.context_length
         has_graphs = self._kernels.can_capture or self._options.device == "cpu"
+        has_graphs = has_graphs and not self.program.expands_weights  # Too large for their pool.
         with self._fitting("the KV cache"):
             self._pages.allocate(num_pages)
             if has_graphs and not self._options.enforce_eager:

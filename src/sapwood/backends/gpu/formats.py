@@ -1,6 +1,8 @@
-"""Quantised weights on the device. Every GGUF type is repacked, losslessly, into one scheme:
+"""Quantised weights on the device. The common types are repacked, losslessly, into one scheme:
 
     weight = scale * sub_scale * (code - zero) - minimum * sub_minimum
+
+Any sub-term may be absent, and with only a sub_minimum, the minimum is the scale.
 
 Each term is a plane of shape [along the row, row], so that neighbouring threads read neighbouring
 rows. A type is then only a function that takes its blocks apart.
@@ -44,12 +46,13 @@ class Format:
         codes = codes.view(len(codes), -1, self.block // self.group, self.group)
 
         def factor(name: str) -> Tensor:
-            value = planes[name].T[:, :, None, None].float()
+            value = planes.get(name, planes["scales"]).T[:, :, None, None].float()
             sub = planes.get(f"sub_{name}")
             return value if sub is None else value * sub.T.reshape(*codes.shape[:3], 1)
 
         values = factor("scales") * (codes - self.zero)
-        return (values - factor("minimums") if "minimums" in planes else values).flatten(1)
+        has_minimums = planes.keys() & {"minimums", "sub_minimums"}
+        return (values - factor("minimums") if has_minimums else values).flatten(1)
 
 
 def _shifts(bits: int, width: int, like: Tensor) -> Tensor:
@@ -65,27 +68,67 @@ def _unpack_bits(words: Tensor, bits: int) -> Tensor:
     return (words[:, :, None] >> _shifts(bits, 32, words) & (1 << bits) - 1).flatten(1).contiguous()
 
 
-def _fields(data: Tensor, bits: int, run: int) -> Tensor:
+def fields(data: Tensor, bits: int, run: int) -> Tensor:
     """GGUF's order: in each run of bytes, the lowest field of every byte, then the next field."""
     runs = data.reshape(len(data), -1, 1, run)
     return (runs >> _shifts(bits, 8, data)[:, None] & (1 << bits) - 1).flatten(1)
 
 
-def _half(blocks: Tensor, at: int) -> Tensor:
+def half(blocks: Tensor, at: int) -> Tensor:
     return blocks[:, at : at + 2].flatten().clone().view(torch.float16)[:, None]
 
 
 def _q8_0(blocks: Tensor) -> Planes:
-    return {"scales": _half(blocks, 0), "codes": blocks[:, 2:] ^ 128}
+    return {"scales": half(blocks, 0), "codes": blocks[:, 2:] ^ 128}
 
 
 def _q4_0(blocks: Tensor) -> Planes:
-    return {"scales": _half(blocks, 0), "codes": _fields(blocks[:, 2:], 4, 16)}
+    return {"scales": half(blocks, 0), "codes": fields(blocks[:, 2:], 4, 16)}
 
 
 def _q5_0(blocks: Tensor) -> Planes:
-    codes = _fields(blocks[:, 6:], 4, 16) | _fields(blocks[:, 2:6], 1, 1) << 4
-    return {"scales": _half(blocks, 0), "codes": codes}
+    codes = fields(blocks[:, 6:], 4, 16) | fields(blocks[:, 2:6], 1, 1) << 4
+    return {"scales": half(blocks, 0), "codes": codes}
+
+
+def _q4_1(blocks: Tensor) -> Planes:
+    return _q4_0(blocks[:, 2:]) | {"scales": half(blocks, 0), "minimums": -half(blocks, 2)}
+
+
+def _q5_1(blocks: Tensor) -> Planes:
+    return _q5_0(blocks[:, 2:]) | {"scales": half(blocks, 0), "minimums": -half(blocks, 2)}
+
+
+def _int4(blocks: Tensor) -> Planes:
+    heads = blocks[:, :4].flatten().clone().view(torch.int32)[:, None]
+    return {
+        "scales": (heads & -256).view(torch.float32),
+        "sub_minimums": blocks[:, :1].view(torch.int8),
+        "codes": fields(blocks[:, 4:], 4, 16),
+    }
+
+
+def _tq2_0(blocks: Tensor) -> Planes:
+    return {"scales": half(blocks, 64), "codes": fields(blocks[:, :64], 2, 32)}
+
+
+def _q2_k(blocks: Tensor) -> Planes:
+    return {
+        "scales": half(blocks, 80),
+        "minimums": half(blocks, 82),
+        "sub_scales": (blocks[:, :16] & 15).view(torch.int8),
+        "sub_minimums": (blocks[:, :16] >> 4).view(torch.int8),
+        "codes": fields(blocks[:, 16:80], 2, 32),
+    }
+
+
+def _q3_k(blocks: Tensor) -> Planes:
+    multipliers = fields(blocks[:, 96:104], 4, 8) | fields(blocks[:, 104:108], 2, 4) << 4
+    return {
+        "scales": half(blocks, 108),
+        "sub_scales": multipliers.view(torch.int8) - 32,
+        "codes": fields(blocks[:, 32:96], 2, 32) | fields(blocks[:, :32], 1, 32) << 2,
+    }
 
 
 def _q4_k(blocks: Tensor) -> Planes:
@@ -93,24 +136,24 @@ def _q4_k(blocks: Tensor) -> Planes:
         return torch.cat([own & 63, nibbles | own >> 6 << 4], 1).view(torch.int8)
 
     return {
-        "scales": _half(blocks, 0),
-        "minimums": _half(blocks, 2),
+        "scales": half(blocks, 0),
+        "minimums": half(blocks, 2),
         "sub_scales": six_bits(blocks[:, 4:8], blocks[:, 12:16] & 15),
         "sub_minimums": six_bits(blocks[:, 8:12], blocks[:, 12:16] >> 4),
-        "codes": _fields(blocks[:, -128:], 4, 32),
+        "codes": fields(blocks[:, -128:], 4, 32),
     }
 
 
 def _q5_k(blocks: Tensor) -> Planes:
     parts = _q4_k(blocks)
-    return parts | {"codes": parts["codes"] | _fields(blocks[:, 16:48], 1, 32) << 4}
+    return parts | {"codes": parts["codes"] | fields(blocks[:, 16:48], 1, 32) << 4}
 
 
 def _q6_k(blocks: Tensor) -> Planes:
     return {
-        "scales": _half(blocks, 208),
+        "scales": half(blocks, 208),
         "sub_scales": blocks[:, 192:208].view(torch.int8),
-        "codes": _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4,
+        "codes": fields(blocks[:, :128], 4, 64) | fields(blocks[:, 128:192], 2, 32) << 4,
     }
 
 
@@ -118,6 +161,12 @@ FORMATS = {
     "Q8_0": Format(32, 34, 32, 8, 0, 128, _q8_0),
     "Q4_0": Format(32, 18, 32, 4, 0, 8, _q4_0),
     "Q5_0": Format(32, 22, 32, 4, 1, 16, _q5_0),
+    "Q4_1": Format(32, 20, 32, 4, 0, 0, _q4_1),
+    "Q5_1": Format(32, 24, 32, 4, 1, 0, _q5_1),
+    **{f"INT4_{n}": Format(n, 4 + n // 2, n, 4, 0, 0, _int4) for n in (32, 64, 128)},
+    "TQ2_0": Format(256, 66, 256, 2, 0, 1, _tq2_0),
+    "Q2_K": Format(256, 84, 16, 2, 0, 0, _q2_k),
+    "Q3_K": Format(256, 110, 16, 2, 1, 4, _q3_k),
     "Q4_K": Format(256, 144, 32, 4, 0, 0, _q4_k),
     "Q5_K": Format(256, 176, 32, 4, 1, 0, _q5_k),
     "Q6_K": Format(256, 210, 16, 4, 2, 32, _q6_k),

@@ -8,26 +8,30 @@ import torch
 from torch import Tensor
 
 from sapwood.backends.gpu.formats import FLOAT_TYPES, FORMATS, Format, Planes
+from sapwood.backends.gpu.rare_formats import RARE_FORMATS, RareFormat
 from sapwood.core.errors import LoadError
 from sapwood.core.weight import Weight
 
 PIECE_WEIGHTS = 1 << 24  # Repacking takes a few words for each.
+ALL_FORMATS: dict[str, Format | RareFormat] = {**FORMATS, **RARE_FORMATS}
 
 
 @dataclass(frozen=True)
 class Matrix:
     num_rows: int
     num_columns: int
-    format: Format | None
+    format: Format | RareFormat | None
     planes: Planes  # With no format, only "dense": [row, column] in the activations' type.
 
     @classmethod
     def load(cls, parts: Sequence[Weight], dtype: torch.dtype, device: torch.device) -> "Matrix":
         """Stacks the rows of weights that share a type and a width."""
         kind, num_columns = parts[0].dtype, parts[0].shape[1]
-        if kind not in FORMATS and kind not in FLOAT_TYPES:
+        if any(part.dtype != kind for part in parts):
+            raise LoadError(f"on a GPU, {parts[0].name} and its fellow experts must share a type")
+        if kind not in ALL_FORMATS and kind not in FLOAT_TYPES:
             raise LoadError(f"cannot load tensor {parts[0].name}: no kernel for tensor type {kind}")
-        matrix = cls(sum(part.shape[0] for part in parts), num_columns, FORMATS.get(kind), {})
+        matrix = cls(sum(part.shape[0] for part in parts), num_columns, ALL_FORMATS.get(kind), {})
         row = 0
         for part in parts:
             for _, piece in part.pieces(PIECE_WEIGHTS // num_columns + 1):
@@ -58,5 +62,13 @@ class Matrix:
             {k: plane.index_select(1, ids) for k, plane in self.planes.items()}
         )
 
-    def expanded(self) -> Tensor:
-        return self.planes["dense"] if self.format is None else self.format.expand(self.planes)
+    def expanded(self, dtype: torch.dtype) -> Tensor:
+        if self.format is None:
+            return self.planes["dense"]
+        device = next(iter(self.planes.values())).device
+        dense = torch.empty(self.num_rows, self.num_columns, dtype=dtype, device=device)
+        step = PIECE_WEIGHTS // self.num_columns + 1
+        for first in range(0, self.num_rows, step):
+            piece = {name: plane[:, first : first + step] for name, plane in self.planes.items()}
+            dense[first : first + step] = self.format.expand(piece)
+        return dense

@@ -1,6 +1,7 @@
 """Turns a traced model into a list of calls on one rank's shard of the weights."""
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from itertools import groupby
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from sapwood.backends.gpu.inputs import TILE_QUERIES, Inputs, tile_tokens
 from sapwood.backends.gpu.kernels.plain import PlainKernels, Turns
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import Pages
+from sapwood.backends.gpu.rare_formats import RareFormat
 from sapwood.backends.gpu.sharding import plan_shards
 from sapwood.backends.gpu.trace import Node
 from sapwood.core.ops import Linear, Rope
@@ -70,6 +72,10 @@ class Program:
     def weight_bytes(self) -> int:
         return sum(matrix.num_bytes for matrix in self._matrices.values())
 
+    @property
+    def expands_weights(self) -> bool:
+        return any(isinstance(matrix.format, RareFormat) for matrix in self._matrices.values())
+
     def release(self) -> None:
         """Its calls refer back to it, so its memory would otherwise wait for a collection."""
         self._steps.clear()
@@ -101,8 +107,21 @@ class Program:
                 outputs, call = siblings, lambda _, x: project(x)
             case trace.Embed() as embed, _:
                 call = self._embed(embed)
-            case trace.GatedMlp() as mlp, _:
-                call = self._gated_mlp(mlp)
+            case trace.Experts() as experts, _:
+                call = self._experts(experts)
+            case trace.FeedForward() as mlp, _:
+                call = self._mlp(mlp)
+            case trace.LayerNorm() as norm, _:
+                weight, bias = self._vector(norm.weight), self._vector(norm.bias)
+                normalize = partial(torch.layer_norm, weight=weight, bias=bias, eps=norm.eps)
+                call = lambda _, x: [normalize(x.float(), weight.shape).to(x.dtype)]
+            case trace.Scale(factor=factor), _:
+                call = lambda _, x: [x * factor]
+            case trace.SoftCap(limit=limit), _:
+                call = lambda _, x: [(x.float() / limit).tanh() * limit]
+            case trace.Columns(), _:
+                order = torch.tensor(node.order, device=self._device)
+                call = lambda _, x: [x.index_select(1, order)]
             case trace.Attention() as attention, _:
                 call = self._attention(attention)
             case _:
@@ -115,7 +134,8 @@ class Program:
 
         def embed(inputs: Inputs) -> list[Tensor]:
             if rows is None:
-                return [table.rows(inputs.token_ids).to(self._dtype)]
+                ids = inputs.positions if node.by_position else inputs.token_ids
+                return [table.rows(ids).to(self._dtype).contiguous()]
             ids = inputs.token_ids - rows.start
             own = ids.clamp(0, len(rows) - 1)
             values = table.rows(own).to(self._dtype).masked_fill((own != ids)[:, None], 0)
@@ -123,11 +143,39 @@ class Program:
 
         return embed
 
-    def _gated_mlp(self, node: trace.GatedMlp) -> Call:
-        hidden = self._shards.rows.get(node)
-        widen = self._projection([(node.gate, hidden, None), (node.up, hidden, None)])
-        narrow = self._projection([(node.down, None, hidden)])
-        return lambda _, x: narrow(self._kernels.silu_gate(*widen(x)))
+    def _mlp(self, node: trace.FeedForward) -> Call:
+        [mlp], hidden = node.mlps, self._shards.rows.get(node)
+        widen = self._projection([(x, hidden, None) for x in (mlp.gate, mlp.up) if x])
+        narrow = self._projection([(mlp.down, None, hidden)])
+        return lambda _, x: narrow(self._kernels.activate(mlp.activation, *widen(x)))
+
+    def _experts(self, node: trace.Experts) -> Call:
+        """Nothing here reads the device, so it runs under a graph."""
+        kernels, mlps, hidden = self._kernels, node.mlps, self._shards.rows.get(node)
+        gates = self._matrix([(mlp.gate, hidden, None) for mlp in mlps])
+        ups = self._matrix([(mlp.up, hidden, None) for mlp in mlps if mlp.up])
+        downs = self._matrix([(mlp.down, None, hidden) for mlp in mlps])
+
+        def mix(_: Inputs, x: Tensor, logits: Tensor) -> list[Tensor]:
+            best, chosen = logits.float().sort(dim=1, descending=True, stable=True)
+            weights = (best[:, : node.top_k] if node.renormalizes else best).softmax(1)
+            chosen = chosen[:, : node.top_k].flatten()
+            counts = chosen.new_zeros(len(mlps)).index_add_(0, chosen, torch.ones_like(chosen))
+            order = chosen.argsort(stable=True)
+            rows = x.index_select(0, order // node.top_k)
+            widened = (kernels.multiply_groups(rows, each, counts) for each in (gates, ups))
+            grouped = kernels.multiply_groups(
+                kernels.activate(mlps[0].activation, *widened), downs, counts
+            )
+            results = (
+                torch.empty_like(grouped)
+                .index_copy_(0, order, grouped)
+                .view(len(x), node.top_k, -1)
+            )
+            terms = (results[:, i] * weights[:, i, None] for i in range(node.top_k))
+            return [self._group.add_up(reduce(torch.add, terms).to(x.dtype))]
+
+        return mix
 
     def _attention(self, node: trace.Attention) -> Call:
         q_width, kv_width = (self._widths[x] for x in node.inputs[:2])
@@ -143,7 +191,7 @@ class Program:
         def attend(inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
             cache = self._pages.layers[layer]
             q = self._kernels.turn_and_store(q, k, v, turns, cache, inputs)
-            return [self._kernels.attend(q, cache, inputs, node.scale, node.window)]
+            return [self._kernels.attend(q, cache, inputs, node.scale, node.window, node.soft_cap)]
 
         return attend
 

@@ -3,8 +3,16 @@
 import math
 from dataclasses import dataclass, field
 
-from sapwood.backends.gpu.formats import FORMATS
-from sapwood.backends.gpu.trace import Attention, Embed, GatedMlp, Node, Norm, OutputRows, Product
+from sapwood.backends.gpu.matrix import ALL_FORMATS
+from sapwood.backends.gpu.trace import (
+    Attention,
+    Embed,
+    FeedForward,
+    Node,
+    Norm,
+    OutputRows,
+    Product,
+)
 from sapwood.core.errors import LoadError
 from sapwood.core.weight import Weight
 
@@ -46,13 +54,14 @@ def _plan(nodes: list[Node], rank: int, size: int) -> Shards:
     shards = Shards()
     if size == 1:
         return shards
+    head = [node for node in nodes if isinstance(node, Product)][-1]
     for node in nodes:
-        if isinstance(node, Embed):
+        if isinstance(node, Embed) and not node.by_position:
             shards.rows[node] = vocabulary_share(node.table.shape[0], rank, size)
-        elif node is nodes[-1]:
+        elif node is head:
             shards.rows[node] = vocabulary_share(node.width, rank, size)
-        elif isinstance(node, GatedMlp):
-            shards.rows[node] = _hidden_share(node.down.weight, rank, size)
+        elif isinstance(node, FeedForward):
+            shards.rows[node] = _hidden_share(node.mlps[0].down.weight, rank, size)
         elif isinstance(node, Product) and (attention := _attention_before(node)):
             queries, keys = _head_share(attention, _block(node.layer.weight), rank, size)
             shards.columns[node] = queries
@@ -113,7 +122,7 @@ def _product_before(node: Node, head_dim: int) -> Product:
 
 
 def _block(weight: Weight) -> int:
-    return FORMATS[weight.dtype].block if weight.dtype in FORMATS else 1
+    return ALL_FORMATS[weight.dtype].block if weight.dtype in ALL_FORMATS else 1
 
 
 def _share(count: int, index: int, num_shares: int) -> range:

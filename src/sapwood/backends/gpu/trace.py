@@ -1,9 +1,10 @@
 """`Ops` that only takes notes, so that fusing and sharding can see the whole model first."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Linear, Model, Rope
+from sapwood.core.ops import Linear, Mlp, Model, Rope
 from sapwood.core.weight import Weight
 
 
@@ -18,12 +19,35 @@ class Node:
 @dataclass(eq=False)
 class Embed(Node):
     table: Weight
+    by_position: bool
 
 
 @dataclass(eq=False)
 class Norm(Node):
     weight: Weight
     eps: float
+
+
+@dataclass(eq=False)
+class LayerNorm(Node):
+    weight: Weight
+    bias: Weight
+    eps: float
+
+
+@dataclass(eq=False)
+class Scale(Node):
+    factor: float
+
+
+@dataclass(eq=False)
+class SoftCap(Node):
+    limit: float
+
+
+@dataclass(eq=False)
+class Columns(Node):
+    order: Sequence[int]
 
 
 class Add(Node):
@@ -37,10 +61,14 @@ class Product(Node):
 
 
 @dataclass(eq=False)
-class GatedMlp(Node):
-    gate: Linear
-    up: Linear
-    down: Linear
+class FeedForward(Node):
+    mlps: Sequence[Mlp]
+
+
+@dataclass(eq=False)
+class Experts(FeedForward):
+    top_k: int
+    renormalizes: bool
 
 
 @dataclass(eq=False)
@@ -53,6 +81,7 @@ class Attention(Node):
     head_dim: int
     scale: float
     window: int | None
+    soft_cap: float | None
     rope: Rope | None  # Turns q and k first.
 
 
@@ -78,8 +107,20 @@ class _Tracer:
         self.nodes.append(node)
         return node
 
-    def embed(self, table: Weight) -> Node:
-        return self._note(Embed((), table.shape[1], table))
+    def embed(self, table: Weight, *, by_position: bool = False) -> Node:
+        return self._note(Embed((), table.shape[1], table, by_position))
+
+    def layer_norm(self, x: Node, weight: Weight, bias: Weight, eps: float) -> Node:
+        return self._note(LayerNorm((x,), x.width, weight, bias, eps))
+
+    def scale(self, x: Node, factor: float) -> Node:
+        return self._note(Scale((x,), x.width, factor))
+
+    def soft_cap(self, x: Node, limit: float) -> Node:
+        return self._note(SoftCap((x,), x.width, limit))
+
+    def take_columns(self, x: Node, order: Sequence[int]) -> Node:
+        return self._note(Columns((x,), len(order), order))
 
     def rms_norm(self, x: Node, weight: Weight, eps: float) -> Node:
         return self._note(Norm((x,), x.width, weight, eps))
@@ -92,19 +133,32 @@ class _Tracer:
         products += [Product((x,), layer.weight.shape[0], layer, products) for layer in layers]
         return [self._note(product) for product in products]
 
-    def gated_mlp(self, x: Node, gate: Linear, up: Linear, down: Linear) -> Node:
-        return self._note(GatedMlp((x,), down.weight.shape[0], gate, up, down))
+    def mlp(self, x: Node, mlp: Mlp) -> Node:
+        return self._note(FeedForward((x,), mlp.down.weight.shape[0], [mlp]))
+
+    def experts(
+        self, x: Node, logits: Node, experts: Sequence[Mlp], top_k: int, renormalizes: bool
+    ) -> Node:
+        return self._note(Experts((x, logits), x.width, experts, top_k, renormalizes))
 
     def rope(self, x: Node, rope: Rope) -> Node:
         return Rotation((x,), x.width, rope)  # Not a step of its own: attention takes it over.
 
     def attention(
-        self, q: Node, k: Node, v: Node, *, head_dim: int, scale: float, window: int | None
+        self,
+        q: Node,
+        k: Node,
+        v: Node,
+        *,
+        head_dim: int,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None = None,
     ) -> Node:
         rope = None
         if isinstance(q, Rotation) and isinstance(k, Rotation) and q.rope == k.rope:
             rope, q, k = q.rope, q.inputs[0], k.inputs[0]
-        return self._note(Attention((q, k, v), q.width, head_dim, scale, window, rope))
+        return self._note(Attention((q, k, v), q.width, head_dim, scale, window, soft_cap, rope))
 
     def output_rows(self, x: Node) -> Node:
         return self._note(OutputRows((x,), x.width))

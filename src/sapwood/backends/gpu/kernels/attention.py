@@ -15,6 +15,7 @@ def attend(
     out: tl.tensor,  # In parts: [row, head, part, dimension], each normalised by itself.
     log_sums: tl.tensor,  # In parts: [row, head, part]. Otherwise None.
     scale: tl.tensor,  # Gives scores in base 2.
+    soft_cap: tl.tensor,  # In base 2 as well, or None.
     window: tl.tensor,
     first_part: tl.tensor,  # Each level of tiles has a part for each split, from this one on.
     num_parts: tl.tensor,
@@ -79,7 +80,10 @@ def attend(
             values = (values.to(tl.float32) * value_scales[:, None]).to(queries.dtype)
         distance = position[:, None] - key[None, :]
         is_seen = (distance >= 0) & (distance < window) & is_key[None, :]
-        scores = tl.where(is_seen, scores * scale, -float("inf"))
+        scores *= scale
+        if soft_cap is not None:
+            scores = soft_cap * (2 / (1 + tl.exp(tl.minimum(-2 * scores / soft_cap, 80.0))) - 1)
+        scores = tl.where(is_seen, scores, -float("inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)

@@ -5,13 +5,17 @@ import math
 import torch
 from torch import Tensor
 
+from sapwood.backends.gpu.formats import Format
 from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, tile_tokens
 from sapwood.backends.gpu.kernels import attention, matmul, rows, sampling
 from sapwood.backends.gpu.kernels.plain import RESULT_WORDS, PlainKernels, Settings, Turns
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import LayerCache
 from sapwood.backends.gpu.sharing import MAX_LEVELS
+from sapwood.core.ops import Activation
 
+LOG2_E = math.log2(math.e)
+TILE_N = 64
 MIN_DOT = 16  # The shortest side that tl.dot takes.
 MAX_KEY_SPLITS, MAX_PRODUCT_SPLITS = 32, 8
 # Even in a full grid, decoding splits a long context, so that one stream does not hold up the rest.
@@ -30,28 +34,30 @@ class FusedKernels(PlainKernels):
         self._full_grid = 2 * num_processors  # Smaller grids are split further, to fill the GPU.
 
     def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if matrix.format is None and not self._invariant:
+        if not isinstance(matrix.format, Format) and not self._invariant:
             return super().multiply(x, matrix)
-        m, n, k = len(x), matrix.num_rows, matrix.num_columns
-        tile_m = 64 if self._invariant else MIN_DOT if m <= 32 else 128
-        tile_n, tile_k = 64, 64 if x.element_size() == 2 else 32
-        grid = (math.ceil(m / tile_m), math.ceil(n / tile_n))
-        num_splits = self._num_splits(math.prod(grid), min(MAX_PRODUCT_SPLITS, k // 256))
-        out = x.new_empty(num_splits, m, n, dtype=x.dtype if num_splits == 1 else torch.float32)
-        matmul.matmul[*grid, num_splits](
-            x.contiguous(),
-            out,
-            *(matrix.planes.get(name) for name in PLANES),
-            m,
-            n,
-            k,
-            *(getattr(matrix.format, name, 0) for name in FORMAT_CONSTANTS),
-            tile_m,
-            tile_n,
-            tile_k,
-            num_stages=2,
+        tile_m = self._tile_m(len(x))
+        num_tiles = math.ceil(len(x) / tile_m)
+        num_programs = num_tiles * math.ceil(matrix.num_rows / TILE_N)
+        num_splits = self._num_splits(
+            num_programs, min(MAX_PRODUCT_SPLITS, matrix.num_columns // 256)
         )
+        dtype = x.dtype if num_splits == 1 else torch.float32
+        out = x.new_empty(num_splits, len(x), matrix.num_rows, dtype=dtype)
+        _launch_product(x, matrix, out, None, num_tiles, tile_m)
         return out[0] if num_splits == 1 else out.sum(0).to(x.dtype)
+
+    def multiply_groups(self, x: Tensor, matrices: Matrix, counts: Tensor) -> Tensor:
+        tile_m = self._tile_m(len(x) // len(counts))
+        ends, num_tiles = counts.cumsum(0), (counts + tile_m - 1) // tile_m
+        tile_ends = num_tiles.cumsum(0)
+        tiles = torch.arange(min(len(x), len(x) // tile_m + len(counts)), device=x.device)
+        owners = torch.searchsorted(tile_ends, tiles, right=True).clamp(max=len(counts) - 1)
+        firsts = (ends - counts - (tile_ends - num_tiles) * tile_m)[owners] + tiles * tile_m
+        groups = torch.stack([firsts, ends[owners], owners], 1).int()
+        out = x.new_empty(1, len(x), matrices.num_rows // len(counts))
+        _launch_product(x, matrices, out, groups, len(groups), tile_m)
+        return out[0]
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._norm(x, None, None, weight, eps)
@@ -71,10 +77,11 @@ class FusedKernels(PlainKernels):
         )
         return out
 
-    def silu_gate(self, gate: Tensor, up: Tensor) -> Tensor:
+    def activate(self, kind: Activation, gate: Tensor, up: Tensor | None = None) -> Tensor:
         out, width, tile = gate.new_empty(gate.shape), gate.shape[1], 1024
-        rows.silu_gate[len(gate), math.ceil(width / tile)](
-            gate, up, out, gate.stride(0), up.stride(0), width, tile
+        strides = gate.stride(0), 0 if up is None else up.stride(0)
+        rows.activate[len(gate), math.ceil(width / tile)](
+            gate, up, out, *strides, width, kind == "gelu_tanh", tile
         )
         return out
 
@@ -99,7 +106,13 @@ class FusedKernels(PlainKernels):
         return out
 
     def attend(
-        self, q: Tensor, cache: LayerCache, inputs: Inputs, scale: float, window: int | None
+        self,
+        q: Tensor,
+        cache: LayerCache,
+        inputs: Inputs,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None = None,
     ) -> Tensor:
         num_kv_heads, dim = cache.cells.shape[2], cache.cells.shape[4]
         group, num_head_rows = q.shape[1] // (num_kv_heads * dim), q.numel() // dim
@@ -120,7 +133,8 @@ class FusedKernels(PlainKernels):
         def launch(tiles: Tensor, num_tokens: int, first: int, splits: int, least: int) -> None:
             attention.attend[len(tiles), num_kv_heads, splits](
                 *(q, *cache, inputs.positions, tiles, inputs.page_ids, partials, log_sums),
-                *(scale * math.log2(math.e), window or 1 << 30, first, num_parts, least),
+                *(scale * LOG2_E, soft_cap and soft_cap * LOG2_E),
+                *(window or 1 << 30, first, num_parts, least),
                 *(_page_bytes(cache), num_kv_heads, group, dim, PAGE_TOKENS),
                 *(tile_group, max(MIN_DOT, num_tokens * tile_group), tile_keys, tile_dim),
                 num_stages=2,
@@ -149,8 +163,26 @@ class FusedKernels(PlainKernels):
         )
         return results
 
+    def _tile_m(self, num_tokens: int) -> int:
+        return 64 if self._invariant else MIN_DOT if num_tokens <= 32 else 128
+
     def _num_splits(self, num_programs: int, most: int) -> int:
         return 1 if self._invariant else max(1, min(most, self._full_grid // num_programs))
+
+
+def _launch_product(
+    x: Tensor, matrix: Matrix, out: Tensor, groups: Tensor | None, num_tiles: int, tile_m: int
+) -> None:
+    fused = matrix.format if isinstance(matrix.format, Format) else None
+    planes = matrix.planes if fused else {"dense": matrix.expanded(x.dtype)}
+    (num_splits, m, n), tile_k = out.shape, 64 if x.element_size() == 2 else 32
+    matmul.matmul[num_tiles, math.ceil(n / TILE_N), num_splits](
+        *(x.contiguous(), out, groups, *(planes.get(name) for name in PLANES)),
+        *(m, n, matrix.num_columns, matrix.num_rows),
+        *(getattr(fused, name, 0) for name in FORMAT_CONSTANTS),
+        *(min(fused.group, tile_k) if fused else 0, tile_m, TILE_N, tile_k),
+        num_stages=2,
+    )
 
 
 def _page_bytes(cache: LayerCache) -> int:

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import LayerCache
+from sapwood.core.ops import Activation
 from sapwood.core.sampling_params import MAX_LOGPROBS
 
 # A row of results: token id, rank, logprob, then (token id, logprob) pairs. Floats keep their bits.
@@ -32,7 +34,13 @@ class PlainKernels:
     can_capture = False  # Attention and sampling read tensors on the host.
 
     def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return x @ matrix.expanded().to(x.dtype).T
+        return x @ matrix.expanded(x.dtype).T
+
+    def multiply_groups(self, x: Tensor, matrices: Matrix, counts: Tensor) -> Tensor:
+        """The next counts[i] rows meet the ith of some stacked matrices."""
+        stack = matrices.expanded(x.dtype).view(len(counts), -1, matrices.num_columns)
+        groups = x.split_with_sizes(counts.tolist())
+        return torch.cat([rows @ matrix.T for rows, matrix in zip(groups, stack, strict=True)])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         parts = x.float().reshape(len(x), -1, len(weight))
@@ -43,8 +51,10 @@ class PlainKernels:
         """The sum, and its norm."""
         return (total := a + b), self.rms_norm(total, weight, eps)
 
-    def silu_gate(self, gate: Tensor, up: Tensor) -> Tensor:
-        return (torch.nn.functional.silu(gate.float()) * up).to(gate.dtype)
+    def activate(self, kind: Activation, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        x = gate.float()
+        x = functional.silu(x) if kind == "silu" else functional.gelu(x, approximate="tanh")
+        return (x if up is None else x * up).to(gate.dtype)
 
     def turn_and_store(
         self,
@@ -59,7 +69,8 @@ class PlainKernels:
         q, k, v = (x.reshape(len(x), -1, cache.cells.shape[-1]) for x in (q, k, v))
         if turns is not None:
             angles = inputs.positions[:, None, None] * turns.inverse_frequencies
-            cos, sin = angles.cos() * turns.magnitude, angles.sin() * turns.magnitude
+            magnitudes = torch.where(turns.inverse_frequencies == 0, 1, turns.magnitude)
+            cos, sin = angles.cos() * magnitudes, angles.sin() * turns.magnitude
             halves = (x.float().chunk(2, -1) for x in (q, k))
             q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], -1) for a, b in halves)
         real = inputs.slots >= 0
@@ -72,7 +83,13 @@ class PlainKernels:
         return q.flatten(1).to(v.dtype)
 
     def attend(
-        self, q: Tensor, cache: LayerCache, inputs: Inputs, scale: float, window: int | None
+        self,
+        q: Tensor,
+        cache: LayerCache,
+        inputs: Inputs,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None = None,
     ) -> Tensor:
         """Each row reads all of its keys, shared or not."""
         num_kv_heads, dim = cache.cells.shape[2], cache.cells.shape[4]
@@ -87,6 +104,7 @@ class PlainKernels:
             keys, values = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end]
             queries = q[rows].float().view(count, num_kv_heads, -1, dim)
             scores = torch.einsum("thgd,hkd->hgtk", queries, keys) * scale
+            scores = (scores / soft_cap).tanh() * soft_cap if soft_cap else scores
             positions = torch.arange(end, device=q.device)
             distances = positions[start:, None] - positions
             hidden = (distances < 0) | (distances >= (window or end))

@@ -32,13 +32,14 @@ def rms_norm(
 
 
 @triton.jit
-def silu_gate(
+def activate(
     gate: tl.tensor,
     up: tl.tensor,
     out: tl.tensor,
     gate_stride: tl.tensor,
     up_stride: tl.tensor,
     width: tl.tensor,
+    is_gelu: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     """Grid: (row, tile)."""
@@ -46,8 +47,11 @@ def silu_gate(
     columns = tl.program_id(1) * tile + tl.arange(0, tile)
     inside = columns < width
     x = tl.load(gate + row * gate_stride + columns, inside, 0).to(tl.float32)
-    factor = tl.load(up + row * up_stride + columns, inside, 0).to(tl.float32)
-    tl.store(out + row * width + columns, x / (1 + tl.exp(tl.minimum(-x, 80.0))) * factor, inside)
+    inner = x * (1.5957691 + 0.071354816 * x * x) if is_gelu else x
+    x = x / (1 + tl.exp(tl.minimum(-inner, 80.0)))
+    if up is not None:
+        x *= tl.load(up + row * up_stride + columns, inside, 0).to(tl.float32)
+    tl.store(out + row * width + columns, x, inside)
 
 
 @triton.jit
@@ -102,8 +106,9 @@ def turn_and_store(
     cos = None
     sin = None
     if inverse_frequencies is not None:
-        angles = tl.load(positions + row) * tl.load(inverse_frequencies + i, i < half, 0)
-        cos = tl.cos(angles) * magnitude
+        frequencies = tl.load(inverse_frequencies + i, i < half, 0)
+        angles = tl.load(positions + row) * frequencies
+        cos = tl.cos(angles) * tl.where(frequencies == 0, 1.0, magnitude)
         sin = tl.sin(angles) * magnitude
     mask = (heads < num_heads) & (i < half)
     a, b = _turned(q + row * q_stride + columns, mask, cos, sin, half)

@@ -1,0 +1,189 @@
+// The tiles that products multiply. A format is a small unpacker from its packed unit into one.
+//
+// Packing transposes kLanes rows so that a lane is a row: first each of the unit's head cells,
+// then each of its 32-bit words. An unpacker therefore reads like scalar code for one row.
+#pragma once
+
+#include "kernels/table.h"
+#include "simd/vector.h"
+
+namespace sapwood::SAPWOOD_ISA {
+
+constexpr int kSteps = kBlock / 4;  // A lane multiplies four codes at a time.
+constexpr uint32_t kNibbles = 0x0f0f0f0f;
+
+// A tile is one block of kLanes rows. `add_product` sums a block exactly, in integers, and scales
+// it once; `weight` is the value of one column.
+
+SAPWOOD_INLINE I32 byte_of(U32 word, int index) { return I32(word >> 8 * index & 0xff); }
+SAPWOOD_INLINE I32 signed_byte_of(U32 word, int index) {
+  return I32(word << (24 - 8 * index)) >> 24;
+}
+
+// Sums steps [kFirst, kEnd) in 16 bits for as long as kMaxCode allows, then widens.
+template <int kMaxCode, int kFirst = 0, int kEnd = kSteps, class Codes>
+SAPWOOD_INLINE I32 dot_steps(const Codes* codes, const QuantizedBlock& input,
+                             I16 multiplier = I16{} + 1) {
+  constexpr int kMost = 32767 / (2 * 127 * kMaxCode);
+  constexpr int kChain = kMost >= kEnd - kFirst ? kEnd - kFirst
+                         : kMost >= 4           ? 4
+                         : kMost >= 2           ? 2
+                                                : 1;
+  I32 total{};
+  SAPWOOD_UNROLL for (int chain = kFirst; chain < kEnd; chain += kChain) {
+    I16 sums{};
+    SAPWOOD_UNROLL for (int i = 0; i < kChain; ++i) {
+      sums += dot_bytes(codes[chain + i], splat_word(input.codes + 4 * (chain + i)));
+    }
+    total += dot_shorts(sums, multiplier);
+  }
+  return total;
+}
+
+// weight = scale * code, with codes of -128..127.
+struct SignedTile {
+  static constexpr int kStrips = 1;
+  U32 words[kSteps];
+  SignedCodes codes[kSteps];
+  F32 scale;
+
+  SAPWOOD_INLINE void set(int step, U32 word) { codes[step] = signed_codes(words[step] = word); }
+  SAPWOOD_INLINE F32 add_product(const QuantizedBlock& input, F32 sum) const {
+    return mul_add(to_float(dot_steps<128>(codes, input)), scale * input.scale, sum);
+  }
+  F32 weight(int column) const {
+    return scale * to_float(signed_byte_of(words[column / 4], column % 4));
+  }
+};
+
+// weight = scale * code + offset, with codes of 0..kMaxCode.
+template <int kMaxCode>
+struct OffsetTile {
+  static constexpr int kStrips = kRegisters / 16;
+  U32 codes[kSteps];
+  F32 scale, offset;
+
+  SAPWOOD_INLINE F32 add_product(const QuantizedBlock& input, F32 sum) const {
+    const F32 dot = to_float(dot_steps<kMaxCode>(codes, input));
+    return mul_add(dot, scale * input.scale, mul_add(offset, splat(input.sum), sum));
+  }
+  F32 weight(int column) const {
+    return scale * to_float(byte_of(codes[column / 4], column % 4)) + offset;
+  }
+};
+
+// weight = scale * (its half block's multiplier) * (code - kZero), with codes to 2 * kZero.
+template <int kZero>
+struct HalvedTile {
+  static constexpr int kStrips = kRegisters / 16;
+  U32 codes[kSteps];
+  I16 multipliers[2], zeros;
+  F32 scale;
+
+  SAPWOOD_INLINE void set_multipliers(I32 first, I32 second) {
+    const U32 low = U32(first) & 0xffff, high = U32(second) << 16;
+    multipliers[0] = I16(low | low << 16);
+    multipliers[1] = I16(high | high >> 16);
+    zeros = I16(low | high) * int16_t{-kZero};
+  }
+  SAPWOOD_INLINE F32 add_product(const QuantizedBlock& input, F32 sum) const {
+    const I32 dot = dot_shorts(zeros, I16(splat_word(input.half_sums))) +
+                    dot_steps<2 * kZero, 0, kSteps / 2>(codes, input, multipliers[0]) +
+                    dot_steps<2 * kZero, kSteps / 2>(codes, input, multipliers[1]);
+    return mul_add(to_float(dot), scale * input.scale, sum);
+  }
+  F32 weight(int column) const {
+    const F32 multiplier = to_float(I32(multipliers[column / 16]) >> 16);
+    return scale * multiplier * to_float(byte_of(codes[column / 4], column % 4) - kZero);
+  }
+};
+
+// weight = scale * (its half's multiplier) * code + offset * (its half's count), with small codes.
+struct HalvedOffsetTile {
+  static constexpr int kStrips = kRegisters / 16;
+  U32 codes[kSteps];
+  I16 multipliers[2], counts;
+  F32 scale, offset;
+
+  SAPWOOD_INLINE F32 add_product(const QuantizedBlock& input, F32 sum) const {
+    const I32 dot = dot_steps<3, 0, kSteps / 2>(codes, input, multipliers[0]) +
+                    dot_steps<3, kSteps / 2>(codes, input, multipliers[1]);
+    const F32 shift = to_float(dot_shorts(counts, I16(splat_word(input.half_sums)))) * offset;
+    return mul_add(mul_add(to_float(dot), scale, shift), splat(input.scale), sum);
+  }
+  F32 weight(int column) const {
+    const F32 multiplier = to_float(I32(multipliers[column / 16]) >> 16);
+    const F32 count = to_float(I32(counts) >> column / 16 * 16 & 0xffff);
+    return scale * multiplier * to_float(byte_of(codes[column / 4], column % 4)) + offset * count;
+  }
+};
+
+// weight = (its half block's scale) * (code - kZero), with codes to 2 * kZero.
+template <int kZero>
+struct TwoScaleTile {
+  static constexpr int kStrips = kRegisters / 16;
+  U32 codes[kSteps];
+  F32 scales[2];
+
+  SAPWOOD_INLINE F32 add_product(const QuantizedBlock& input, F32 sum) const {
+    const I32 a = dot_steps<2 * kZero, 0, kSteps / 2>(codes, input) - kZero * input.half_sums[0];
+    const I32 b = dot_steps<2 * kZero, kSteps / 2>(codes, input) - kZero * input.half_sums[1];
+    const F32 both = mul_add(to_float(a), scales[0], to_float(b) * scales[1]);
+    return mul_add(both, splat(input.scale), sum);
+  }
+  F32 weight(int column) const {
+    return scales[column / 16] * to_float(byte_of(codes[column / 4], column % 4) - kZero);
+  }
+};
+
+// A unit of kBytes for kColumns weights. kHeads cells, at one end of it, are not part of any word.
+template <int kColumns, int kBytes, int kHeads, int kHeadsAt = 0, class HeadCell = uint16_t>
+struct Unit {
+  using Head = HeadCell;
+  static constexpr int kUnitColumns = kColumns, kUnitBytes = kBytes;
+  static constexpr int kNumHeads = kHeads, kHeadsOffset = kHeadsAt;
+  static constexpr int kHeadBytes = kHeads * sizeof(Head);
+  static constexpr int kWordsOffset = kHeadsAt == 0 ? kHeadBytes : 0;
+  static constexpr int kCodebookWords = 0;
+  static constexpr bool kUnrolls = true;  // Worth a copy of the loop for each block of a unit.
+
+  static SAPWOOD_INLINE F32 half(const uint8_t* unit, int index) {
+    return load_halves(unit + 2 * kLanes * index);
+  }
+  static SAPWOOD_INLINE U32 head(const uint8_t* unit, int index) {
+    return __builtin_convertvector(load<Vector<Head, kLanes>>(unit + sizeof(Head) * kLanes * index),
+                                   U32);
+  }
+  static SAPWOOD_INLINE U32 word(const uint8_t* unit, int index) {
+    return load<U32>(unit + kHeadBytes * kLanes + kVectorBytes * index);
+  }
+  // Field `index` of a run of kBits-bit fields that begins at word `first`.
+  template <int kBits>
+  static SAPWOOD_INLINE U32 field(const uint8_t* unit, int first, int index) {
+    constexpr int kPerWord = 32 / kBits;
+    return word(unit, first + index / kPerWord) >> index % kPerWord * kBits & ((1u << kBits) - 1);
+  }
+  // A format may reorder the bits of a word as it is packed.
+  static uint32_t rearrange(int, uint32_t bits) { return bits; }
+};
+
+// Bit 4i + b goes to bit i of byte b, where one shift finds the bits of a step.
+inline uint32_t bits_by_step(uint32_t bits) {
+  uint32_t moved = 0;
+  for (int i = 0; i < kSteps; ++i) moved |= ((bits >> 4 * i & 15) * 0x204081 & 0x01010101) << i;
+  return moved;
+}
+
+// Step i of a block whose low nibbles are columns 0..15, and whose high ones are 16..31.
+template <class U>
+SAPWOOD_INLINE U32 nibbles(const uint8_t* unit, int first_word, int i) {
+  return U::word(unit, first_word + i % 4) >> 4 * (i / 4) & kNibbles;
+}
+
+// Bit `bit` of each byte, moved to bit `target`, with the `mask` of bits from there.
+SAPWOOD_INLINE U32 move_bits(U32 bytes, int bit, int target, uint32_t mask) {
+  return (bit < target ? bytes << (target - bit) : bytes >> (bit - target)) &
+         (mask << target) * 0x01010101;
+}
+
+}  // namespace sapwood::SAPWOOD_ISA

@@ -1,0 +1,199 @@
+// Records each op, having checked its shapes.
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/program.h"
+
+namespace sapwood {
+
+using Value = Program::Value;
+
+void Program::check_input(const MatrixRef& matrix, int width) const {
+  require(matrix && &matrix->device() == device_.get(), "a matrix belongs to another device");
+  require(matrix->has_weights(), "a matrix has not been filled");
+  require(matrix->num_columns() == width, "a matrix does not match its input's width");
+}
+
+void Program::check_mlps(const Mlps& mlps, int width) const {
+  const size_t count = mlps.downs.size();
+  require(count > 0 && (mlps.widening.size() == count || mlps.widening.size() == 2 * count),
+          "each MLP needs a gate and a down, and all or none an up");
+  for (const MatrixRef& matrix : mlps.widening) {
+    check_input(matrix, width);
+    check_input(mlps.downs[0], matrix->num_rows());
+  }
+  for (const MatrixRef& down : mlps.downs) {
+    check_input(down, mlps.downs[0]->num_columns());
+    require(down->num_rows() == mlps.downs[0]->num_rows(), "the experts differ in shape");
+  }
+}
+
+template <class Body>
+Value Program::each_row(Value x, int result_width, Body body) {
+  const Value out = define(result_width, per_output(x));
+  record({x}, {out}, [=, this] {
+    device_->for_rows(num_rows(x), [&](int i) { body(row(x, i), row(out, i)); });
+  });
+  return out;
+}
+
+Value Program::embed(MatrixRef table, bool by_position) {
+  check_input(table, table->num_columns());
+  int& limit = by_position ? num_positions_ : num_embeddings_;
+  limit = std::min(limit, table->num_rows());
+  const Value out = define(table->num_columns(), false);
+  record({}, {out}, [=, this] {
+    device_->for_rows(num_rows(out), [&](int i) {
+      std::vector<float> padded(table->padded_columns());
+      table->read_row(by_position ? tokens_[i].position : tokens_[i].id, padded.data());
+      std::copy_n(padded.data(), table->num_columns(), row(out, i));
+    });
+  });
+  return out;
+}
+
+Value Program::rms_norm(Value x, std::vector<float> weight, float eps) {
+  const int total = width(x), part = int(weight.size());
+  require(part > 0 && total % part == 0, "a norm's weight does not divide its input");
+  return each_row(x, total, [=, this](const float* in, float* out) {
+    for (int at = 0; at < total; at += part) {
+      device_->kernels.rms_norm(in + at, weight.data(), part, eps, out + at);
+    }
+  });
+}
+
+Value Program::layer_norm(Value x, std::vector<float> weight, std::vector<float> bias, float eps) {
+  const int total = width(x);
+  require(weight.size() == size_t(total) && bias.size() == weight.size(),
+          "a norm's weight does not match its input");
+  return each_row(x, total, [=, this](const float* in, float* out) {
+    device_->kernels.layer_norm(in, weight.data(), bias.data(), total, eps, out);
+  });
+}
+
+Value Program::scale(Value x, float factor) {
+  return each_row(x, width(x), [=, this, total = width(x)](const float* in, float* out) {
+    device_->kernels.add_scaled(in, factor, nullptr, total, out);
+  });
+}
+
+Value Program::soft_cap(Value x, float limit) {
+  return each_row(x, width(x), [=, this, total = width(x)](const float* in, float* out) {
+    device_->kernels.cap(in, limit, total, out);
+  });
+}
+
+Value Program::take_columns(Value x, std::vector<uint32_t> order) {
+  require(!order.empty() && std::ranges::max(order) < uint32_t(width(x)), "no such column");
+  return each_row(x, int(order.size()), [=](const float* in, float* out) {
+    for (uint32_t column : order) *out++ = in[column];
+  });
+}
+
+Value Program::add(Value a, Value b) {
+  const int total = width(a);
+  require(total == width(b) && per_output(a) == per_output(b),
+          "the terms of a sum differ in shape");
+  const Value out = define(total, per_output(a));
+  record({a, b}, {out}, [=, this] {
+    device_->for_rows(num_rows(a), [&](int i) {
+      device_->kernels.add(row(a, i), row(b, i), total, row(out, i));
+    });
+  });
+  return out;
+}
+
+std::vector<Value> Program::linear(Value x, std::vector<MatrixRef> matrices) {
+  require(!matrices.empty(), "a product needs a matrix");
+  for (const MatrixRef& matrix : matrices) check_input(matrix, width(x));
+  std::vector<Value> outs;
+  for (const MatrixRef& m : matrices) outs.push_back(define(m->num_rows(), per_output(x)));
+  record({x}, outs, [=, this, targets = std::vector<float*>(outs.size())]() mutable {
+    for (size_t i = 0; i < outs.size(); ++i) targets[i] = row(outs[i]);
+    products_.linear(row(x), num_rows(x), matrices, targets);
+  });
+  return outs;
+}
+
+Value Program::mlp(Value x, Mlps mlps) {
+  check_mlps(mlps, width(x));
+  const Value out = define(mlps.downs[0]->num_rows(), per_output(x));
+  record({x}, {out}, [=, this] {
+    const int count = num_rows(x);
+    products_.mlps(row(x), {}, {&count, 1}, mlps, row(out));
+  });
+  return out;
+}
+
+Value Program::experts(Value x, Value logits, Mlps mlps, int top_k, bool renormalizes) {
+  check_mlps(mlps, width(x));
+  require(size_t(width(logits)) == mlps.downs.size() && per_output(logits) == per_output(x) &&
+              top_k >= 1 && top_k <= width(logits),
+          "a router does not match its experts");
+  const Value out = define(mlps.downs[0]->num_rows(), per_output(x));
+  record({x, logits}, {out}, [=, this] {
+    experts_.run(row(x), row(logits), num_rows(x), {top_k, renormalizes}, mlps, row(out));
+  });
+  return out;
+}
+
+// Angles are rounded to FP32, as they were when the models were trained.
+Value Program::rope_angles(std::vector<float> inverse_frequencies, float magnitude) {
+  const int half = int(inverse_frequencies.size());
+  require(half > 0, "RoPE needs a frequency");
+  const Value out = define(2 * half, false);
+  record({}, {out}, [=, this] {
+    device_->for_rows(num_rows(out), [&](int i) {
+      for (int j = 0; j < half; ++j) {
+        const float angle = float(tokens_[i].position) * inverse_frequencies[j];
+        row(out, i)[j] = std::cos(angle) * (inverse_frequencies[j] == 0 ? 1 : magnitude);
+        row(out, i)[half + j] = std::sin(angle) * magnitude;
+      }
+    });
+  });
+  return out;
+}
+
+Value Program::rope(Value x, Value angles) {
+  const int total = width(x), dim = width(angles);
+  require(dim % 2 == 0 && total % dim == 0 && per_output(x) == per_output(angles),
+          "RoPE's angles do not match its input");
+  const Value out = define(total, per_output(x));
+  record({x, angles}, {out}, [=, this] {
+    device_->for_rows(num_rows(x), [&](int i) {
+      for (int at = 0; at < total; at += dim) {
+        device_->kernels.rotate(row(x, i) + at, row(angles, i), dim / 2, row(out, i) + at);
+      }
+    });
+  });
+  return out;
+}
+
+Value Program::attention(Value queries, Value keys, Value values, int head_dim, float scale,
+                         int window, float soft_cap) {
+  require(head_dim > 0 && window >= 0 && width(keys) % head_dim == 0 &&
+              width(keys) == width(values) && width(queries) % width(keys) == 0 &&
+              !per_output(queries) && !per_output(keys) && !per_output(values),
+          "attention's inputs do not form whole groups of heads");
+  const Value out = define(width(queries), false);
+  const AttentionLayer layer{cache_.add_layer(width(keys) / head_dim, head_dim),
+                             width(queries) / width(keys), scale, soft_cap, window};
+  record({queries, keys, values}, {out}, [=, this] {
+    attention_.store(layer.kv, row(keys), row(values));
+    attention_.attend(layer, row(queries), row(out));
+  });
+  return out;
+}
+
+Value Program::output_rows(Value x) {
+  if (per_output(x)) return x;
+  const int total = width(x);
+  const Value out = define(total, true);
+  record({x}, {out}, [=, this] {
+    device_->for_rows(num_rows(out),
+                      [&](int i) { std::copy_n(row(x, output_rows_[i]), total, row(out, i)); });
+  });
+  return out;
+}
+
+}  // namespace sapwood

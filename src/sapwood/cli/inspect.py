@@ -1,0 +1,58 @@
+"""`sapwood inspect`."""
+
+from collections import Counter
+
+from sapwood.backends import machine, sizing
+from sapwood.backends.gpu.trace import Attention, trace
+from sapwood.chat.turn import Chat
+from sapwood.core.errors import LoadError
+from sapwood.core.options import EngineOptions
+from sapwood.engine.loading import open_checkpoint, open_tokenizer
+from sapwood.models.registry import build_model
+
+
+def inspect(options: EngineOptions) -> None:
+    """Reads headers, and no weights."""
+    source, checkpoint = open_checkpoint(options)
+    model, sizes = build_model(checkpoint), Counter[str]()
+    for weight in checkpoint.taken:
+        sizes[weight.dtype] += weight.data.size
+    layers = [node for node in trace(model) if isinstance(node, Attention)]
+    cell_bytes = 2 if options.kv_cache_dtype == "auto" else 1
+    token_bytes = sum(
+        2 * x.inputs[1].width // x.head_dim * (x.head_dim * cell_bytes + 4 * (cell_bytes == 1))
+        for x in layers
+    )
+    context = options.max_model_len or model.context_length
+    parameters = sum(x.shape[0] * x.shape[1] for x in checkpoint.taken if len(x.shape) == 2)
+    rows = {
+        "Architecture": f"{checkpoint.config['model_type']}, {len(layers)} layers",
+        "Parameters": f"{parameters / 1e6:,.0f} million",
+        "Tensor types": ", ".join(f"{x} ({n / sizes.total():.0%})" for x, n in sizes.most_common()),
+        "Context": f"{context:,} tokens",
+    }
+    try:
+        chat = Chat(open_tokenizer(source, options), options)
+        prompt = "its template's prompt" if chat.habits.template_has_tools else "a generic prompt"
+        rows["Tool calls"] = f"{chat.habits.format_name}, with {prompt}"
+        rows["Thinking"] = chat.habits.thinking_name or "none"
+        if not chat.template.source:
+            rows["Tool calls"] = "none: it has no chat template"
+    except LoadError as error:
+        rows["Tokenizer"] = str(error)
+    rows["Weights"] = sizing.size(model.weight_bytes)
+    rows["KV cache"] = (
+        f"{token_bytes:,} bytes a token, {sizing.size(token_bytes * context)} a context"
+    )
+    rows["Main memory"] = _fit(model.weight_bytes, model.converted_bytes, token_bytes)
+    for name, text in rows.items():
+        print(f"{name:14}{''.join(c if c.isprintable() else '?' for c in text)}")
+
+
+def _fit(weight_bytes: int, converted_bytes: int, token_bytes: int) -> str:
+    available = machine.available_bytes()
+    spare, here = available - sizing.WORKING_BYTES, f"the {sizing.size(available)} available"
+    if spare > weight_bytes:
+        return f"fits in {here}, with room for {(spare - weight_bytes) // token_bytes:,} tokens"
+    how = "; it would run from its file, slowly" if spare > converted_bytes else ""
+    return f"does not fit in {here}{how}"

@@ -1,0 +1,253 @@
+"""Restates AWQ, GPTQ, FP8 and compressed-tensors layers in types that the backends multiply.
+
+Nothing is expanded or rounded again. A row of each type is a run of units:
+
+    INT4_n  an FP32 scale whose lowest byte is replaced by the zero, then n nibbles in Q4_0's order
+    Q8_0    an FP16 scale, then 32 signed bytes
+    FP8     an FP32 scale, then 32 E4M3 bytes
+
+Activations are never quantised as these checkpoints describe, so their input scales are not read.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sapwood.core.errors import LoadError
+from sapwood.core.weight import Bytes, Indices, Weight, as_floats
+from sapwood.weights.converted import FLOAT_TYPES, converted
+
+METHODS = ("awq", "gptq", "fp8", "compressed-tensors")
+PACKINGS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "dense")
+AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # The nibble that holds each of a word's columns.
+BLOCK = 32
+
+Rows = Callable[[Indices], NDArray[Any]]
+
+
+def restate(weights: dict[str, Weight], config: Mapping[str, Any]) -> dict[str, Weight]:
+    """Gives each quantised layer a `weight`."""
+    method = _checked_method(config)
+    restated = dict(weights)
+    for name, weight in weights.items():
+        prefix, _, part = name.rpartition(".")
+        layer = _Layer(weights, prefix, config)
+        if part == "qweight":
+            restated[f"{prefix}.weight"] = layer.awq() if method == "awq" else layer.gptq()
+        elif part == "weight_packed":
+            restated[f"{prefix}.weight"] = layer.packed()
+        elif part == "weight" and weight.dtype in ("F8_E4M3", "I8"):
+            restated[name] = layer.bytes()
+    return restated
+
+
+def _checked_method(config: Mapping[str, Any]) -> str:
+    method = str(config.get("quant_method"))
+    if method not in METHODS:
+        raise LoadError(
+            f"the quantisation {method!r} is not supported; these are: {', '.join(METHODS)}"
+        )
+    supported: dict[str, tuple[object, ...]] = {
+        "awq": {"bits": (4,), "version": ("gemm", "GEMM")},
+        "gptq": {"bits": (4, 8), "checkpoint_format": ("gptq", "gptq_v2"), "dynamic": ({},)},
+        "fp8": {},
+        "compressed-tensors": {
+            "format": PACKINGS,
+            "sparsity_config": ({},),
+            "transform_config": ({},),
+        },
+    }[method]  # type: ignore[assignment]
+    for key, values in supported.items():
+        if config.get(key) is not None and config[key] not in values:
+            raise LoadError(f"{method} with {key} {config[key]!r:.60} is not supported")
+    return method
+
+
+def _fields(words: Bytes, bits: int) -> Bytes:
+    """Along the last axis, lowest first."""
+    return words if bits == 8 else np.stack([words & 15, words >> 4], -1).reshape(len(words), -1)
+
+
+def _columns(words: Bytes, places: Indices, bits: int) -> Bytes:
+    """[place, row] of the fields at some places in each row."""
+    if bits == 8:
+        return words[:, places].T
+    shifts = (places % 2 * 4).astype(np.uint8)[:, None]
+    return (np.ascontiguousarray(words[:, places // 2].T) >> shifts & 15).view(np.uint8)
+
+
+@dataclass
+class _Layer:
+    weights: Mapping[str, Weight]
+    prefix: str
+    config: Mapping[str, Any]
+
+    def awq(self) -> Weight:
+        (columns, _), (groups, rows) = self.shape("qweight"), self.shape("scales")
+        codes, zeros = (
+            self.words("qweight", columns, rows, 4),
+            self.words("qzeros", groups, rows, 4),
+        )
+
+        def read(words: Bytes) -> Rows:
+            return lambda x: _columns(words, x // 8 * 8 + AWQ_PLACES[x % 8], 4)
+
+        return self.integers(
+            (rows, columns), 4, groups, read(codes), self.scales_by_column(), read(zeros)
+        )
+
+    def gptq(self) -> Weight:
+        bits, (groups, rows) = self.config.get("bits") or 4, self.shape("scales")
+        columns = self.shape("qweight")[0] * 32 // bits
+        codes = self.words("qweight", columns * bits // 32, rows, 32).view("<u4")
+        zeros = self.words("qzeros", groups, rows, bits)
+        lacks = int(self.config.get("checkpoint_format") != "gptq_v2")  # The first stores one less.
+        return self.integers(
+            (rows, columns),
+            bits,
+            groups,
+            lambda x: _fields(np.ascontiguousarray(codes[:, x].T).view(np.uint8), bits),
+            self.scales_by_column(),
+            lambda x: _columns(zeros, x, bits) + np.uint8(lacks) & (1 << bits) - 1,
+            "g_idx",
+        )
+
+    def packed(self) -> Weight:
+        rows, groups = self.shape("weight_scale")
+        size = self.tensor("weight_shape", "I64", "I32")
+        columns = int(size.data.view("<i8" if size.dtype == "I64" else "<i4").ravel()[-1])
+        bits = self.shape("weight_packed")[1] * 32 // max(columns, 1)
+        if bits not in (4, 8):
+            raise self.refusal(f"has {bits} bits, and only 4 and 8 are supported")
+        codes, scales = (
+            self.words("weight_packed", rows, columns, bits),
+            self.floats("weight_scale"),
+        )
+        zeros: Rows = lambda x: np.full((len(x), groups), 1 << bits - 1, np.uint8)  # noqa: E731
+        if f"{self.prefix}.weight_zero_point" in self.weights:
+            words = self.words("weight_zero_point", -(-rows * bits // 32), groups, 32).view("<u4")
+            zeros = lambda x: words[x * bits // 32] >> (x * bits % 32)[:, None] & (1 << bits) - 1  # noqa: E731
+        return self.integers(
+            (rows, columns),
+            bits,
+            groups,
+            lambda x: _fields(codes[x], bits),
+            scales,
+            zeros,
+            "weight_g_idx",
+        )
+
+    def bytes(self) -> Weight:
+        """With a scale for the tensor, for each row, or for each group or block."""
+        source, (rows, columns) = self.tensor("weight", "F8_E4M3", "I8"), self.shape("weight")
+        name = (
+            "weight_scale_inv"
+            if f"{self.prefix}.weight_scale_inv" in self.weights
+            else "weight_scale"
+        )
+        table = self.tensor(name, *FLOAT_TYPES)
+        scales = as_floats(table.data, table.dtype).reshape(
+            table.shape[0] if table.shape else 1, -1
+        )
+        extents = zip((rows, columns), scales.shape, strict=True)
+        # A last block may be short, and the others are then a power of two.
+        height, width = (n // k if n % k == 0 else 1 << (n // k).bit_length() for n, k in extents)
+        if source.data.shape[1] != columns or columns % BLOCK or width % BLOCK:
+            raise self.refusal(f"has rows or groups that are not whole blocks of {BLOCK}")
+        if (
+            f"{self.prefix}.weight_zero_point" in self.weights
+            and self.tensor("weight_zero_point").data.any()
+        ):
+            raise self.refusal("has 8 bits and a zero point")
+        dtype, scale_type = ("Q8_0", "<f2") if source.dtype == "I8" else ("FP8", "<f4")
+
+        def convert(x: Indices) -> Bytes:
+            own = scales[x // height][:, np.arange(0, columns, BLOCK) // width]
+            return _units(own.astype(scale_type), source.data[x])
+
+        row_bytes = columns + columns // BLOCK * np.dtype(scale_type).itemsize
+        return converted(source, dtype, (rows, columns), row_bytes, convert)
+
+    def integers(
+        self,
+        shape: tuple[int, int],
+        bits: int,
+        groups: int,
+        codes: Rows,
+        scales: Rows,
+        zeros: Rows,
+        index_name: str = "",
+    ) -> Weight:
+        """weight = scale * (code - zero). `codes` gives [row, column]; the rest, [row, group]."""
+        columns, size = shape[1], shape[1] // groups
+        if columns % groups or size % BLOCK:
+            raise self.refusal(f"has groups that are not whole blocks of {BLOCK}")
+        order = self.column_order(index_name, groups, size)
+        unit = BLOCK if bits == 8 else next(x for x in (128, 64, BLOCK) if size % x == 0)
+
+        def convert(x: Indices) -> Bytes:
+            own = codes(x) if order is None else codes(x)[:, order]
+            scale, zero = (part(x).repeat(size // unit, 1) for part in (scales, zeros))
+            if bits == 8:
+                if (zero != 128).any():
+                    raise self.refusal("has 8 bits and a zero point")
+                return _units(scale.astype("<f2"), own ^ np.uint8(128))
+            halves = own.reshape(len(x), -1, 2, BLOCK // 2)
+            heads = (scale.view("<u4") & 0xFFFFFF00 | zero).astype("<u4")
+            return _units(heads, halves[:, :, 0] | halves[:, :, 1] << 4)
+
+        dtype, unit_bytes = ("Q8_0", 34) if bits == 8 else (f"INT4_{unit}", 4 + unit // 2)
+        source = self.weights.get(f"{self.prefix}.qweight") or self.tensor("weight_packed")
+        weight = converted(source, dtype, shape, columns // unit * unit_bytes, convert)
+        return replace(weight, columns=order)
+
+    def column_order(self, name: str, groups: int, size: int) -> Indices | None:
+        """Groups may be scattered over the columns. This order gathers each."""
+        if f"{self.prefix}.{name}" not in self.weights:
+            return None
+        indices = self.words(name, 1, groups * size, 32).view("<i4")[0]
+        order = np.argsort(indices, kind="stable")
+        if not np.array_equal(indices[order], np.arange(groups).repeat(size)):
+            raise self.refusal(f"has a {name} whose groups differ in size")
+        return None if np.array_equal(order, np.arange(len(order))) else order
+
+    def tensor(self, name: str, *dtypes: str) -> Weight:
+        found = self.weights.get(f"{self.prefix}.{name}")
+        if found is None or found.data.size == 0 or (dtypes and found.dtype not in dtypes):
+            raise self.refusal(f"needs a tensor {name} of type {' or '.join(dtypes)}")
+        return found
+
+    def shape(self, name: str) -> tuple[int, int]:
+        match self.tensor(name).shape:
+            case (rows, columns):
+                return rows, columns
+        raise self.refusal(f"has a {name} that is not a matrix")
+
+    def words(self, name: str, rows: int, num_fields: int, bits: int) -> Bytes:
+        data = self.tensor(name, "I32").data
+        if data.shape != (rows, -(-num_fields * bits // 32) * 4):
+            raise self.refusal(f"has a {name} whose shape does not fit the others")
+        return data
+
+    def floats(self, name: str) -> Rows:
+        table = self.tensor(name, *FLOAT_TYPES)
+        return lambda x: as_floats(table.data[x], table.dtype)
+
+    def scales_by_column(self) -> Rows:
+        table = self.tensor("scales", *FLOAT_TYPES)
+        cells = table.data.view("u4" if table.dtype == "F32" else "u2")
+        return lambda x: as_floats(np.ascontiguousarray(cells[:, x].T).view(np.uint8), table.dtype)
+
+    def refusal(self, problem: str) -> LoadError:
+        return LoadError(f"the quantised layer {self.prefix} {problem}")
+
+
+def _units(heads: NDArray[Any], codes: Bytes) -> Bytes:
+    """From [row, unit] and each row's bytes."""
+    parts = (
+        np.ascontiguousarray(x).view(np.uint8).reshape(*heads.shape, -1) for x in (heads, codes)
+    )
+    return np.concatenate(list(parts), -1)
