@@ -12,6 +12,7 @@ from benchmarks.convert import convert
 from benchmarks.synthetic import BLOCKS, random_quantized
 from sapwood import SamplingParams
 from sapwood.backends.gpu import matrix
+from sapwood.core.batch import Chunk, Draw
 from tests.gpu.test_engine import CONFIG
 from tests.support.architectures import CASES
 from tests.support.runs import logprob_errors, open_llm, random_ids, score
@@ -114,3 +115,9 @@ def test_the_gpu_benchmark_runs(capsys):
     assert all(
         row in printed for row in ("| Sapwood, Q4_K_M |", "| transformers |", "of bandwidth")
     )
+
+
+def test_a_trial_step_may_be_longer_than_the_table_of_positions(tmp_path):
+    with open_llm(save_model(tmp_path, "gpt2", max_position_embeddings=32), backend="torch") as llm:
+        chunk = Chunk([0] * 40, 0, [0, 0, 0], [Draw()])
+        assert np.isfinite(llm._engine.stepper.executor.logits([chunk])).all()

@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from benchmarks.convert import convert
+from sapwood import LoadError
 from sapwood.weights.hub import locate
 from tests.support.architectures import CASES, EXPERTS, LLAMA3, ORIGINAL, rope
 from tests.support.runs import edited_copy, logprob_errors, open_llm, random_ids, score
@@ -108,3 +109,17 @@ def test_gpt2_on_its_published_weights():
     with open_llm(folder) as llm:
         assert llm.get_tokenizer().encode(text) == ids
         assert logprob_errors(score(llm, ids), expected).mean() < 0.005
+
+
+def test_gemma_3_as_ollama_writes_it(tmp_path):
+    model_type, overrides = CASES["gemma3"]
+    folder = save_model(tmp_path, model_type, max_position_embeddings=131_072, **overrides)
+
+    def edit(writer):
+        del writer.kv_data[0]["gemma3.rope.scaling.type"]
+        del writer.kv_data[0]["gemma3.rope.scaling.factor"]
+        writer.add_array("gemma3.attention.sliding_window_pattern", [True] * 5 + [False])
+
+    assert_matches(convert(folder, folder / "m.gguf", "F32", edit=edit), reference_model(folder))
+    with pytest.raises(LoadError, match="overflow"):
+        open_llm(folder / "m.gguf", backend="torch", dtype="float16")

@@ -63,7 +63,7 @@ def packed(bits, is_symmetric):
         parts |= {} if is_symmetric else {"weight_zero_point": words(zeros.T, bits).T}
         return parts | {"weight_shape": torch.tensor(weight.shape)}, values
 
-    return {"quant_method": "compressed-tensors", "format": "pack-quantized"}, pack
+    return {"quant_method": "compressed-tensors", "sparsity_config": {"format": "dense"}}, pack
 
 
 def fp8(method, name, block):
@@ -96,8 +96,10 @@ FORMATS = {
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 8}
-    return save_model(tmp_path_factory.mktemp("original"), "qwen2", head_dim=32, **sizes)
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 12}
+    return save_model(
+        tmp_path_factory.mktemp("original"), "qwen2", head_dim=32, num_key_value_heads=6, **sizes
+    )
 
 
 def quantize(original, target, config, pack):

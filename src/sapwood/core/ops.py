@@ -89,6 +89,7 @@ class Ops(Protocol[Tensor]):
 
 
 class Model(Protocol):
+    overflows_float16: bool
     vocab_size: int
     context_length: int
 

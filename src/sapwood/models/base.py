@@ -20,6 +20,7 @@ ACTIVATIONS: dict[str, Activation] = {
 
 class Architecture(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}  # For keys that its configs may leave out.
+    overflows_float16 = False
     vocab_size: int
     context_length: int
 

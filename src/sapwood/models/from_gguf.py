@@ -127,8 +127,10 @@ def _config(file: GgufFile, architecture: str) -> dict[str, Any]:
     scaling = _pick(file, architecture, ROPE_KEYS)
     if old_factor := file.metadata.get(f"{architecture}.rope.scale_linear"):
         scaling.setdefault("factor", old_factor)
-    if scaling.get("factor") and scaling.setdefault("rope_type", "linear") != "none":
-        config["rope_scaling"] = scaling
+    if scaling.get("rope_type") == "none":
+        config.pop("rope_scaling", None)
+    elif scaling.get("factor"):
+        config["rope_scaling"] = {"rope_type": "linear", **scaling}
     return config
 
 
@@ -143,6 +145,12 @@ def _add_particulars(config: dict[str, Any], file: GgufFile, architecture: str) 
         share = sizes.size("hidden_size") // sizes.size("num_attention_heads")
         is_27b = config.get("num_hidden_layers") == GEMMA_27B_LAYERS[architecture]
         config["query_pre_attn_scalar"] = share if is_27b else config.setdefault("head_dim", share)
+        if isinstance(config.get("sliding_window_pattern"), list):
+            slides = config.pop("sliding_window_pattern")
+            config["layer_types"] = ["sliding_attention" if x else "full_attention" for x in slides]
+        # Ollama's files leave out the scaling that gives the larger sizes their context.
+        if sizes.size("max_position_embeddings") >= 131_072 and architecture == "gemma3":
+            config["rope_scaling"] = {"rope_type": "linear", "factor": 8}
     elif architecture == "granite" and not config.get("attention_multiplier"):
         config["attention_multiplier"] = (
             sizes.size("num_attention_heads") / sizes.size("hidden_size")

@@ -11,6 +11,7 @@ from sapwood.weights.checkpoint import Checkpoint
 
 
 class Gemma2(Llama):
+    overflows_float16 = True
     activation_key = "hidden_activation"
     defaults = {
         **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256},

@@ -36,11 +36,12 @@ def build_model(checkpoint: Checkpoint) -> Architecture:
         raise LoadError(
             f"the architecture {name!r} is not supported; these are: {', '.join(ARCHITECTURES)}"
         )
-    if quantization := config.section("quantization_config"):
+    if quantization := config.section("quantization_config") or config.section(
+        "compression_config"
+    ):
         restated = restate(checkpoint.weights or {}, quantization)
         checkpoint.weights = checkpoint.weights and restated
-    if text := config.section("text_config"):  # Beside a vision tower, which is left out.
-        checkpoint.config = checkpoint.config | text
+    if config.section("text_config"):  # Beside a vision tower, which is left out.
         checkpoint.weights = checkpoint.weights and {
             key.replace("language_model.", ""): value for key, value in checkpoint.weights.items()
         }

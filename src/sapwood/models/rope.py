@@ -39,13 +39,13 @@ def read_rope(config: Config, head_dim: int, *, may_be_partial: bool = False) ->
         context = max(context, int(context * settings.number("factor")))
     elif kind == "llama3":
         frequencies = _blend(frequencies, settings.number("factor"), _llama3(frequencies, settings))
-    elif kind == "yarn":
+    elif kind == "yarn" and not settings.get("long_factor"):
         original = settings.size("original_max_position_embeddings", context)
         factor = settings.number("factor", context / original)
         frequencies = _blend(frequencies, factor, _yarn(head_dim, theta, original, settings))
         magnitude = _yarn_magnitude(factor, settings)
         context = max(context, int(original * factor))
-    elif kind in ("longrope", "su"):
+    elif kind in ("longrope", "su", "yarn"):  # Phi-3 has used each of these names.
         frequencies, magnitude = _longrope(frequencies, context, settings)
     elif kind != "default":
         raise LoadError(f"RoPE scaling {kind!r} is not one of linear, llama3, yarn and longrope")

@@ -150,7 +150,7 @@ def _sentencepiece(
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
     encoding: list[Any] = [normalizers.Replace(" ", "▁")]
     decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if fields.get("add_space_prefix", True):
+    if fields.get("add_space_prefix", "gemma" not in str(fields.get("general.architecture"))):
         encoding.append(normalizers.Prepend("▁"))
         decoding.append(decoders.Strip(" ", 1, 0))
     backend.normalizer = normalizers.Sequence(encoding)

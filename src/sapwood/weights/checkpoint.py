@@ -27,8 +27,9 @@ class Checkpoint:
 
     @classmethod
     def from_folder(cls, folder: Path, *, dummy: bool) -> "Checkpoint":
+        config = read_json(folder / "config.json")
         return cls(
-            read_json(folder / "config.json"),
+            config | text if isinstance(text := config.get("text_config"), dict) else config,
             read_json(folder / "generation_config.json", required=False),
             None if dummy else safetensors.read_folder(folder),
         )

@@ -20,8 +20,19 @@ from sapwood.core.errors import LoadError
 from sapwood.core.weight import Bytes, Indices, Weight, as_floats
 from sapwood.weights.converted import FLOAT_TYPES, converted
 
-METHODS = ("awq", "gptq", "fp8", "compressed-tensors")
 PACKINGS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "dense")
+# Each method's settings, and the values of them that work.
+SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
+    "awq": {"bits": (4,), "version": ("gemm", "GEMM")},
+    "gptq": {"bits": (4, 8), "checkpoint_format": ("gptq", "gptq_v2"), "dynamic": ({},)},
+    "fp8": {},
+    "compressed-tensors": {
+        "format": PACKINGS,
+        "sparsity_config": ("dense",),
+        "transform_config": ({},),
+    },
+}
+FP8_BLOCK = 128
 AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # The nibble that holds each of a word's columns.
 BLOCK = 32
 
@@ -41,28 +52,24 @@ def restate(weights: dict[str, Weight], config: Mapping[str, Any]) -> dict[str, 
             restated[f"{prefix}.weight"] = layer.packed()
         elif part == "weight" and weight.dtype in ("F8_E4M3", "I8"):
             restated[name] = layer.bytes()
+    for name, weight in weights.items():  # AutoGPTQ gives every layer a bias, of zeros if need be.
+        if ".experts." in name and name.endswith(".bias") and not weight.data.any():
+            del restated[name]
     return restated
 
 
 def _checked_method(config: Mapping[str, Any]) -> str:
     method = str(config.get("quant_method"))
-    if method not in METHODS:
+    if method not in SUPPORTED:
         raise LoadError(
-            f"the quantisation {method!r} is not supported; these are: {', '.join(METHODS)}"
+            f"the quantisation {method!r} is not supported; these are: {', '.join(SUPPORTED)}"
         )
-    supported: dict[str, tuple[object, ...]] = {
-        "awq": {"bits": (4,), "version": ("gemm", "GEMM")},
-        "gptq": {"bits": (4, 8), "checkpoint_format": ("gptq", "gptq_v2"), "dynamic": ({},)},
-        "fp8": {},
-        "compressed-tensors": {
-            "format": PACKINGS,
-            "sparsity_config": ({},),
-            "transform_config": ({},),
-        },
-    }[method]  # type: ignore[assignment]
-    for key, values in supported.items():
-        if config.get(key) is not None and config[key] not in values:
-            raise LoadError(f"{method} with {key} {config[key]!r:.60} is not supported")
+    for key, values in SUPPORTED[method].items():
+        value = config.get(key)
+        if key == "sparsity_config" and isinstance(value, dict):
+            value = value.get("format")
+        if value is not None and not any(type(x) is type(value) and x == value for x in values):
+            raise LoadError(f"{method} with {key} {value!r:.60} is not supported")
     return method
 
 
@@ -153,8 +160,10 @@ class _Layer:
             table.shape[0] if table.shape else 1, -1
         )
         extents = zip((rows, columns), scales.shape, strict=True)
-        # A last block may be short, and the others are then a power of two.
-        height, width = (n // k if n % k == 0 else 1 << (n // k).bit_length() for n, k in extents)
+        # A last block may be short.
+        height, width = (FP8_BLOCK if k == -(-n // FP8_BLOCK) else n // k for n, k in extents)
+        if height * len(scales) < rows or width * scales.shape[1] < columns:
+            raise self.refusal(f"has a {name} whose shape does not fit its weight")
         if source.data.shape[1] != columns or columns % BLOCK or width % BLOCK:
             raise self.refusal(f"has rows or groups that are not whole blocks of {BLOCK}")
         if (

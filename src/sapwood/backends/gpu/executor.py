@@ -50,6 +50,11 @@ class GpuExecutor:
         stored = next(node.table.dtype for node in nodes if isinstance(node, Embed))
         is_auto = options.dtype == "auto"
         dtype = self._platform.default_dtype(stored) if is_auto else getattr(torch, options.dtype)
+        if dtype == torch.float16 and model.overflows_float16:
+            if not is_auto:
+                raise LoadError("this model's activations overflow --dtype float16")
+            wider = self._platform.default_dtype("BF16")
+            dtype = torch.float32 if wider == dtype else wider
         self._kernels = _open_kernels(options, self._platform, dtype)
         group = Group(rank, options.tensor_parallel_size, in_order=options.deterministic)
         logger.info("%s kernels on %s, in %s", options.backend, self._platform.name, dtype)
@@ -81,7 +86,9 @@ class GpuExecutor:
         self.num_pages = num_pages
         max_len = self._options.max_model_len or self._model.context_length
         has_graphs = self._kernels.can_capture or self._options.device == "cpu"
-        has_graphs = has_graphs and not self.program.expands_weights  # Too large for their pool.
+        if self.program.expands_weights:
+            has_graphs = False  # Expanded matrices are too large for their pool.
+            logger.warning("some tensor types are expanded for each use, slowly, with no graphs")
         with self._fitting("the KV cache"):
             self._pages.allocate(num_pages)
             if has_graphs and not self._options.enforce_eager:

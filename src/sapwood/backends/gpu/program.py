@@ -134,7 +134,9 @@ class Program:
 
         def embed(inputs: Inputs) -> list[Tensor]:
             if rows is None:
-                ids = inputs.positions if node.by_position else inputs.token_ids
+                ids = inputs.token_ids
+                if node.by_position:  # A trial of the largest step may run past the context.
+                    ids = inputs.positions.clamp(max=table.num_rows - 1)
                 return [table.rows(ids).to(self._dtype).contiguous()]
             ids = inputs.token_ids - rows.start
             own = ids.clamp(0, len(rows) - 1)
