@@ -5,6 +5,9 @@
 
 namespace sapwood::SAPWOOD_ISA {
 
+// With AVX2 on Zen 3, Q5_K decodes 15% faster without, and Q6_K 30%.
+constexpr bool kUnrollsLongLoops = kLanes > 8;
+
 // Four words of nibble pairs (multiplier, count), then 16 words of bit pairs in two runs of 4
 // blocks.
 struct Q2_K : Unit<256, 84, 2, 80> {
@@ -47,6 +50,7 @@ struct ScaledNibbles : Unit<256, 16 + 32 * kBits, 2> {
   using Base = Unit<256, 16 + 32 * kBits, 2>;
   using Base::half, Base::word;
   using Tile = OffsetTile<(1 << kBits) - 1>;
+  static constexpr bool kUnrolls = kBits == 4 || kUnrollsLongLoops;
 
   static SAPWOOD_INLINE F32 six_bits(const uint8_t* unit, int block, int which) {
     const U32 own = word(unit, which) >> 8 * (block % 4);
@@ -69,6 +73,7 @@ using Q5_K = ScaledNibbles<5>;
 // 32 words of nibbles, 16 of top bit pairs and 4 of signed multipliers, in two runs of 4 blocks.
 struct Q6_K : Unit<256, 210, 1, 208> {
   using Tile = HalvedTile<32>;
+  static constexpr bool kUnrolls = kUnrollsLongLoops;
   static SAPWOOD_INLINE void unpack(const uint8_t* unit, int block, Codebook, Tile& tile) {
     const int run = block / 4, part = block % 4;
     const U32 multipliers = word(unit, 48 + block / 2);
