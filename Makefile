@@ -27,7 +27,8 @@ sanitize: .venv/dev
 		-DPython_EXECUTABLE="$(BIN)/python" -Dnanobind_DIR="$$(python -m nanobind --cmake_dir)"
 	"$(BIN)/cmake" --build build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 pytest --capture=sys --native build/sanitize tests/kernels
+		ASAN_OPTIONS=detect_leaks=0 SAPWOOD_TEST_NATIVE=build/sanitize \
+		pytest --capture=sys tests/kernels
 
 lint: .venv/dev
 	"$(BIN)/ruff" check .

@@ -1,5 +1,6 @@
 import importlib.machinery
 import importlib.util
+import os
 import sys
 
 import pytest
@@ -10,19 +11,15 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-
-def pytest_addoption(parser):
-    parser.addoption("--native", help="folder with another build of the native module to test")
-
-
-def pytest_configure(config):
-    if folder := config.getoption("--native"):
-        name = "sapwood.backends.cpu._native"
-        spec = importlib.machinery.PathFinder.find_spec(name, [folder])
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    else:
-        importlib.import_module("tests.support.device")  # Before anything imports Triton.
+# Another build of the native module to test. It must load before any other conftest imports ours.
+if folder := os.environ.get("SAPWOOD_TEST_NATIVE"):
+    name = "sapwood.backends.cpu._native"
+    assert name not in sys.modules
+    spec = importlib.machinery.PathFinder.find_spec(name, [folder])
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+else:
+    importlib.import_module("tests.support.device")  # Before anything imports Triton.
 
 
 @pytest.fixture(scope="session")
