@@ -25,6 +25,7 @@ endif()
 
 nanobind_add_module(_native NOMINSIZE
   csrc/bindings.cpp
+  csrc/runtime/adapter.cpp
   csrc/runtime/attention.cpp
   csrc/runtime/device.cpp
   csrc/runtime/experts.cpp

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from sapwood.backends.choice import open_executor
+from sapwood.backends.choice import Backend
 from sapwood.core.options import EngineOptions
 from sapwood.core.weight import Weight
 from sapwood.engine.intake import Intake
@@ -92,7 +92,7 @@ def make_model(config, quantized=False):
 def make_engine(config, quantized=False, **options):
     """(intake, stepper)"""
     reopen, options = partial(make_model, config, quantized), EngineOptions("random", **options)
-    executor = open_executor(model := reopen(), reopen, options)
+    executor = Backend(options).open(model := reopen(), reopen)
     intake = Intake(
         NoTokenizer(),
         vocab_size=model.vocab_size,

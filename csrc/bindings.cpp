@@ -4,6 +4,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "runtime/program.h"
@@ -46,27 +47,50 @@ void append_draws(nb::handle objects, std::vector<Draw>& draws) {
   }
 }
 
-Batch read_batch(nb::handle object, std::vector<Draw>& draws) {
-  Batch batch;
-  for (nb::handle item : object) {
-    Chunk& chunk = batch.emplace_back();
-    read(item, "token_ids", chunk.token_ids);
-    read(item, "start", chunk.start);
-    read(item, "page_ids", chunk.page_ids);
-    const size_t before = draws.size();
-    append_draws(item.attr("draws"), draws);
-    chunk.num_outputs = int(draws.size() - before);
+// A batch, and the arrays that it points into.
+struct Step {
+  Step(nb::handle object, bool samples) {
+    for (nb::handle item : object) {
+      Chunk& chunk = batch.emplace_back();
+      read(item, "token_ids", chunk.token_ids);
+      read(item, "start", chunk.start);
+      read(item, "page_ids", chunk.page_ids);
+      read(item, "adapter", chunk.adapter);
+      read(item, "spans", chunk.spans);
+      for (nb::handle pair : item.attr("given")) {
+        const auto& rows = arrays.emplace_back(nb::cast<Array<float, 2>>(pair[1]));
+        chunk.given.push_back({nb::cast<int>(pair[0]), rows.shape(0), rows.shape(1), rows.data()});
+      }
+      const nb::object own = item.attr("draws");
+      chunk.num_outputs = int(nb::len(own));
+      if (samples) append_draws(own, draws);
+    }
   }
-  return batch;
-}
 
-// Runs `body` with the device held and the GIL released.
-template <class Body>
-auto on_device(Device& device, const Body& body) {
+  Batch batch;
+  std::vector<Draw> draws;
+  std::vector<Array<float, 2>> arrays;
+};
+
+// Runs `body` with the GIL released and some locks held, which are taken in this order.
+template <class Body, class Lock, class... Locks>
+auto holding(const Body& body, Lock& first, Locks&... others) {
   nb::gil_scoped_release release;
-  std::lock_guard lock(device.mutex);
+  std::lock_guard outer(first);
+  [[maybe_unused]] std::scoped_lock inner(others...);
   return body();
 }
+
+using Rows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+
+Rows to_python(std::vector<float> values, size_t width) {
+  auto* kept = new std::vector<float>(std::move(values));
+  const nb::capsule owner(kept,
+                          [](void* x) noexcept { delete static_cast<std::vector<float>*>(x); });
+  return Rows(kept->data(), {kept->size() / width, width}, owner);
+}
+
+std::vector<float> copy_of(std::span<const float> values) { return {values.begin(), values.end()}; }
 
 nb::list to_python(const std::vector<Drawn>& results) {
   nb::list list;
@@ -75,30 +99,49 @@ nb::list to_python(const std::vector<Drawn>& results) {
 }
 
 nb::list step(Program& program, nb::handle object) {
-  std::vector<Draw> draws;
-  const Batch batch = read_batch(object, draws);
-  return to_python(on_device(program.device(), [&] {
-    program.run(batch);
-    return program.sample(draws);
-  }));
+  const Step step(object, true);
+  const auto run = [&] {
+    program.run(step.batch);
+    return program.sample(step.draws);
+  };
+  return to_python(holding(run, program.mutex, program.device().baton));
 }
 
-nb::bytes forward(Program& program, nb::handle object) {
-  std::vector<Draw> draws;
-  const Batch batch = read_batch(object, draws);
-  const auto rows = on_device(program.device(), [&] {
-    const std::span<const float> result = program.run(batch);
-    return std::vector<float>(result.begin(), result.end());
-  });
-  return nb::bytes(rows.data(), rows.size() * sizeof(float));
+Rows forward(Program& program, nb::handle object) {
+  const Step step(object, false);
+  const auto run = [&] { return copy_of(program.run(step.batch)); };
+  return to_python(holding(run, program.mutex, program.device().baton), program.result_width());
+}
+
+Rows exposed(Program& program) {
+  auto values = holding([&] { return copy_of(program.exposed()); }, program.mutex);
+  return to_python(std::move(values), program.exposed_width());
 }
 
 nb::list sample(Device& device, Array<float, 2> logits, nb::handle objects) {
   std::vector<Draw> draws;
   append_draws(objects, draws);
   require(draws.size() == logits.shape(0), "each row needs one draw");
-  return to_python(on_device(
-      device, [&] { return Sampler(device).sample(logits.data(), int(logits.shape(1)), draws); }));
+  const auto run = [&] {
+    return Sampler(device).sample(logits.data(), int(logits.shape(1)), draws);
+  };
+  return to_python(holding(run, device.baton));
+}
+
+using TermArrays = std::tuple<MatrixRef, Array<float, 2>, Array<float, 2>>;
+
+void make_adapter(Adapter* place, const std::vector<TermArrays>& terms) {
+  std::vector<Adapter::Source> sources;
+  for (const auto& [matrix, a, b] : terms) {
+    sources.push_back(
+        {matrix, {a.data(), a.shape(0), a.shape(1)}, {b.data(), b.shape(0), b.shape(1)}});
+  }
+  nb::gil_scoped_release release;
+  new (place) Adapter(sources);
+}
+
+void set_adapter(Program& program, int slot, std::shared_ptr<Adapter> adapter) {
+  holding([&] { program.set_adapter(slot, adapter); }, program.mutex);
 }
 
 using RowArray = nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu>;
@@ -114,7 +157,7 @@ StoredRows stored_rows(RowArray array) {
 }
 
 void copy_page(Program& program, int source, int target) {
-  on_device(program.device(), [&] { program.cache().copy_page(source, target); });
+  holding([&] { program.cache().copy_page(source, target); }, program.mutex);
 }
 
 nb::bytes read_page(Program& program, int page_id) {
@@ -125,7 +168,7 @@ nb::bytes read_page(Program& program, int page_id) {
 
 void write_page(Program& program, int page_id, Array<uint8_t, 1> data) {
   const std::span bytes(data.data(), data.size());
-  on_device(program.device(), [&] { program.cache().write_page(page_id, bytes); });
+  holding([&] { program.cache().write_page(page_id, bytes); }, program.mutex);
 }
 
 }  // namespace
@@ -161,12 +204,17 @@ NB_MODULE(_native, module) {
 
   nb::enum_<Nonlinearity>(module, "Nonlinearity")
       .value("silu", Nonlinearity::kSilu)
-      .value("gelu_tanh", Nonlinearity::kGeluTanh);
+      .value("gelu_tanh", Nonlinearity::kGeluTanh)
+      .value("gelu", Nonlinearity::kGelu);
+  nb::class_<Adapter>(module, "Adapter").def("__init__", make_adapter);
   nb::class_<Mlps>(module, "Mlps")
       .def(nb::init<std::vector<MatrixRef>, std::vector<MatrixRef>, Nonlinearity>());
 
   nb::class_<Program>(module, "Program")
-      .def(nb::init<std::shared_ptr<Device>, bool>())
+      .def(nb::init<std::shared_ptr<Device>, bool, bool>())
+      .def("given", &Program::given)
+      .def("concatenate", &Program::concatenate)
+      .def("expose", &Program::expose)
       .def("embed", &Program::embed)
       .def("rms_norm", &Program::rms_norm)
       .def("add", &Program::add)
@@ -187,6 +235,8 @@ NB_MODULE(_native, module) {
       .def("copy_page", copy_page)
       .def("read_page", read_page)
       .def("write_page", write_page)
+      .def("set_adapter", set_adapter)
+      .def("exposed", exposed)
       .def("forward", forward)
       .def("step", step);
 }

@@ -62,12 +62,27 @@ inline void rotate(const float* x, const float* cos_sin, int half_width, float* 
   }
 }
 
+// The normal distribution's, to 10^-7, by formula 7.1.26 of Abramowitz and Stegun.
+SAPWOOD_INLINE F32 cumulative_probability(F32 x) {
+  const F32 t = 1.0f / mul_add(max(x, -x), splat(0.2316419f), splat(1));
+  F32 series = mul_add(splat(0.5307027f), t, splat(-0.7265760f));
+  series = mul_add(series, t, splat(0.7107069f));
+  series = mul_add(series, t, splat(-0.1422484f));
+  series = mul_add(series, t, splat(0.1274148f));
+  const F32 tail = series * t * exp2(x * x * (-0.5f * kLog2E));
+  return x > 0.0f ? 1.0f - tail : tail;
+}
+
+SAPWOOD_INLINE F32 apply(Nonlinearity kind, F32 x) {
+  if (kind == Nonlinearity::kGelu) return x * cumulative_probability(x);
+  const F32 inner = kind == Nonlinearity::kSilu ? x : x * (1.5957691f + 0.071354816f * x * x);
+  return x / (1.0f + exp2(min(inner * -kLog2E, splat(100))));
+}
+
 // gate = f(gate) * up, for whole blocks. `up` may be null.
 inline void activate(Nonlinearity kind, float* gate, const float* up, int count) {
   for (int i = 0; i < count; i += kLanes) {
-    const F32 x = load<F32>(gate + i);
-    const F32 inner = kind == Nonlinearity::kSilu ? x : x * (1.5957691f + 0.071354816f * x * x);
-    const F32 value = x / (1.0f + exp2(min(inner * -kLog2E, splat(100))));
+    const F32 value = apply(kind, load<F32>(gate + i));
     store(gate + i, up ? value * load<F32>(up + i) : value);
   }
 }

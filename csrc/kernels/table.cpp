@@ -8,6 +8,7 @@
 #include "kernels/formats/k_quants.h"
 #include "kernels/fp8.h"
 #include "kernels/logits.h"
+#include "kernels/low_rank.h"
 #include "kernels/quantized.h"
 #include "kernels/rows.h"
 
@@ -58,6 +59,8 @@ extern constexpr Kernels kKernels = {
     .layer_norm = layer_norm,
     .add_scaled = add_scaled,
     .cap = cap,
+    .shrink = shrink,
+    .expand = expand,
     .caches = {cache_format<HalfCells>(), cache_format<ByteCells>()},
     .fold = fold,
     .maximum = maximum,

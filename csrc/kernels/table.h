@@ -18,6 +18,8 @@ constexpr int kSpanTokens = 256;
 constexpr int kSpanPages = kSpanTokens / kPageTokens;
 // A cached value is padded to a multiple of the widest vector.
 constexpr int kMaxLanes = 16;
+// An adapter's rank is padded to a multiple of this.
+constexpr int kRankGroup = 4;
 
 // One token's block for a product with quantised weights.
 struct QuantizedBlock {
@@ -53,7 +55,7 @@ struct Format {
   void (*multiply)(const Panel& panel, const void* inputs, int num_tokens, float* out);
 };
 
-enum class Nonlinearity { kSilu, kGeluTanh };
+enum class Nonlinearity { kSilu, kGeluTanh, kGelu };
 
 // The softmax of one query over some keys, not yet normalised. `padded_dim` floats of weighted
 // values come first, so a record is padded_dim + kMaxLanes floats.
@@ -100,6 +102,12 @@ struct Kernels {
                      float* out);
   void (*add_scaled)(const float* x, float factor, const float* base, int width, float* out);
   void (*cap)(const float* x, float limit, int width, float* out);
+
+  // Adapters. a: [rank / kRankGroup][column / kMaxLanes][kRankGroup][kMaxLanes], and one panel of
+  // b: [rank][kPanelRows].
+  void (*shrink)(const float* a, int rank, int width, const float* const* inputs, int num_tokens,
+                 float* const* outs);
+  void (*expand)(const float* b, int rank, const float* shrunk, float* sums);
 
   // Attention.
   CacheFormat caches[2];  // FP16, and 8 bits.

@@ -109,7 +109,7 @@ class Attention::Task {
 
   bool sees(int t, int span_index) const {
     const int position = tokens_[t].position, base = span_index * kSpanTokens;
-    return position >= base && first_key(layer_, position) < base + kSpanTokens;
+    return tokens_[t].reach >= base && first_key(layer_, position) < base + kSpanTokens;
   }
 
   void attend_together(int span_index, int first_token, int end_token, float* partials) {
@@ -117,7 +117,8 @@ class Attention::Task {
     const int base = span_index * kSpanTokens, size = layer_.group_size, first = first_token * size;
     int *begins = bounds_, *ends = bounds_ + num_queries_, num_keys = 0;
     for (int t = first_token; t < end_token; ++t) {
-      const int position = tokens_[t].position, end = std::min(kSpanTokens, position + 1 - base);
+      const int position = tokens_[t].position,
+                end = std::min(kSpanTokens, tokens_[t].reach + 1 - base);
       std::fill_n(begins + t * size, size, std::max(0, first_key(layer_, position) - base));
       std::fill_n(ends + t * size, size, end);
       num_keys = std::max(num_keys, end);
@@ -134,7 +135,7 @@ class Attention::Task {
               .partials = partials + first * record_};
     const int* page_ids = tokens_[first_token].page_ids + span_index * kSpanPages;
     for (int i = 0; i < ceil_div(num_keys, kPageTokens); ++i) {
-      const bool has_next = base + kSpanTokens + i * kPageTokens <= tokens_[first_token].position;
+      const bool has_next = base + kSpanTokens + i * kPageTokens <= tokens_[first_token].reach;
       span.pages[i] = owner_.cache_.head(page_ids[i], kv, head_);
       span.next_pages[i] = owner_.cache_.head(page_ids[i + has_next * kSpanPages], kv, head_);
     }
@@ -166,7 +167,8 @@ void Attention::begin_step(std::span<const Token> tokens) {
     const std::span<const int> own = chunk[0].page_ids;
     int shared = int(std::ranges::mismatch(own, before).in1 - own.begin()) / kSpanPages;
     for (const Token& token : chunk) {
-      members_.push_back({int(&token - tokens.data()), token.position, own.data(), shared});
+      members_.push_back(
+          {int(&token - tokens.data()), token.position, token.reach, own.data(), shared});
       shared = INT_MAX;
     }
     before = own;
@@ -196,7 +198,7 @@ void Attention::form_groups(const AttentionLayer& layer) {
     Group& group = groups_.back();
     ++group.num_tokens;
     group.first_span = std::min(group.first_span, first_span);
-    group.end_span = std::max(group.end_span, token.position / kSpanTokens + 1);
+    group.end_span = std::max(group.end_span, token.reach / kSpanTokens + 1);
   }
 }
 

@@ -1,4 +1,4 @@
-// Threaded causal attention over the paged cache. Queries that share a span of keys, in one
+// Threaded attention over the paged cache. Queries that share a span of keys, in one
 // sequence or in several, go through it together.
 #pragma once
 
@@ -30,7 +30,7 @@ class Attention {
  private:
   // A token, in an order that puts sequences with the same beginning side by side.
   struct Member {
-    int row, position;
+    int row, position, reach;
     const int* page_ids;
     int shared_spans;  // How many of the first spans have the same pages as the member before.
   };

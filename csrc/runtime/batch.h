@@ -2,15 +2,28 @@
 #pragma once
 
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace sapwood {
+
+class Adapter;
+
+// Rows that a caller brings for some of a chunk's tokens.
+struct Given {
+  int position;
+  size_t count, width;
+  const float* data;
+};
 
 struct Chunk {
   std::vector<int> token_ids;
   int start = 0;              // The position of the first token.
   std::vector<int> page_ids;  // From position 0 to at least the last token.
   int num_outputs = 0;        // This many of the last tokens need outputs.
+  int adapter = -1;           // Its slot, if there is one.
+  std::vector<Given> given;
+  std::vector<std::pair<int, int>> spans;  // Of positions that see each other both ways.
 };
 
 using Batch = std::vector<Chunk>;
@@ -19,6 +32,8 @@ using Batch = std::vector<Chunk>;
 struct Token {
   int id, position;
   std::span<const int> page_ids;
+  int reach;           // The last position that it sees.
+  const float* given;  // Or null.
 };
 
 }  // namespace sapwood

@@ -1,11 +1,11 @@
 // The processor as the runtime sees it: one set of kernels, threads, and memory for weights.
 #pragma once
 
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "kernels/table.h"
+#include "runtime/baton.h"
 #include "runtime/memory.h"
 #include "runtime/pool.h"
 
@@ -14,7 +14,7 @@ namespace sapwood {
 // The kernel sets that this processor can run, fastest first.
 std::vector<const Kernels*> supported_kernels();
 
-// Several programs may share a device. They take turns by holding its mutex.
+// Several programs may share a device. They take turns by holding its baton.
 struct Device {
   Device(const std::string& instruction_set, int num_threads);
 
@@ -30,7 +30,7 @@ struct Device {
   const Kernels& kernels;
   Pool pool;
   Arena arena;
-  std::mutex mutex;
+  Baton baton;
 };
 
 }  // namespace sapwood

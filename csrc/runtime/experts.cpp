@@ -44,7 +44,7 @@ void Experts::run(const float* x, const float* logits, int num_tokens, Routing r
   }
 
   float* results = results_.reserve<float>(choices_.size() * width);
-  products_.mlps(x, rows_, group_sizes_, mlps, results);
+  products_.mlps(x, rows_, group_sizes_, mlps, results, {});
   device_.for_rows(num_tokens, [&](int token) {
     float* own = out + token * width;
     for (size_t i = 0; i < top_k; ++i) {

@@ -1,6 +1,7 @@
 // Where keys and values live. A page holds kPageTokens tokens of every layer, contiguously.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <span>
 
@@ -18,14 +19,15 @@ struct KvLayer {
 
 class KvCache {
  public:
-  explicit KvCache(const CacheFormat& format) : format(format) {}
+  // Unless it `lasts` beyond a layer, as an encoder's need not, every layer has the same place.
+  KvCache(const CacheFormat& format, bool lasts) : format(format), lasts_(lasts) {}
 
   KvLayer add_layer(int num_heads, int dim) {
     require(num_pages_ == 0, "the cache is already allocated");
     const int padded_dim = round_up(dim, kMaxLanes);
     const size_t token_bytes = size_t(dim + padded_dim) * format.cell_bytes + format.scale_bytes;
-    const KvLayer layer{num_heads, dim, padded_dim, used_, token_bytes * kPageTokens};
-    used_ += num_heads * layer.head_bytes;
+    const KvLayer layer{num_heads, dim, padded_dim, lasts_ ? used_ : 0, token_bytes * kPageTokens};
+    used_ = std::max(used_, layer.offset + num_heads * layer.head_bytes);
     return layer;
   }
 
@@ -55,6 +57,7 @@ class KvCache {
   const CacheFormat& format;
 
  private:
+  const bool lasts_;
   Region pages_;
   size_t used_ = 0;
   int num_pages_ = 0;

@@ -45,7 +45,7 @@ void Matrix::fill(int first_row, const StoredRows& rows) {
       first_row >= 0 && first_row % kPanelRows == 0 && first_row + rows.count <= size_t(num_rows_),
       "these rows do not fit the matrix");
   const int count = int(rows.count);
-  std::lock_guard lock(device_->mutex);
+  std::lock_guard lock(device_->baton);
   if (weights_.bytes() == 0) weights_ = device_->arena.allocate(num_panels() * panel_bytes());
   device_->pool.run(ceil_div(count, kPanelRows), [&](int panel, int) {
     const int first = panel * kPanelRows, size = std::min(kPanelRows, count - first);
@@ -60,7 +60,7 @@ void Matrix::map(StoredRows rows, std::vector<uint32_t> order) {
   require((order.empty() ? rows.count : order.size()) == size_t(num_rows_) &&
               std::ranges::all_of(order, [&](uint32_t index) { return index < rows.count; }),
           "these rows do not fit the matrix");
-  std::lock_guard lock(device_->mutex);
+  std::lock_guard lock(device_->baton);
   mapped_ = std::move(rows);
   order_ = std::move(order);
 }

@@ -52,6 +52,46 @@ Value Program::embed(MatrixRef table, bool by_position) {
   return out;
 }
 
+Value Program::given(int total, Value otherwise) {
+  require(total > 0 && given_width_ == 0, "a program is given one kind of row");
+  require(otherwise < 0 || (width(otherwise) == total && !per_output(otherwise)),
+          "given rows differ in shape from those that they replace");
+  given_width_ = total;
+  const Value out = define(total, false);
+  record(std::vector<Value>(otherwise >= 0, otherwise), {out}, [=, this] {
+    device_->for_rows(num_rows(out), [&](int i) {
+      if (tokens_[i].given || otherwise >= 0) {
+        std::copy_n(tokens_[i].given ? tokens_[i].given : row(otherwise, i), total, row(out, i));
+      } else {
+        std::fill_n(row(out, i), total, 0.0f);
+      }
+    });
+  });
+  return out;
+}
+
+Value Program::concatenate(std::vector<Value> parts) {
+  require(!parts.empty() && parts.size() <= 64, "a concatenation takes from 1 to 64 parts");
+  int total = 0;
+  for (Value part : parts) {
+    require(per_output(part) == per_output(parts[0]), "the parts differ in their rows");
+    total += width(part);
+  }
+  const Value out = define(total, per_output(parts[0]));
+  record(parts, {out}, [=, this] {
+    device_->for_rows(num_rows(out), [&](int i) {
+      float* next = row(out, i);
+      for (Value part : parts) next = std::copy_n(row(part, i), width(part), next);
+    });
+  });
+  return out;
+}
+
+void Program::expose(Value x) {
+  require(width(x) > 0 && result_ < 0, "the recording has ended");
+  exposed_ = x;
+}
+
 Value Program::rms_norm(Value x, std::vector<float> weight, float eps) {
   const int total = width(x), part = int(weight.size());
   require(part > 0 && total % part == 0, "a norm's weight does not divide its input");
@@ -110,17 +150,18 @@ std::vector<Value> Program::linear(Value x, std::vector<MatrixRef> matrices) {
   for (const MatrixRef& m : matrices) outs.push_back(define(m->num_rows(), per_output(x)));
   record({x}, outs, [=, this, targets = std::vector<float*>(outs.size())]() mutable {
     for (size_t i = 0; i < outs.size(); ++i) targets[i] = row(outs[i]);
-    products_.linear(row(x), num_rows(x), matrices, targets);
+    products_.linear(row(x), num_rows(x), matrices, targets, adapters(x));
   });
   return outs;
 }
 
 Value Program::mlp(Value x, Mlps mlps) {
   check_mlps(mlps, width(x));
+  require(mlps.downs.size() == 1, "several MLPs need a router");
   const Value out = define(mlps.downs[0]->num_rows(), per_output(x));
   record({x}, {out}, [=, this] {
     const int count = num_rows(x);
-    products_.mlps(row(x), {}, {&count, 1}, mlps, row(out));
+    products_.mlps(row(x), {}, {&count, 1}, mlps, row(out), adapters(x));
   });
   return out;
 }

@@ -65,9 +65,10 @@ void Products::stage(const float* x, std::span<const int> rows, std::span<const 
 }
 
 void Products::multiply(const Staged& staged, const Staged::Tile& tile, const Matrix& matrix,
-                        int panel, float* out) {
+                        int which, int panel, float* out) const {
   alignas(64) float sums[kMaxTileTokens][kPanelRows];
   matrix.multiply(panel, staged.inputs(matrix, tile), tile.count, sums[0]);
+  low_rank_.expand(which, panel, tile.first, tile.count, sums[0]);
   const size_t width = matrix.num_rows(), first_row = panel * kPanelRows;
   for (int t = 0; t < tile.count; ++t) {
     std::memcpy(out + (tile.first + t) * width + first_row, sums[t],
@@ -76,41 +77,52 @@ void Products::multiply(const Staged& staged, const Staged::Tile& tile, const Ma
 }
 
 void Products::linear(const float* x, int num_tokens, std::span<const MatrixRef> matrices,
-                      std::span<float* const> outs) {
+                      std::span<float* const> outs, const Grouping& adapters) {
   stage(x, {}, {&num_tokens, 1}, matrices);
+  low_rank_.shrink(adapters, x, matrices[0]->num_columns(), matrices);
   int num_panels = 0;
   for (const MatrixRef& matrix : matrices) num_panels += matrix->num_panels();
   device_.pool.run(int(input_.tiles().size()) * num_panels, [&](int item, int) {
     int panel = item % num_panels, which = 0;
     while (panel >= matrices[which]->num_panels()) panel -= matrices[which++]->num_panels();
-    multiply(input_, input_.tiles()[item / num_panels], *matrices[which], panel, outs[which]);
+    multiply(input_, input_.tiles()[item / num_panels], *matrices[which], which, panel,
+             outs[which]);
   });
 }
 
 // The hidden activations go from the L1 cache straight into the form that `down` reads.
 void Products::mlps(const float* x, std::span<const int> rows, std::span<const int> group_sizes,
-                    const Mlps& mlps, float* out) {
+                    const Mlps& mlps, float* out, const Grouping& adapters) {
   const size_t count = mlps.downs.size();
   const bool is_gated = mlps.widening.size() > count;
   const int wide = mlps.widening[0]->num_panels(), narrow = mlps.downs[0]->num_panels();
   stage(x, rows, group_sizes, mlps.widening);
   hidden_.reset(mlps.downs, group_sizes);
+  low_rank_.shrink(adapters, x, mlps.widening[0]->num_columns(), mlps.widening);
+  const size_t stride = wide * kPanelRows;
+  const bool is_adapted = !adapters.groups.empty();
+  float* plain = is_adapted ? plain_hidden_.reserve<float>(input_.num_tokens() * stride) : nullptr;
   device_.pool.run(int(input_.tiles().size()) * wide, [&](int item, int) {
     const Staged::Tile& tile = input_.tiles()[item / wide];
     alignas(64) float sums[2][kMaxTileTokens * kPanelRows];
     for (int i = 0; i <= is_gated; ++i) {
       const Matrix& matrix = *mlps.widening[i * count + tile.group];
       matrix.multiply(item % wide, input_.inputs(matrix, tile), tile.count, sums[i]);
+      low_rank_.expand(i, item % wide, tile.first, tile.count, sums[i]);
     }
     device_.kernels.activate(mlps.nonlinearity, sums[0], is_gated ? sums[1] : nullptr,
                              tile.count * kPanelRows);
     for (int t = 0; t < tile.count; ++t) {
-      hidden_.put(device_.kernels, tile.first + t, item % wide, sums[0] + t * kPanelRows, kBlock);
+      const float* block = sums[0] + t * kPanelRows;
+      hidden_.put(device_.kernels, tile.first + t, item % wide, block, kBlock);
+      if (plain)
+        std::copy_n(block, kBlock, plain + (tile.first + t) * stride + item % wide * kBlock);
     }
   });
+  low_rank_.shrink(adapters, plain, stride, mlps.downs);
   device_.pool.run(int(hidden_.tiles().size()) * narrow, [&](int item, int) {
     const Staged::Tile& tile = hidden_.tiles()[item / narrow];
-    multiply(hidden_, tile, *mlps.downs[tile.group], item % narrow, out);
+    multiply(hidden_, tile, *mlps.downs[tile.group], 0, item % narrow, out);
   });
 }
 

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "runtime/matrix.h"
+#include "runtime/adapter.h"
 
 namespace sapwood {
 
@@ -40,23 +40,26 @@ struct Mlps {
 
 class Products {
  public:
-  explicit Products(Device& device) : device_(device) {}
+  explicit Products(Device& device) : device_(device), low_rank_(device) {}
 
   // outs[i] = x * matrices[i]^T, with x staged once for all.
   void linear(const float* x, int num_tokens, std::span<const MatrixRef> matrices,
-              std::span<float* const> outs);
+              std::span<float* const> outs, const Grouping& adapters);
   // The next group_sizes[i] tokens go through MLP i. Token t is row rows[t] of x, or else row t.
+  // Only a lone MLP may have adapters.
   void mlps(const float* x, std::span<const int> rows, std::span<const int> group_sizes,
-            const Mlps& mlps, float* out);
+            const Mlps& mlps, float* out, const Grouping& adapters);
 
  private:
   void stage(const float* x, std::span<const int> rows, std::span<const int> group_sizes,
              std::span<const MatrixRef> matrices);
-  static void multiply(const Staged& staged, const Staged::Tile& tile, const Matrix& matrix,
-                       int panel, float* out);
+  void multiply(const Staged& staged, const Staged::Tile& tile, const Matrix& matrix, int which,
+                int panel, float* out) const;
 
   Device& device_;
   Staged input_, hidden_;
+  LowRank low_rank_;
+  Region plain_hidden_;  // For adapters, which take no rounded input.
 };
 
 }  // namespace sapwood

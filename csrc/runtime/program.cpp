@@ -6,9 +6,9 @@ namespace sapwood {
 
 using Value = Program::Value;
 
-Program::Program(std::shared_ptr<Device> device, bool int8_cache)
+Program::Program(std::shared_ptr<Device> device, bool int8_cache, bool is_encoder)
     : device_(std::move(device)),
-      cache_(device_->kernels.caches[int8_cache]),
+      cache_(device_->kernels.caches[int8_cache], !is_encoder),
       products_(*device_),
       experts_(*device_, products_),
       attention_(*device_, cache_),
@@ -45,6 +45,7 @@ void Program::finish(Value result) {
   require(result_ < 0 && per_output(result), "a program ends once, with a row for each output");
   result_ = result;
   activations_[result].last_use = int(ops_.size());
+  if (exposed_ >= 0) activations_[exposed_].last_use = int(ops_.size());
   std::vector<int> busy_until;
   for (int index = 0; index < int(ops_.size()); ++index) {
     for (Value value : ops_[index].outputs) {
@@ -65,26 +66,55 @@ void Program::finish(Value result) {
   }
 }
 
-void Program::accept(const Batch& batch) {
+void Program::check(const Chunk& chunk) const {
   const auto is_page = [&](int id) { return cache_.has_page(id); };
+  const size_t count = chunk.token_ids.size(), end = chunk.start + count;
+  require(chunk.start >= 0 && end <= size_t(num_positions_) &&
+              end <= chunk.page_ids.size() * kPageTokens,
+          "a chunk lies outside its pages");
+  require(std::ranges::all_of(chunk.page_ids, is_page), "a chunk names a page outside the cache");
+  require(size_t(chunk.num_outputs) <= count, "a chunk has more outputs than tokens");
+  for (int id : chunk.token_ids) {
+    require(id >= 0 && id < num_embeddings_, "a token id is outside the vocabulary");
+  }
+  require(
+      chunk.adapter == -1 || (size_t(chunk.adapter) < adapters_.size() && adapters_[chunk.adapter]),
+      "a chunk names an empty slot");
+  for (const Given& rows : chunk.given) {
+    require(rows.width == given_width_ && rows.position >= chunk.start &&
+                rows.position + rows.count <= end,
+            "given rows do not fit their chunk");
+  }
+  for (const auto& [first, stop] : chunk.spans) {
+    require(first >= chunk.start && first <= stop && size_t(stop) <= end,
+            "a span lies outside its chunk");
+  }
+}
+
+void Program::accept(const Batch& batch) {
+  for (const Chunk& chunk : batch) check(chunk);
   tokens_.clear();
   output_rows_.clear();
-  for (const Chunk& chunk : batch) {
-    const size_t count = chunk.token_ids.size(), end = chunk.start + count;
-    require(chunk.start >= 0 && end <= size_t(num_positions_) &&
-                end <= chunk.page_ids.size() * kPageTokens,
-            "a chunk lies outside its pages");
-    require(std::ranges::all_of(chunk.page_ids, is_page), "a chunk names a page outside the cache");
-    require(size_t(chunk.num_outputs) <= count, "a chunk has more outputs than tokens");
-    for (int id : chunk.token_ids) {
-      require(id >= 0 && id < num_embeddings_, "a token id is outside the vocabulary");
-    }
-  }
+  for (Grouping& grouping : groupings_) grouping.clear();
   for (const Chunk& chunk : batch) {
     const int count = int(chunk.token_ids.size());
+    const Adapter* adapter = chunk.adapter < 0 ? nullptr : adapters_[chunk.adapter].get();
     for (int i = 0; i < count; ++i) {
-      if (i >= count - chunk.num_outputs) output_rows_.push_back(int(tokens_.size()));
-      tokens_.push_back({chunk.token_ids[i], chunk.start + i, chunk.page_ids});
+      if (i >= count - chunk.num_outputs) {
+        output_rows_.push_back(int(tokens_.size()));
+        groupings_[1].add_row(adapter);
+      }
+      tokens_.push_back({chunk.token_ids[i], chunk.start + i, chunk.page_ids, chunk.start + i, {}});
+      groupings_[0].add_row(adapter);
+    }
+    const std::span<Token> own = std::span(tokens_).last(count);
+    for (const Given& rows : chunk.given) {
+      for (size_t i = 0; i < rows.count; ++i) {
+        own[rows.position - chunk.start + i].given = rows.data + i * rows.width;
+      }
+    }
+    for (const auto& [first, stop] : chunk.spans) {
+      for (Token& token : own.subspan(first - chunk.start, stop - first)) token.reach = stop - 1;
     }
   }
   attention_.begin_step(tokens_);
@@ -96,8 +126,22 @@ std::span<const float> Program::run(const Batch& batch) {
   for (size_t slot = 0; slot < slots_.size(); ++slot) {
     slots_[slot].reserve<float>(size_t(num_rows(slot_shapes_[slot])) * width(slot_shapes_[slot]));
   }
-  for (const Op& op : ops_) op.run();
+  for (const Op& op : ops_) {
+    op.run();
+    device_->baton.pass_if_due();
+  }
   return {row(result_), output_rows_.size() * result_width()};
+}
+
+std::span<const float> Program::exposed() const {
+  require(exposed_ >= 0 && result_ >= 0, "the program exposes nothing");
+  return {row(exposed_), size_t(num_rows(exposed_)) * width(exposed_)};
+}
+
+void Program::set_adapter(int slot, std::shared_ptr<Adapter> adapter) {
+  require(slot >= 0 && slot < 1 << 16, "no such slot");
+  adapters_.resize(std::max<size_t>(adapters_.size(), slot + 1));
+  adapters_[slot] = std::move(adapter);
 }
 
 std::vector<Drawn> Program::sample(std::span<const Draw> draws) {

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <vector>
 
@@ -18,10 +19,13 @@ class Program {
  public:
   using Value = int;  // An FP32 activation: a row for each token, or for each output.
 
-  Program(std::shared_ptr<Device> device, bool int8_cache);
+  Program(std::shared_ptr<Device> device, bool int8_cache, bool is_encoder);
 
   // The ops are in ops.cpp. sapwood.core.ops says what each computes.
   Value embed(MatrixRef table, bool by_position);
+  Value given(int width, Value otherwise);  // -1 for zeros.
+  Value concatenate(std::vector<Value> parts);
+  void expose(Value x);
   Value layer_norm(Value x, std::vector<float> weight, std::vector<float> bias, float eps);
   Value scale(Value x, float factor);
   Value soft_cap(Value x, float limit);
@@ -41,11 +45,16 @@ class Program {
 
   KvCache& cache() { return cache_; }
   Device& device() { return *device_; }
+  int exposed_width() const { return width(exposed_); }
   int result_width() const { return width(result_); }
 
-  // The caller holds the device's mutex, and may read the result until the next run.
+  // The caller holds `mutex` and the device's baton, and may read the result until the next run.
   std::span<const float> run(const Batch& batch);
+  std::span<const float> exposed() const;
+  void set_adapter(int slot, std::shared_ptr<Adapter> adapter);
   std::vector<Drawn> sample(std::span<const Draw> draws);
+
+  std::mutex mutex;
 
  private:
   struct Activation {
@@ -66,12 +75,14 @@ class Program {
   // Records body(x's row, the result's row) for each row.
   template <class Body>
   Value each_row(Value x, int result_width, Body body);
+  void check(const Chunk& chunk) const;
   void accept(const Batch& batch);
 
   const Activation& activation(Value value) const;
   int width(Value value) const { return activation(value).width; }
   bool per_output(Value value) const { return activation(value).per_output; }
   int num_rows(Value value) const;
+  const Grouping& adapters(Value value) const { return groupings_[per_output(value)]; }
   float* row(Value value, int index = 0) const;
 
   std::shared_ptr<Device> device_;
@@ -85,11 +96,14 @@ class Program {
   std::vector<Activation> activations_;
   std::vector<Region> slots_;
   std::vector<Value> slot_shapes_;  // The first value to use each slot.
-  Value result_ = -1;
+  Value result_ = -1, exposed_ = -1;
+  size_t given_width_ = 0;
+  std::vector<std::shared_ptr<Adapter>> adapters_;  // By slot.
   int num_embeddings_ = 1 << 30, num_positions_ = 1 << 30;
 
   std::vector<Token> tokens_;
   std::vector<int> output_rows_;
+  Grouping groupings_[2];  // Of the tokens, and of the outputs.
 };
 
 }  // namespace sapwood

@@ -15,6 +15,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from benchmarks.synthetic import random_quantized
+from sapwood.backends.gpu.adapters import Term
 from sapwood.backends.gpu.inputs import Inputs, pack_batch
 from sapwood.backends.gpu.kernels.fused import FusedKernels
 from sapwood.backends.gpu.kernels.plain import Settings, Turns
@@ -30,6 +31,9 @@ def launch_everything(dtype):
     fast.add_norm(x, x, weight, 1e-5)
     fast.activate("silu", x, x)
     fast.activate("gelu_tanh", x)
+    fast.activate("gelu", x)
+    slots = x.view(2, 32, 4096)
+    fast.add_term(x, x, Term(slots, slots, torch.zeros(2).int()), torch.zeros(1, 17).int())
     for kind in ("Q8_0", "Q5_1", "INT4_128", "Q2_K", "Q4_K", "Q6_K"):  # Every branch between them.
         stored = random_quantized(np.random.default_rng(0), kind, 64, 4096)
         fast.multiply(x[:1], matrix := Matrix.load([stored], dtype, x.device))

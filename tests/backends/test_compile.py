@@ -12,6 +12,7 @@ TARGETS = {
     "hip gfx942 bfloat16": 64,
 }
 KERNELS = {"rms_norm", "activate", "turn_and_store", "attend", "join_parts", "matmul", "draw"}
+KERNELS |= {"shrink", "expand"}
 
 
 def compile_for(target):

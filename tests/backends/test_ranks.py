@@ -12,7 +12,7 @@ import pytest
 from benchmarks.gpu import LLAMA_8B
 from benchmarks.synthetic import make_model
 from sapwood import EngineError, LoadError, SamplingParams
-from sapwood.backends.gpu import trace
+from sapwood.backends import trace
 from sapwood.backends.gpu.sharding import plan_shards
 from tests.support.http import call, read_port, wait_until
 from tests.support.runs import open_llm

@@ -73,9 +73,9 @@ def test_triton_under_graphs_agrees_with_plain_eager_steps(quantized):
     replay = graphs.run
 
     def noted(batch):
-        if (logits := replay(batch)) is not None:
+        if result := replay(batch):
             replayed.append([chunk.token_ids[0] for chunk in batch])
-        return logits
+        return result
 
     graphs.run = noted
     assert_alike(run(engine), run(plain, together=False))

@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.synthetic import random_quantized
 from sapwood.backends.gpu import sharing
+from sapwood.backends.gpu.adapters import Term
 from sapwood.backends.gpu.formats import FORMATS
 from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, pack_batch, tile_tokens
 from sapwood.backends.gpu.kernels.fused import FusedKernels
@@ -43,12 +44,29 @@ def test_norms(rng, dtype, width, part):
     assert_close(normed, expected[1])
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh", "gelu"])
 def test_activations(rng, dtype, kind):
     gate, up = randn(3, 2 * 1100, dtype=dtype).chunk(2, 1)
     gate[0, 0] = -1000
     for other in (up, None):
         assert_close(SPLITTING.activate(kind, gate, other), PLAIN.activate(kind, gate, other))
+
+
+def test_adapters_terms(rng, dtype):
+    ranks = torch.tensor([20, 3], dtype=torch.int32, device=DEVICE)
+    a, b = (randn(2, 32, width, dtype=dtype) / 8 for width in (600, 150))
+    for slot, rank in enumerate(ranks):
+        a[slot, rank:] = 0
+    sizes = [(1, 2), (-1, 3), (0, 19), (1, 1)]
+    packed = pack_batch([Chunk([0] * n, 0, [0, 0], adapter=x) for x, n in sizes], 1, 30, 0, True)
+    inputs = Inputs.from_views(packed.views(torch.from_numpy(packed.words).to(DEVICE)), 1)
+    x, base = randn(25, 600, dtype=dtype), randn(25, 200, dtype=dtype)
+    got, expected = base.clone(), base.clone()
+    SPLITTING.add_term(x, got[:, 50:], Term(a, b, ranks), inputs.adapter_tiles[0])
+    for row, slot in enumerate(x for x, n in sizes for _ in range(n)):
+        if slot >= 0:
+            expected[row, 50:] += x[row] @ a[slot].T @ b[slot]
+    assert_close(got, expected)
 
 
 @pytest.mark.parametrize("kind", ["dense", "Q4_K"])

@@ -33,8 +33,7 @@ def chunk(token_ids, start=0, page_ids=None):
 
 
 def forward(program, *chunks):
-    num_rows = sum(len(each.draws) for each in chunks)
-    return np.frombuffer(program.forward(chunks), np.float32).reshape(num_rows, -1)
+    return program.forward(chunks)
 
 
 def apply(isa, body, *inputs, **options):

@@ -5,10 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from sapwood.backends import sizing
 from sapwood.core.errors import LoadError
 from sapwood.core.ops import Executor, Model
 from sapwood.core.options import EngineOptions
+
+if TYPE_CHECKING:
+    from sapwood.backends.cpu.executor import Cpu
 
 logger = logging.getLogger(__name__)
 
@@ -16,22 +21,55 @@ GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, an
 INSTALL = 'run `pip install ".[gpu]"` in Sapwood\'s folder'
 
 
-def open_executor(model: Model, reopen: Callable[[], Model], options: EngineOptions) -> Executor:
-    """`reopen` can be pickled, and gives the model again in another process."""
-    options = resolve(options)
-    if options.backend == "native":
-        from sapwood.backends.cpu.executor import CpuExecutor
+class Backend:
+    """Opens models on one device. They share its threads, and any weights that they both use."""
 
-        return CpuExecutor(model, options)
-    if options.tensor_parallel_size > 1:
-        from sapwood.backends.gpu.ranks import RanksExecutor
+    def __init__(self, options: EngineOptions) -> None:
+        options.warn_of_unused()
+        self.options = resolve(options)
+        self._cpu: Cpu | None = None
+        self._gpu_matrices: dict[Any, Any] = {}
 
-        return RanksExecutor(model, reopen, options)
-    from sapwood.backends.gpu.executor import GpuExecutor
+    def open(self, model: Model, reopen: Callable[[], Model], **changes: Any) -> Executor:
+        """The main model, which comes last since its cache takes the memory that is left.
 
-    executor = GpuExecutor(model, options)
-    executor.allocate(executor.measure_capacity())
-    return executor
+        `reopen` can be pickled, and gives it again in another process. `changes` are to options.
+        """
+        options = replace(self.options, **changes)
+        if options.tensor_parallel_size > 1:
+            from sapwood.backends.gpu.ranks import RanksExecutor
+
+            return RanksExecutor(model, reopen, options)
+        return self._open(model, options, None)
+
+    def open_beside(self, model: Model, cache_tokens: int, step_tokens: int | None) -> Executor:
+        """A model that is not split between ranks, with a cache of at most `cache_tokens`."""
+        options = replace(
+            self.options,
+            tensor_parallel_size=1,
+            enable_lora=False,
+            kv_cache_memory_bytes=None,
+            kv_cache_dtype="auto",
+            enforce_eager=self.options.enforce_eager or model.is_encoder,
+            max_num_batched_tokens=step_tokens,
+            max_model_len=None,
+        )
+        return self._open(model, options, cache_tokens)
+
+    def _open(self, model: Model, options: EngineOptions, cache_tokens: int | None) -> Executor:
+        if options.backend == "native":
+            from sapwood.backends.cpu.executor import Cpu, CpuExecutor
+
+            self._cpu = self._cpu or Cpu(options)
+            return CpuExecutor(model, options, self._cpu, cache_tokens)
+        from sapwood.backends.gpu.executor import GpuExecutor
+
+        executor = GpuExecutor(model, options, shared_matrices=self._gpu_matrices)
+        num_pages = executor.measure_capacity()
+        if cache_tokens is not None:
+            num_pages = sizing.pages_beside(cache_tokens, executor.page_tokens, num_pages)
+        executor.allocate(num_pages)
+        return executor
 
 
 def resolve(options: EngineOptions) -> EngineOptions:

@@ -8,6 +8,8 @@ from sapwood.core.errors import LoadError
 logger = logging.getLogger(__name__)
 
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 8192
+MIN_ADAPTER_SLOTS, MAX_ADAPTER_SLOTS = 8, 256
+USUAL_MAX_RANK = 64
 WORKING_BYTES = 128 << 20  # Activations, the tokenizer and the server.
 
 
@@ -48,3 +50,13 @@ def log_sizes(weight_bytes: int, cache_bytes: int, num_tokens: int) -> None:
 
 def size(num_bytes: int) -> str:
     return f"{num_bytes / 1e9:.1f} GB" if num_bytes >= 1e9 else f"{num_bytes / 1e6:.0f} MB"
+
+
+def count_adapter_slots(asked: int | None, slot_bytes: int, spare_bytes: int) -> int:
+    """They get a tenth of the memory that is spare."""
+    return asked or max(MIN_ADAPTER_SLOTS, min(MAX_ADAPTER_SLOTS, spare_bytes // 10 // slot_bytes))
+
+
+def pages_beside(num_tokens: int, page_tokens: int, capacity: int) -> int:
+    """For a model that serves beside the main one, which needs most of the memory."""
+    return max(1, min(-(-num_tokens // page_tokens), capacity // 4))

@@ -22,6 +22,8 @@ class Records:
 
     @staticmethod
     def next_key(previous: bytes, tokens: Sequence[int]) -> bytes:
+        if max(tokens, default=0) >> 32:  # Some stand for an image.
+            return hashlib.sha256(previous + json.dumps([None, *tokens]).encode()).digest()
         return hashlib.sha256(previous + struct.pack(f"<{len(tokens)}I", *tokens)).digest()
 
     def write(self, key: bytes, page: memoryview) -> bytes:

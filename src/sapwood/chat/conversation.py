@@ -1,6 +1,7 @@
 """A conversation in the one form that templates expect, whichever client it came from."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from sapwood.core.errors import RequestError
 
 Message = dict[str, Any]
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+# Stands for an image within a message's text. No client can guess it.
+IMAGE = f"\ue000image-{secrets.token_hex(8)}\ue000"
 
 
 @dataclass
@@ -23,6 +26,7 @@ class Conversation:
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)  # For the template.
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    images: list[object] = field(default_factory=list)  # URLs or PIL images, found in the messages.
 
     def __post_init__(self) -> None:
         if not self.messages:
@@ -32,15 +36,17 @@ class Conversation:
                 "continue_final_message needs add_generation_prompt to be false",
                 "continue_final_message",
             )
-        self.messages = [_message(x, f"messages[{i}]") for i, x in enumerate(self.messages)]
+        self.messages = [
+            _message(x, f"messages[{i}]", self.images) for i, x in enumerate(self.messages)
+        ]
 
 
-def _message(given: Any, where: str) -> Message:
+def _message(given: Any, where: str, images: list[object]) -> Message:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise RequestError(f"{where} must be an object with a role", where)
     # Templates test whether a key is there, and clients send unused keys as null.
     message = {key: value for key, value in given.items() if value is not None}
-    message["content"] = _text(message.get("content", ""), f"{where}.content")
+    message["content"] = _text(message.get("content", ""), f"{where}.content", images)
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = _calls(calls, f"{where}.tool_calls")
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
@@ -49,7 +55,7 @@ def _message(given: Any, where: str) -> Message:
     return message
 
 
-def _text(content: Any, where: str) -> str:
+def _text(content: Any, where: str, images: list[object] | None = None) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -61,11 +67,29 @@ def _text(content: Any, where: str) -> str:
                 texts.append(text)
             case {"type": kind, "text": str(text)} if kind in TEXT_PARTS:
                 texts.append(text)
+            case _ if images is not None and (image := _image(part)) is not None:
+                images.append(image)
+                texts.append(IMAGE)
             case {"type": str(kind)} if kind != "text":
-                raise RequestError(f"{where} has a {kind!r:.40} part; this model takes text", where)
+                problem = "that is not supported, or lacks its content"
+                raise RequestError(f"{where} has a {kind!r:.40} part {problem}", where)
             case _:
                 raise RequestError(f"{where} has a part with no text", where)
-    return "\n".join(texts)
+    pairs = zip([IMAGE, *texts], texts, strict=False)
+    return "".join("\n" * (IMAGE not in pair) + pair[1] for pair in pairs)
+
+
+def _image(part: Any) -> object:
+    match part:
+        case {"type": "image_url" | "input_image", "image_url": str(url) | {"url": str(url)}}:
+            return url
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return f"data:;base64,{data}"
+        case {"type": "image", "source": {"url": str(url)}} | {"type": "image", "url": str(url)}:
+            return url
+        case {"type": "image_pil", "image_pil": image} | {"type": "image", "image": image}:
+            return image
+    return None
 
 
 def _calls(calls: Any, where: str) -> list[Message]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,7 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from sapwood.chat.conversation import Conversation, Message
+from sapwood.chat.conversation import IMAGE, Conversation, Message
 from sapwood.core.errors import LoadError, RequestError, first_line
 from sapwood.text.tokenizer import Tokenizer
 
@@ -35,6 +36,12 @@ class ChatTemplate:
             self._problem = f"the chat template is invalid at line {error.lineno}: {error.message}"
             if override is not None:
                 raise LoadError(self._problem) from None
+        # Some templates for images take only lists of parts, and silently drop a string.
+        self._needs_parts = False
+        with suppress(RequestError):
+            self._needs_parts = CUT not in self.render(
+                Conversation([{"role": "user", "content": CUT}])
+            )
 
     def render(self, conversation: Conversation) -> str:
         """The result has its special tokens, so encode it without adding any."""
@@ -47,19 +54,26 @@ class ChatTemplate:
             **self._named_tokens,
             "documents": None,
             **conversation.variables,
-            "messages": messages,
             "tools": conversation.tools,
             "add_generation_prompt": conversation.add_generation_prompt,
         }
         try:
-            text = _run(self._template, variables)
+            text = _run(self._template, variables | {"messages": self._in_parts(messages)})
         except RequestError:  # Many templates take one system message, and roles that alternate.
-            text = _run(self._template, variables | {"messages": _merged(messages)})
+            text = _run(self._template, variables | {"messages": self._in_parts(_merged(messages))})
         if not conversation.continue_final_message:
             return text
         if CUT not in text:
             raise RequestError("the chat template drops the last message", "continue_final_message")
         return text[: text.rindex(CUT)]
+
+    def _in_parts(self, messages: list[Message]) -> list[Message]:
+        return [
+            x | {"content": _parts(x["content"])}
+            if self._needs_parts or IMAGE in x["content"]
+            else x
+            for x in messages
+        ]
 
     def _adapt(self, message: Message) -> Message:
         if message["role"] == "developer" and not self._knows_developer:
@@ -72,6 +86,13 @@ def _run(template: jinja2.Template, variables: dict[str, Any]) -> str:
         return template.render(variables)
     except Exception as error:  # A template is a program, and can fail in any way.
         raise RequestError(f"the chat template refused: {first_line(error)}", "messages") from None
+
+
+def _parts(content: str) -> list[Message]:
+    parts: list[Message] = []
+    for index, text in enumerate(content.split(IMAGE)):
+        parts += [{"type": "image"}] * (index > 0) + [{"type": "text", "text": text}] * bool(text)
+    return parts or [{"type": "text", "text": ""}]
 
 
 def _merged(messages: list[Message]) -> list[Message]:

@@ -1,6 +1,7 @@
 """From a conversation to all that its next reply needs: a prompt, a constraint and a reader."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sapwood.chat.conversation import Conversation, Message
@@ -11,6 +12,7 @@ from sapwood.chat.template import ChatTemplate
 from sapwood.chat.tool_prompt import spell_out
 from sapwood.chat.tools import ToolChoice, callable_tools
 from sapwood.core.constraints import Constraint, Thinking
+from sapwood.core.errors import TEXT_ONLY, RequestError
 from sapwood.core.options import EngineOptions
 from sapwood.core.sampling_params import SamplingParams
 from sapwood.text.tokenizer import Tokenizer
@@ -23,10 +25,12 @@ class Turn:
     prompt: str  # With its special tokens.
     constraint: Constraint
     layout: Layout
+    images: Sequence[object]
 
 
 class Chat:
-    def __init__(self, tokenizer: Tokenizer, options: EngineOptions) -> None:
+    def __init__(self, tokenizer: Tokenizer, options: EngineOptions, *, sees: bool = False) -> None:
+        self._sees = sees
         self.template = ChatTemplate(tokenizer, options.chat_template)
         self.habits = Habits.of(self.template, options.tool_call_parser, options.reasoning_parser)
         self._format = FORMATS[self.habits.format_name]
@@ -51,9 +55,12 @@ class Chat:
             thinking = replace(thinking, call_marker=self._format.marker)
         layout = Layout(thinking, self._format, tools, not wanted and choice.mode != "required")
         grammar, marker = reply_grammar(layout, choice, wanted), self._format.marker
-        return Turn(prompt, Constraint(grammar, thinking, marker if tools else None), layout)
+        constraint = Constraint(grammar, thinking, marker if tools else None)
+        return Turn(prompt, constraint, layout, conversation.images)
 
     def _render(self, conversation: Conversation) -> str:
+        if conversation.images and not self._sees:
+            raise RequestError(TEXT_ONLY, "messages")
         tools = conversation.tools
         if self.habits.template_has_tools:
             messages = [self._with_accepted_ids(message) for message in conversation.messages]

@@ -3,11 +3,11 @@
 from collections import Counter
 
 from sapwood.backends import machine, sizing
-from sapwood.backends.gpu.trace import Attention, trace
+from sapwood.backends.trace import Attention, trace
 from sapwood.chat.turn import Chat
 from sapwood.core.errors import LoadError
 from sapwood.core.options import EngineOptions
-from sapwood.engine.loading import open_checkpoint, open_tokenizer
+from sapwood.engine.opening import open_checkpoint, open_tokenizer
 from sapwood.models.registry import build_model
 
 

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sapwood.core.weight import Floats
+
 # A step has a draw for each request, and at most this many more: a row of logits can be a megabyte.
 MAX_SCORED_TOKENS = 128
+# A step may pass any of its limits by this many tokens, so as not to cut a span.
+MAX_SPAN_TOKENS = 1024
 
 
 def placeholder(draw_index: int) -> int:
@@ -49,3 +53,6 @@ class Chunk:
     start: int  # The position of the first token.
     page_ids: Sequence[int]  # From position 0 to at least the last token.
     draws: Sequence[Draw] = ()  # One for each of the last len(draws) tokens.
+    adapter: int = -1  # Its slot, if there is one.
+    given: Sequence[tuple[int, Floats]] = ()  # For `Ops.given`: (first position, rows).
+    spans: Sequence[tuple[int, int]] = ()  # (first, end) of positions that attend both ways.

@@ -1,5 +1,7 @@
 """Errors whose messages are meant for the user."""
 
+TEXT_ONLY = "the request has an image, and this model takes only text"
+
 
 class LoadError(Exception):
     """The model or an option cannot be used. The message is one line that names the cause."""

@@ -1,22 +1,33 @@
 """The contract between models, backends and the engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from sapwood.core.batch import Chunk, Drawn
-from sapwood.core.weight import Weight
+from sapwood.core.weight import Floats, Weight
 
 Tensor = TypeVar("Tensor")
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "gelu"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A layer as an adapter knows it: a module of the original checkpoint, or some of its rows."""
+
+    module: str
+    num_rows: int  # Of the whole module.
+    rows: tuple[int, ...] | None = None
+
+
+# An adapter adds x @ A.T @ B.T to each of these layers. A is [rank, input]; B is [output, rank].
+Terms = Mapping[Site, tuple[Floats, Floats]]
 
 
 class Linear(NamedTuple):
     weight: Weight  # [output, input]
     bias: Weight | None = None
+    site: Site | None = None
 
 
 class Mlp(NamedTuple):
@@ -44,6 +55,14 @@ class Ops(Protocol[Tensor]):
     """
 
     def embed(self, table: Weight, *, by_position: bool = False) -> Tensor: ...
+
+    def given(self, width: int, otherwise: Tensor | None = None) -> Tensor:
+        """The rows that the batch brings. Tokens that have none get `otherwise`'s, or zeros."""
+
+    def expose(self, x: Tensor) -> None:
+        """Lets the caller read it after each step. A model exposes at most one tensor."""
+
+    def concatenate(self, *parts: Tensor) -> Tensor: ...
 
     def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
         """Normalises each run of len(weight) values: the whole row, or each head."""
@@ -82,7 +101,7 @@ class Ops(Protocol[Tensor]):
         window: int | None,
         soft_cap: float | None = None,
     ) -> Tensor:
-        """Caches k and v, and attends causally. Each call has its own part of every page."""
+        """Caches k and v, attends causally but for a chunk's spans, and has its part of a page."""
 
     def output_rows(self, x: Tensor) -> Tensor:
         """Keeps only the rows that have a draw."""
@@ -90,6 +109,7 @@ class Ops(Protocol[Tensor]):
 
 class Model(Protocol):
     overflows_float16: bool
+    is_encoder: bool  # It takes whole sequences, so no layer's keys outlast that layer.
     vocab_size: int
     context_length: int
 
@@ -114,6 +134,8 @@ class Executor(Protocol):
     numerics: str  # Names all that decides its bits besides the model.
     step_tokens: int  # The most in one batch.
     runs_ahead: bool  # Whether it takes a batch, with placeholders, while the last one still runs.
+    num_adapter_slots: int
+    max_adapter_rank: int | None
 
     def copy_page(self, source: int, target: int) -> None: ...
 
@@ -125,8 +147,16 @@ class Executor(Protocol):
     def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[Drawn]]:
         """Returns a way to wait for each draw's result. Running a chunk twice is harmless."""
 
-    def logits(self, batch: Sequence[Chunk]) -> NDArray[np.float32]:
-        """Runs a batch without sampling, for measurements: [draw, token]."""
+    def logits(self, batch: Sequence[Chunk]) -> Floats:
+        """Runs a batch without sampling: the model's result, with a row for each draw."""
+
+    def exposed(self) -> Callable[[], Floats]:
+        """Returns a way to wait for what the model exposed in the last launch."""
+
+    def prepare_adapter(self, terms: Terms) -> Any:
+        """The slow part of loading one, which any thread may do at any time."""
+
+    def set_adapter(self, slot: int, prepared: Any) -> None: ...
 
     def check(self) -> None:
         """Raises BackendError if the backend can run nothing more."""

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -54,6 +54,10 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value := json.loads(text), dict):
         raise ValueError("expected a JSON object")
     return value
+
+
+def json_or_off(text: str) -> dict[str, Any]:
+    return {"method": "off"} if text == "off" else json_object(text)
 
 
 def share(text: str) -> float:
@@ -204,6 +208,64 @@ class EngineOptions(Options):
     hicache_io_backend: str | None = no_effect("there is one way to copy pages")
     hicache_mem_layout: str | None = no_effect("there is one layout")
     hicache_storage_prefetch_policy: str | None = no_effect("reads go on while they beat computing")
+    speculative_config: Mapping[str, Any] | str | None = option(
+        None,
+        "JSON object with a method and perhaps a model, or off (default: suffix on a CPU)",
+        parse=json_or_off,
+    )
+    speculative_algorithm: str | None = option(
+        None,
+        "SGLang's name for that method",
+        parse=str.upper,
+        choices=("NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN"),
+    )
+    speculative_draft_model_path: str | None = option(
+        None, "SGLang's name for that model", aliases=("speculative-draft-model",)
+    )
+    speculative_num_steps: int | None = option(None, "most tokens in a draft", parse=count)
+    speculative_num_draft_tokens: int | None = option(None, "one more than that", parse=count)
+    speculative_eagle_topk: str | None = no_effect("a draft is a chain, not a tree")
+    lora_modules: Sequence[str] | Mapping[str, str] | None = option(
+        None,
+        "adapters to serve, each NAME=PATH: a PEFT folder or hub id, or a GGUF file",
+        many=True,
+        aliases=("lora-paths",),
+    )
+    lora_dir: str | None = option(None, "lets clients load and unload adapters below this folder")
+    enable_lora: bool = option(False, "make room for adapters, as either of those two does")
+    max_loras_per_batch: int | None = option(
+        None,
+        "most adapters in use at once (default: as memory allows, from 8 up)",
+        parse=count,
+        aliases=("max-loras", "max-device-loras"),
+    )
+    max_lora_rank: int | None = option(
+        None,
+        "highest rank of an adapter (default: any on a CPU; on a GPU the highest named, or 64 if "
+        "more may come)",
+        parse=count,
+    )
+    max_cpu_loras: int | None = option(
+        None,
+        "most adapters that wait in host memory (default: none; they are read again)",
+        parse=count,
+        aliases=("max-host-loras", "max-loaded-loras"),
+    )
+    embedding_model: str | None = option(None, "an embedder to serve beside the model")
+    rerank_model: str | None = option(None, "a cross-encoder to serve beside the model")
+    runner: str = option(
+        "auto",
+        "pooling makes an embedder of a decoder whose files do not say that it is one",
+        choices=("auto", "generate", "pooling"),
+    )
+    is_embedding: bool = option(False, "SGLang's way to say --runner pooling")
+    language_model_only: bool = option(False, "leave out a model's vision tower")
+    mm_processor_kwargs: Mapping[str, Any] | None = option(
+        None, "JSON object whose keys replace those of the image processor", parse=json_object
+    )
+    allowed_media_domains: Sequence[str] | None = option(
+        None, "hosts from which images may be fetched (default: none; only data URLs)", many=True
+    )
     device: str = option(
         "auto",
         "auto takes a GPU if one is usable; cuda covers ROCm too",
@@ -242,6 +304,13 @@ class EngineOptions(Options):
     seed: int | None = option(
         None, "seeds the requests that bring no seed", parse=int, aliases=("random-seed",)
     )
+
+    @property
+    def speculates(self) -> bool:
+        """Whether it was asked for."""
+        config = self.speculative_config
+        is_on = isinstance(config, Mapping) and config.get("method") != "off"
+        return is_on or bool(self.speculative_algorithm or self.speculative_draft_model_path)
 
 
 @dataclass

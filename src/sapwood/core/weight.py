@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from sapwood.core.errors import LoadError
 
 Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 
 
@@ -17,7 +18,7 @@ def as_floats(data: Bytes, dtype: str) -> NDArray[np.float32]:
     data = np.ascontiguousarray(data)
     if dtype == "BF16":
         return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
-    return data.view("<f4" if dtype == "F32" else "<f2").astype(np.float32)
+    return data.view("<f4" if dtype == "F32" else "<f2").astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +71,15 @@ class Weight:
             compute=(lambda stored: whole(stored)[:, span]) if whole else None,
         )
 
+    def matrix(self) -> Floats:
+        """The values of a small matrix."""
+        if self.dtype not in ("F32", "F16", "BF16"):
+            raise LoadError(f"tensor {self.name} has type {self.dtype}; it must be floats")
+        return as_floats(self.read(np.arange(self.shape[0])), self.dtype)
+
     def floats(self) -> NDArray[np.float32]:
         """The values of a vector."""
         if self.dtype not in ("F32", "F16", "BF16"):
             raise LoadError(f"tensor {self.name} has type {self.dtype}; a vector must be floats")
-        values = as_floats(self.data, self.dtype).ravel()
+        values = as_floats(self.data, self.dtype).flatten()
         return values if self.order is None else values[self.order]

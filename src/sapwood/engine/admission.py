@@ -18,17 +18,17 @@ def in_order(waiting: Sequence[Request], cache: PrefixCache) -> list[Request]:
         look_up(request, cache)
         return request.priority, not is_due, 0 if is_due else -len(request.hit.path)
 
-    return sorted(waiting[:WINDOW], key=key)
+    return sorted((request for request in waiting[:WINDOW] if request.has_adapter), key=key)
 
 
 def look_up(request: Request, cache: PrefixCache) -> None:
     """Brings its hit up to date, with whatever scores of its prompt the cache has."""
-    salt, tokens, hit = request.cache_salt, request.tokens, request.hit
+    partition, tokens, hit = request.partition, request.tokens, request.hit
     if request.is_scoring and request.prompt_logprobs is not None:
         depth = request.sampling.params.prompt_logprobs or 0
-        cache.match(salt, tokens, len(request.prompt.token_ids), hit)
+        cache.match(partition, tokens, len(request.prompt.token_ids), hit)
         request.prompt_logprobs += cache.scores(hit, 1 + len(request.prompt_logprobs), depth)
-    cache.match(salt, tokens, request.first_output, hit)
+    cache.match(partition, tokens, request.first_output, hit)
 
 
 def is_being_computed(request: Request, running: Sequence[Request], cache: PrefixCache) -> bool:
@@ -41,7 +41,7 @@ def is_being_computed(request: Request, running: Sequence[Request], cache: Prefi
     return any(
         other.num_confirmed < end
         and other.tokens[start:end] == request.tokens[start:end]
-        and other.cache_salt == request.cache_salt
+        and other.partition == request.partition
         and other.lease is not None
         and other.lease.path[len(path) - 1 : len(path)] == path[-1:]
         for other in running
@@ -57,5 +57,5 @@ def is_being_fetched(request: Request, cache: PrefixCache, tiers: Tiers | None) 
         if not lacks_a_page or not cache.has_room(request.hit, len(request.tokens)):
             return False
         tokens = request.tokens[: request.first_output]
-        request.fetch = tiers.fetch(request.cache_salt, tokens, request.hit)
+        request.fetch = tiers.fetch(request.partition, tokens, request.hit)
     return request.fetch is None or not request.fetch.is_over

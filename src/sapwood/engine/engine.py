@@ -66,11 +66,12 @@ class Engine:
         """Harmless for requests that have finished."""
         self._inbox.put(("abort", requests))
 
-    def count_cached(self, salt: str | None, token_ids: Sequence[int]) -> dict[str, int]:
-        """How many of these first tokens each tier holds. It changes nothing."""
-        scheduler = self.stepper.scheduler
-        hit = self._call(lambda: scheduler.cache.match(salt, token_ids, len(token_ids)))
-        behind = scheduler.tiers.count(salt, token_ids) if scheduler.tiers else {}
+    def count_cached(self, request: Request) -> dict[str, int]:
+        """How many of its first tokens each tier holds. It is not run, and nothing changes."""
+        scheduler, slots, keys = self.stepper.scheduler, self.stepper.slots, request.prompt.keys()
+        partition = slots.partition(request) if slots else request.partition
+        hit = self._call(lambda: scheduler.cache.match(partition, keys, len(keys)))
+        behind = scheduler.tiers.count(partition, keys) if scheduler.tiers else {}
         return {"device": hit.num_tokens, **behind}
 
     def clear_cache(self) -> bool:
@@ -81,6 +82,8 @@ class Engine:
                 self.stepper.scheduler.cache.clear()
                 if tiers := self.stepper.scheduler.tiers:
                     tiers.clear_memory()
+                if governor := self.stepper.governor:
+                    governor.drafter.clear()
             return is_idle
 
         return self._call(clear)

@@ -8,7 +8,7 @@ from typing import Any, cast
 from xxhash import xxh3_128
 
 from sapwood.core.batch import Chunk, Draw
-from sapwood.core.ops import Executor, Model, Ops
+from sapwood.core.ops import Executor, Model, Ops, Site
 from sapwood.core.weight import Weight
 
 PIECE_BYTES = 16 << 20
@@ -52,6 +52,8 @@ class _Describer:
     def _plain(self, value: Any) -> Any:
         if isinstance(value, Weight):
             return value.dtype, value.shape, self._content(value)
+        if isinstance(value, Site):
+            return None
         if dataclasses.is_dataclass(value):
             return [self._plain(getattr(value, x.name)) for x in dataclasses.fields(value)]
         return [self._plain(x) for x in value] if isinstance(value, list | tuple) else value

@@ -7,10 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from sapwood.core.constraints import Constraint
-from sapwood.core.errors import EngineError, RequestError
+from sapwood.core.errors import TEXT_ONLY, EngineError, RequestError
 from sapwood.core.sampling_params import SamplingParams
-from sapwood.engine.request import Prompt, Request
+from sapwood.engine.adapters.registry import Adapter, Registry
+from sapwood.engine.prompt import Prompt
+from sapwood.engine.request import Request
 from sapwood.engine.sampling import Sampling, checked_ids, noise_seed
+from sapwood.engine.sight import Sight
 from sapwood.text.compiler import Compiler
 from sapwood.text.lark import Lark
 from sapwood.text.stream import TextStream
@@ -60,7 +63,10 @@ class Intake:
         end_ids: frozenset[int],
         defaults: Mapping[str, Any],
         seed: int | None = None,
+        adapters: Registry | None = None,
+        sight: Sight | None = None,
     ) -> None:
+        self.adapters, self.sight = adapters, sight
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
@@ -81,6 +87,8 @@ class Intake:
         cache_salt: str | None = None,
         param: str = "prompt",
         constraint: Constraint | None = None,
+        adapter: Adapter | None = None,
+        images: Sequence[object] = (),
     ) -> list[Request]:
         """One for each choice. `param` is the caller's name for the prompt.
 
@@ -95,7 +103,12 @@ class Intake:
             if (value := getattr(params, name) or 0) > self.max_model_len:
                 raise self._too_long(f"{name} is {value}", name)
         sampling = Sampling(params, self.tokenizer, self.vocab_size, self._end_ids)
+        prompt, pictures = self.expand(prompt, images) if images else (prompt, [])
         checked = self._prompt(prompt, params, add_special_tokens, param)
+        if self.sight and pictures:
+            if checked.num_truncated:
+                raise RequestError("a prompt with images cannot be cut", "truncate_prompt_tokens")
+            checked = self.sight.fill(checked, pictures, cache_salt)
         room = self.max_model_len - len(checked.token_ids)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         constraint = constraint or _plain_constraint(params)
@@ -111,12 +124,23 @@ class Intake:
                     cache_salt=cache_salt,
                     prompt_logprobs=None if params.prompt_logprobs is None or choice else [],
                     guide=self._compiler.guide(constraint),
+                    adapter=adapter,
                 )
                 for choice in range(params.n)
             ]
         except EngineError as error:  # From a grammar's first step.
             name = constraint.grammar.pieces[0][0] if constraint.grammar else param
             raise RequestError(f"{name} cannot be enforced: {error}", name) from None
+
+    def expand(
+        self, prompt: str | Sequence[int], images: Sequence[object]
+    ) -> tuple[str, list[Any]]:
+        """The text with its images written out, and those."""
+        if self.sight is None:
+            raise RequestError(TEXT_ONLY, "messages")
+        if not isinstance(prompt, str):
+            raise RequestError("a prompt with images must be text, not token ids", "prompt")
+        return self.sight.expand(prompt, images)
 
     def _prompt(
         self, prompt: str | Sequence[int], params: SamplingParams, add_special: bool, param: str

@@ -1,7 +1,7 @@
 """One choice of one prompt, from its first token to its last."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from sapwood.cache.fetch import Fetch
@@ -9,17 +9,13 @@ from sapwood.cache.prefix_cache import Hit, Lease
 from sapwood.core.batch import Chunk, Draw, Drawn, placeholder
 from sapwood.core.errors import EngineError
 from sapwood.core.outputs import Update
+from sapwood.engine.adapters.registry import Adapter
+from sapwood.engine.prompt import Prompt
 from sapwood.engine.sampling import Sampling
 from sapwood.text.guide import Guide
 from sapwood.text.stream import TextStream
 
 Listener = Callable[[Update], None]
-
-
-@dataclass(frozen=True)
-class Prompt:
-    token_ids: list[int]
-    num_truncated: int = 0  # Dropped from its start, at the caller's wish.
 
 
 @dataclass(eq=False)
@@ -28,6 +24,8 @@ class Request:
     tokens:  | prompt ................ | sent output | forced output | placeholder |
              | confirmed ...... | in flight ... | backlog ......................... |
              | computed ....................... |
+
+    A draft follows the backlog in its chunk, and joins the tokens only as far as the draws agree.
     """
 
     prompt: Prompt
@@ -39,6 +37,7 @@ class Request:
     cache_salt: str | None = None
     prompt_logprobs: list[Drawn] | None = None  # A list, if they are wanted.
     guide: Guide | None = None
+    adapter: Adapter | None = None
 
     # Set on submission.
     index: int = 0
@@ -46,6 +45,9 @@ class Request:
 
     # The scheduler's.
     tokens: list[int] = field(init=False)
+    partition: Hashable = field(init=False)  # Of the cache: the salt, and an adapter's content.
+    slot: int = -1  # Its adapter's, once it holds one.
+    draft: Sequence[tuple[int, Draw]] = ()  # Each token, and the draw that would follow it.
     rank: tuple[int, int] = (0, 0)  # (priority, arrival): the least goes first.
     hit: Hit = field(default_factory=Hit)  # While it waits.
     fetch: Fetch | None = None
@@ -57,7 +59,7 @@ class Request:
     is_finished: bool = False
 
     def __post_init__(self) -> None:
-        self.tokens = list(self.prompt.token_ids)
+        self.tokens, self.partition = self.prompt.keys(), self.cache_salt
         self._num_prompt = self._num_sent = len(self.tokens)  # The prompt counts as sent.
         self._has_logprobs = self.sampling.params.logprobs is not None
         self._unsent: list[Drawn] = []
@@ -73,6 +75,11 @@ class Request:
         return len(self.tokens) - self.num_computed
 
     @property
+    def has_adapter(self) -> bool:
+        """Or needs none. Until then, its partition is not known."""
+        return self.adapter is None or self.slot >= 0
+
+    @property
     def is_prefilling(self) -> bool:
         return self.num_confirmed < self._num_prompt
 
@@ -83,7 +90,14 @@ class Request:
     @property
     def awaits_token(self) -> bool:
         """Whether its next draw depends on one that is still in flight."""
-        return self.tokens[-1] < 0 and (self.guide is not None or self.sampling.needs_last_token)
+        needs_it = self.guide or self.draft or self.sampling.needs_last_token
+        return self.tokens[-1] < 0 and bool(needs_it)
+
+    @property
+    def draft_room(self) -> int:
+        """How long a draft may be now."""
+        is_ready = self.is_streaming and self.tokens[-1] >= 0 and self._complete_at is None
+        return self._num_prompt + self.max_tokens - len(self.tokens) - 1 if is_ready else 0
 
     @property
     def is_scoring(self) -> bool:
@@ -98,16 +112,39 @@ class Request:
             return self._num_sent + len(self._unsent) - 1
         return len(self.tokens) - 1
 
+    def token_ids(self, start: int, end: int | None = None) -> list[int]:
+        """As the model takes them."""
+        return self.prompt.token_ids[start:end] + self.tokens[max(start, self._num_prompt) : end]
+
     def chunk(self, num_tokens: int) -> Chunk:
         assert self.lease is not None
         start, end = self.num_computed, self.num_computed + num_tokens
+        first = max(start, self.first_output) + 1
         draws = [
-            self.sampling.score(self.tokens[i], is_prompt=i < self._num_prompt)
-            for i in range(max(start, self.first_output) + 1, min(end + 1, len(self.tokens)))
+            self.sampling.score(token_id, is_prompt=i < self._num_prompt)
+            for i, token_id in enumerate(self.token_ids(first, end + 1), first)
         ]
+        token_ids = self.token_ids(start, end)
         if end == len(self.tokens):
-            draws.append(self._draw())
-        return Chunk(self.tokens[start:end], start, self.lease.page_ids, draws)
+            draws += [self.draw((), self.guide), *(draw for _, draw in self.draft)]
+            token_ids += [token_id for token_id, _ in self.draft]
+        chunk = Chunk(token_ids, start, self.lease.page_ids, draws, self.slot)
+        if self.prompt.insets:
+            insets = self.prompt.within(start, end)
+            chunk.given = [(x.start, x.rows) for x in insets]
+            chunk.spans = [(x.start, x.end) for x in insets if x.is_span]
+        return chunk
+
+    def draw(self, drafted: Sequence[int], guide: Guide | None) -> Draw:
+        """For the token that would follow these, which `guide` has already taken."""
+        tokens = [*self.tokens, *drafted] if drafted else self.tokens
+        allowed = guide.allowed if guide else b""
+        draw = self.sampling.draw(tokens, self._num_prompt, self.noise_seed, allowed)
+        if self.sampling.is_penalized:
+            del self._history[-1:]  # It may have been a placeholder.
+            self._history.extend(self.token_ids(len(self._history)))
+            draw.history = self._history + array("i", drafted) if drafted else self._history
+        return draw
 
     def advance(self, num_tokens: int, last_draw_index: int) -> None:
         """Counts a chunk as computed once it is launched, so that the next can be planned."""
@@ -115,8 +152,36 @@ class Request:
         if self.num_computed == len(self.tokens):
             self.tokens.append(placeholder(last_draw_index))
 
-    def accept(self, end: int, results: Sequence[Drawn]) -> Update | None:
-        """Takes the results of the chunk that ended at position `end`."""
+    def accept(self, end: int, results: Sequence[Drawn]) -> tuple[int, Update | None]:
+        """Takes the results of the chunk that ended at `end`, less its draft.
+
+        Returns that end, moved past the drafted tokens that were right.
+        """
+        draft, self.draft = self.draft, ()
+        num_own = len(results) - len(draft)
+        self._keep_scores(end, results[:num_own])
+        if self.tokens[end] >= 0:
+            return end, None
+        update = self.update()
+        if self._num_sent == self._num_prompt:
+            update.prompt_logprobs = self.prompt_logprobs
+        self._take(end, results[num_own - 1].token_id, update)
+        for (token_id, _), drawn in zip(draft, results[num_own:], strict=True):
+            if update.finish_reason or self.tokens[end:] != [token_id] or drawn.token_id < 0:
+                break
+            self.num_computed = end = end + 1
+            self.tokens.append(placeholder(0))
+            self._keep_scores(end, [drawn])
+            self._take(end, drawn.token_id, update)
+        return end, update if update.token_ids or update.finish_reason else None
+
+    def update(self, finish_reason: str | None = None, error: str | None = None) -> Update:
+        cached = self.num_cached_tokens or 0
+        return Update(
+            self.index, num_cached_tokens=cached, finish_reason=finish_reason, error=error
+        )
+
+    def _keep_scores(self, end: int, results: Sequence[Drawn]) -> None:
         if any(drawn.token_id < 0 for drawn in results):
             raise EngineError(
                 "no token can follow: the request rules them all out, or the logits are not finite"
@@ -126,42 +191,23 @@ class Request:
                 self.prompt_logprobs[position - 1 : position] = [drawn]  # Perhaps known by now.
             elif self._has_logprobs:
                 self._unsent.append(drawn)
-        if self.tokens[end] >= 0:
-            return None
-        if self.guide and self.guide.refuses(results[-1].token_id):
-            del self.tokens[end:], self._unsent[-1:]
-            self.num_computed = end - 1  # The same position is drawn again.
-            return None
 
-        update = self.update()
-        if self._num_sent == self._num_prompt:
-            update.prompt_logprobs = self.prompt_logprobs
+    def _take(self, position: int, token_id: int, update: Update) -> None:
+        """Puts a drawn token in place of the placeholder."""
+        if self.guide and self.guide.refuses(token_id):
+            del self.tokens[position:], self._unsent[-1:]
+            self.num_computed = position - 1  # The same position is drawn again.
+            return
         if self.max_tokens == 0:
             update.finish_reason = "length"
-            return update
-        self.tokens[end] = token_id = results[-1].token_id
+            return
+        self.tokens[position] = token_id
         goes_on = self._complete_at is None and token_id not in self.sampling.end_ids
         num_forced = self._follow([token_id]) if goes_on else 0
         # Forced tokens go out at once, unless they must wait a step for their logprobs.
-        stop = end + 1 + (0 if self._has_logprobs else num_forced)
+        stop = position + 1 + (0 if self._has_logprobs else num_forced)
         while self._num_sent < stop and not update.finish_reason:
             self._send_next(update)
-        return update
-
-    def update(self, finish_reason: str | None = None, error: str | None = None) -> Update:
-        cached = self.num_cached_tokens or 0
-        return Update(
-            self.index, num_cached_tokens=cached, finish_reason=finish_reason, error=error
-        )
-
-    def _draw(self) -> Draw:
-        allowed = self.guide.allowed if self.guide else b""
-        draw = self.sampling.draw(self.tokens, self._num_prompt, self.noise_seed, allowed)
-        if self.sampling.is_penalized:
-            del self._history[-1:]  # It may have been a placeholder.
-            self._history.extend(self.tokens[len(self._history) :])
-            draw.history = self._history
-        return draw
 
     def _follow(self, drawn_ids: list[int]) -> int:
         """Appends the tokens that the guide forces after these, and returns how many."""

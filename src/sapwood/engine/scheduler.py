@@ -50,8 +50,9 @@ class Scheduler:
         if has_room:
             self._admit(step)
         for request in self.waiting[:MAX_FETCHES] if self.tiers else ():
-            admission.look_up(request, self.cache)
-            admission.is_being_fetched(request, self.cache, self.tiers)
+            if request.has_adapter:
+                admission.look_up(request, self.cache)
+                admission.is_being_fetched(request, self.cache, self.tiers)
         return step.grants
 
     def confirm(self, request: Request, end: int) -> None:
@@ -104,7 +105,7 @@ class Scheduler:
                 continue
             # A page to spare for each running request, or this one would soon be preempted.
             spare = len(self.running)
-            lease = cache.acquire(request.cache_salt, request.hit, len(request.tokens), spare)
+            lease = cache.acquire(request.partition, request.hit, len(request.tokens), spare)
             if lease is None:
                 return
             for earlier in self.waiting[: bisect_left(self.waiting, request.rank, key=_by_rank)]:
@@ -130,6 +131,12 @@ class _Step:
         num_tokens = max(
             1, min(request.backlog, self.spare, num_unscored + self._spare_outputs + 1)
         )
+        if request.prompt.insets:
+            start = request.num_computed
+            may_pass = min(self.spare, self._spare_outputs) >= 0
+            num_tokens = (
+                request.prompt.chunk_end(start, start + num_tokens, may_pass=may_pass) - start
+            )
         self.spare -= num_tokens
         self._spare_outputs -= max(0, num_tokens - num_unscored - 1)
-        self.grants.append((request, num_tokens))
+        self.grants += [(request, num_tokens)] if num_tokens else []

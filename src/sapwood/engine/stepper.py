@@ -5,13 +5,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sapwood.core.batch import Drawn
+from sapwood.core.batch import Chunk, Drawn
 from sapwood.core.errors import BackendError, EngineError, first_line
 from sapwood.core.ops import Executor
 from sapwood.core.outputs import Update
+from sapwood.core.weight import Floats
+from sapwood.engine.adapters.slots import Slots
+from sapwood.engine.admission import WINDOW
 from sapwood.engine.pacing import Pacer
 from sapwood.engine.request import Request
 from sapwood.engine.scheduler import Grant, Scheduler
+from sapwood.engine.speculation.governor import Governor, Landed
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +25,8 @@ class _Flight:
     """A batch that the backend has been given."""
 
     wait: Callable[[], list[Drawn]]
-    parts: list[tuple[Request, int, slice]]  # The position that each has reached, and its draws.
-    num_tokens: int
+    wait_for_states: Callable[[], Floats] | None
+    parts: list[tuple[Request, int, Chunk]]  # With the position that each has reached.
     began: float
 
 
@@ -33,6 +37,8 @@ class Stepper:
         self.executor = executor
         self.scheduler = scheduler
         self.pacer = pacer
+        self.governor: Governor | None = None
+        self.slots: Slots | None = None
         self._flight: _Flight | None = None
 
     @property
@@ -49,12 +55,19 @@ class Stepper:
             self._send(request, request.update("abort"))
 
     def step(self) -> bool:
-        """False if all its work is waiting for a store."""
+        """False if all its work is waiting for a store or an adapter."""
         running, had_flight = self.scheduler.running, self._flight is not None
-        if any(request.awaits_token for request in running):
+        drafts = self.governor and self.governor.may_draft(len(running))
+        if drafts or any(request.awaits_token for request in running):
             self._land()
+        for request, problem in (
+            self.slots.serve(self.scheduler.waiting[:WINDOW]) if self.slots else ()
+        ):
+            self._send(request, request.update("error", problem))
         has_streams = any(request.is_streaming for request in running)
         grants = self.scheduler.plan(self.pacer.budget(len(running), has_streams=has_streams))
+        if drafts and self.governor:
+            self.governor.draft(grants)
         self._run(grants)
         return had_flight or bool(grants)
 
@@ -66,7 +79,9 @@ class Stepper:
                     self.scheduler.save(request)
                 tiers.close(flushes=flushes)
         finally:
-            self.executor.close()
+            for part in (self.governor, self.slots, self.executor):
+                if part:
+                    part.close()
 
     def _run(self, grants: list[Grant]) -> None:
         try:
@@ -85,31 +100,35 @@ class Stepper:
     def _launch(self, grants: list[Grant]) -> _Flight:
         began = time.perf_counter()
         batch = [request.chunk(num_tokens) for request, num_tokens in grants]
-        flight = _Flight(self.executor.launch(batch), [], sum(n for _, n in grants), began)
-        num_draws = 0
+        wait, reads = self.executor.launch(batch), self.governor and self.governor.reads_states
+        flight, num_draws = _Flight(wait, self.executor.exposed() if reads else None, [], began), 0
         for (request, num_tokens), chunk in zip(grants, batch, strict=True):
-            draws = slice(num_draws, num_draws := num_draws + len(chunk.draws))
+            num_draws += len(chunk.draws)
             request.advance(num_tokens, num_draws - 1)
-            flight.parts.append((request, request.num_computed, draws))
+            flight.parts.append((request, request.num_computed, chunk))
         return flight
 
     def _land(self) -> bool:
         flight, self._flight = self._flight, None
         if flight is None:
             return False
-        results = flight.wait()
-        self.pacer.observe(flight.num_tokens, time.perf_counter() - flight.began)
-        updates = []
-        for request, end, draws in flight.parts:
-            if request.is_finished:  # It ended, or was aborted, after this step was planned.
-                continue
-            try:
-                update = request.accept(end, results[draws])
-            except EngineError as error:
-                update = request.update("error", str(error))
-            self.scheduler.confirm(request, end)
-            if update:
-                updates.append((request, update))
+        results, elapsed_s = flight.wait(), time.perf_counter() - flight.began
+        self.pacer.observe(sum(len(chunk.token_ids) for *_, chunk in flight.parts), elapsed_s)
+        updates, landed, num_draws = [], [], 0
+        for request, end, chunk in flight.parts:
+            own = results[num_draws : (num_draws := num_draws + len(chunk.draws))]
+            kept, update = end, None
+            if not request.is_finished:  # It may have ended since this step was planned.
+                try:
+                    kept, update = request.accept(end, own)
+                except EngineError as error:
+                    update = request.update("error", str(error))
+                self.scheduler.confirm(request, kept)
+            landed.append(Landed(request, chunk, end, kept))
+            updates += [(request, update)] if update else []
+        if self.governor:
+            states = flight.wait_for_states() if flight.wait_for_states else None
+            self.governor.observe(landed, elapsed_s, states)
         # Sent last: a listener wakes a thread, which would take the GIL whenever a guide let go.
         for request, update in updates:
             self._send(request, update)
@@ -133,4 +152,8 @@ class Stepper:
         if update.finish_reason:
             request.is_finished = True
             self.scheduler.remove(request)
+            if self.governor:
+                self.governor.forget(request)
+            if self.slots:
+                self.slots.release(request)
         request.listener(update)

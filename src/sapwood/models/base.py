@@ -2,25 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Activation, Linear, Mlp, Ops, Tensor
-from sapwood.core.weight import Indices
+from sapwood.core.ops import Activation, Linear, Mlp, Ops, Site, Tensor
+from sapwood.core.weight import Indices, Weight
 from sapwood.models.config import Config
 from sapwood.weights.checkpoint import Checkpoint
 
 ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
+    "gelu": "gelu",
 }
 
 
 class Architecture(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}  # For keys that its configs may leave out.
-    overflows_float16 = False
+    overflows_float16 = is_encoder = False
     vocab_size: int
     context_length: int
 
@@ -46,13 +48,19 @@ class Architecture(ABC):
 
     def read_linear(self, name: str, rows: int, columns: int, biased: bool = False) -> Linear:
         weight = self.checkpoint.take(f"{name}.weight", rows, columns)
-        if biased or self.checkpoint.has(f"{name}.bias"):
-            return Linear(weight, self.checkpoint.take(f"{name}.bias", rows))
-        return Linear(weight)
+        biased = biased or self.checkpoint.has(f"{name}.bias")
+        bias = self.checkpoint.take(f"{name}.bias", rows) if biased else None
+        return Linear(weight, bias, Site(name, rows))
+
+    def read_layer_norm(self, name: str, width: int) -> tuple[Weight, Weight]:
+        take = self.checkpoint.take
+        return take(f"{name}.weight", width), take(f"{name}.bias", width)
 
 
 def rows_of(layer: Linear, rows: Indices) -> Linear:
-    return Linear(layer.weight.reordered(rows), layer.bias and layer.bias.reordered(rows))
+    if site := layer.site:
+        site = replace(site, rows=tuple((np.take(site.rows, rows) if site.rows else rows).tolist()))
+    return Linear(layer.weight.reordered(rows), layer.bias and layer.bias.reordered(rows), site)
 
 
 def split(layer: Linear, *sizes: int) -> list[Linear]:

@@ -1,6 +1,6 @@
 """Restates a GGUF file in Hugging Face's terms, so that a model is written for one layout only."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -97,17 +97,24 @@ GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
 def checkpoint_from_gguf(file: GgufFile, *, dummy: bool) -> Checkpoint:
     architecture = str(file.metadata.get("general.architecture"))
     config = _config(file, architecture)
+    weights = restate_weights(file.weights, architecture, config)
+    sampling = _pick(file, "general.sampling", SAMPLING_KEYS)
+    return Checkpoint(config, sampling, None if dummy else weights)
+
+
+def restate_weights(
+    stored: dict[str, Weight], architecture: str, config: Mapping[str, Any]
+) -> dict[str, Weight]:
     names = TOP_NAMES | LAYER_NAMES | OWN_NAMES.get(architecture, {})
     layer = "h" if architecture == "gpt2" else "model.layers"
-    weights = {_rename(name, names, layer): weight for name, weight in _unstacked(file.weights)}
+    weights = {_rename(name, names, layer): weight for name, weight in _unstacked(stored)}
     if architecture in PAIRS_NEIGHBOURS:
         num_heads = Config(config).size("num_attention_heads")
         num_kv_heads = Config(config).size("num_key_value_heads", num_heads)
         for name, weight in weights.items():
             if ".q_proj." in name or ".k_proj." in name:
                 weights[name] = _unpair(weight, num_heads if ".q_proj." in name else num_kv_heads)
-    sampling = _pick(file, "general.sampling", SAMPLING_KEYS)
-    return Checkpoint(config, sampling, None if dummy else weights)
+    return weights
 
 
 def _pick(file: GgufFile, prefix: str, keys: dict[str, str]) -> dict[str, Any]:

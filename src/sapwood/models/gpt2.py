@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sapwood.core.ops import Linear, Mlp, Ops, Tensor
+from sapwood.core.ops import Linear, Mlp, Ops, Site, Tensor
 from sapwood.core.weight import Weight
 from sapwood.models.base import Architecture, split
 from sapwood.weights.checkpoint import Checkpoint
@@ -55,7 +55,7 @@ class Gpt2(Architecture):
         def linear(part: str, rows: int, columns: int) -> Linear:
             name, take = f"{self.prefix}h.{index}.{part}", self.checkpoint.take
             weight = take(f"{name}.weight", rows, columns, is_transposed=not config.get("is_gguf"))
-            return Linear(weight, take(f"{name}.bias", rows))
+            return Linear(weight, take(f"{name}.bias", rows), Site(name, rows))
 
         config, width = self.config, self.width
         hidden = config.size("n_inner", 4 * width)
@@ -71,5 +71,4 @@ class Gpt2(Architecture):
         )
 
     def read_norm(self, name: str) -> Norm:
-        name, take = self.prefix + name, self.checkpoint.take
-        return take(f"{name}.weight", self.width), take(f"{name}.bias", self.width)
+        return self.read_layer_norm(self.prefix + name, self.width)

@@ -18,6 +18,14 @@ class Mixture(NamedTuple):
     renormalizes: bool
 
 
+class Tap(NamedTuple):
+    """What a model exposes of each token, for a drafting head: its last state, or some layers'."""
+
+    is_normed: bool = False
+    layers: tuple[int, ...] = ()  # Their inputs go side by side through `merge`.
+    merge: Linear | None = None
+
+
 @dataclass
 class Layer:
     attention_norm: Weight
@@ -39,6 +47,8 @@ class Llama(Architecture):
     embedding_scale = branch_scale = logit_scale = 1.0
     score_cap: float | None = None
     logit_cap: float | None = None
+    tap: Tap | None = None
+    takes_images = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -54,36 +64,52 @@ class Llama(Architecture):
         self.score_scale: float = self.head_dim**-0.5
         self.eps = config.number("rms_norm_eps", 1e-6)
         self.rope, self.context_length = self.read_rope()
+        self.is_encoder = bool(config.get("is_embedder"))
+        self.read_weights()
 
+    def read_weights(self) -> None:
+        checkpoint, config = self.checkpoint, self.config
         self.embedding = checkpoint.take("model.embed_tokens.weight", self.vocab_size, self.width)
         self.layers = [self.read_layer(i) for i in range(config.size("num_hidden_layers"))]
         self.final_norm = self.read_norm("model.norm", self.width)
-        if config.get("tie_word_embeddings", False):
+        if config.get("tie_word_embeddings", False) or self.is_encoder:
             self.head = Linear(self.embedding)
         else:
             self.head = self.read_linear("lm_head", self.vocab_size, self.width)
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        def scaled(x: Tensor, factor: float) -> Tensor:
-            return x if factor == 1 else ops.scale(x, factor)
+        """An embedder's result is its last state."""
+        x, tap, inputs = _scaled(ops, ops.embed(self.embedding), self.embedding_scale), self.tap, []
+        x = ops.given(self.width, x) if self.takes_images else x
+        exposes_last = tap is not None and tap.merge is None
+        for layer in self.layers:
+            inputs.append(x)
+            mixed = self.attend(ops, layer, ops.rms_norm(x, layer.attention_norm, self.eps))
+            if layer is self.layers[-1] and not exposes_last:
+                # The other rows have filled the cache, and are done.
+                x, mixed = ops.output_rows(x), ops.output_rows(mixed)
+            x = self.finish_layer(ops, layer, x, mixed)
+        normed = ops.rms_norm(x, self.final_norm, self.eps)
+        if tap and tap.merge:
+            ops.expose(*ops.linear(ops.concatenate(*(inputs[i] for i in tap.layers)), tap.merge))
+        elif tap:
+            ops.expose(normed if tap.is_normed else x)
+            normed = ops.output_rows(normed)
+        return normed if self.is_encoder else self.predict(ops, normed)
+
+    def finish_layer(self, ops: Ops[Tensor], layer: Layer, x: Tensor, mixed: Tensor) -> Tensor:
+        """All that follows attention."""
 
         def joined(x: Tensor, branch: Tensor, norm: Weight | None) -> Tensor:
             branch = ops.rms_norm(branch, norm, self.eps) if norm else branch
-            return ops.add(x, scaled(branch, self.branch_scale))
+            return ops.add(x, _scaled(ops, branch, self.branch_scale))
 
-        x = scaled(ops.embed(self.embedding), self.embedding_scale)
-        for layer in self.layers:
-            mixed = self.attend(ops, layer, ops.rms_norm(x, layer.attention_norm, self.eps))
-            if layer is self.layers[-1]:  # The other rows have filled the cache, and are done.
-                x, mixed = ops.output_rows(x), ops.output_rows(mixed)
-            x = joined(x, project(ops, mixed, layer.out)[0], layer.after_attention)
-            x = joined(
-                x,
-                self.think(ops, layer, ops.rms_norm(x, layer.mlp_norm, self.eps)),
-                layer.after_mlp,
-            )
-        [logits] = project(ops, ops.rms_norm(x, self.final_norm, self.eps), self.head)
-        logits = scaled(logits, self.logit_scale)
+        x = joined(x, project(ops, mixed, layer.out)[0], layer.after_attention)
+        thought = self.think(ops, layer, ops.rms_norm(x, layer.mlp_norm, self.eps))
+        return joined(x, thought, layer.after_mlp)
+
+    def predict(self, ops: Ops[Tensor], normed: Tensor) -> Tensor:
+        logits = _scaled(ops, project(ops, normed, self.head)[0], self.logit_scale)
         return ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
 
     def attend(self, ops: Ops[Tensor], layer: Layer, x: Tensor) -> Tensor:
@@ -164,3 +190,7 @@ class Llama(Architecture):
         )
         down = self.read_linear(f"{name}.{parts[2]}", self.width, hidden, is_biased)
         return Mlp(gate, up, down, self.activation)
+
+
+def _scaled(ops: Ops[Tensor], x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else ops.scale(x, factor)

@@ -1,7 +1,10 @@
 """Which class implements which `model_type`."""
 
+import re
+
 from sapwood.core.errors import LoadError
 from sapwood.models.base import Architecture
+from sapwood.models.bert import Bert, Roberta
 from sapwood.models.config import Config
 from sapwood.models.gemma import Gemma2, Gemma3
 from sapwood.models.gpt2 import Gpt2
@@ -9,23 +12,28 @@ from sapwood.models.llama import Llama
 from sapwood.models.mixtures import Mixtral, Qwen3Moe
 from sapwood.models.phi import Phi3
 from sapwood.models.relatives import Granite, Mistral, Qwen2, Qwen3, SmolLM3
+from sapwood.models.siglip import family_of
 from sapwood.weights.checkpoint import Checkpoint
 from sapwood.weights.quantized import restate
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
+    "bert": Bert,
     "gemma2": Gemma2,
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,
     "gpt2": Gpt2,
     "granite": Granite,
     "llama": Llama,
+    "mimo": Qwen2,
     "mistral": Mistral,
     "mixtral": Mixtral,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "roberta": Roberta,
     "smollm3": SmolLM3,
+    "xlm-roberta": Roberta,
 }
 
 
@@ -41,8 +49,12 @@ def build_model(checkpoint: Checkpoint) -> Architecture:
     ):
         restated = restate(checkpoint.weights or {}, quantization)
         checkpoint.weights = checkpoint.weights and restated
-    if config.section("text_config"):  # Beside a vision tower, which is left out.
-        checkpoint.weights = checkpoint.weights and {
-            key.replace("language_model.", ""): value for key, value in checkpoint.weights.items()
-        }
-    return ARCHITECTURES[name](checkpoint)
+    if checkpoint.weights and config.section("text_config"):  # Beside a vision tower.
+        inner = re.compile("language_model\\.|text_model\\.")
+        checkpoint.weights = {inner.sub("", key): x for key, x in checkpoint.weights.items()}
+    elif checkpoint.weights and checkpoint.has("embed_tokens.weight"):  # Saved without its head.
+        checkpoint.weights = {f"model.{key}": x for key, x in checkpoint.weights.items()}
+    model = ARCHITECTURES[name](checkpoint)
+    if isinstance(model, Llama):
+        model.takes_images = family_of(config) is not None
+    return model

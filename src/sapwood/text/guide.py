@@ -1,5 +1,6 @@
 """Holds one reply to its constraint, a token at a time."""
 
+import copy
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -48,6 +49,18 @@ class Guide:
     @property
     def has_retired(self) -> bool:
         return self._matcher is None and self._meter.is_over
+
+    def copy(self) -> "Guide":
+        """One that can follow a draft, and leave this one as it is."""
+        other = copy.copy(self)
+        other._matcher, other._meter = (
+            self._matcher and self._matcher.deep_copy(),
+            copy.copy(self._meter),
+        )
+        return other
+
+    def may_take(self, token_id: int) -> bool:
+        return not self._mask or self._allows(token_id)
 
     def follow(self, token_ids: Sequence[int], *, jumps: bool) -> list[int]:
         """Takes drawn tokens, and returns those that must come next, having taken them too.

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -44,13 +44,31 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool, param: str = "prompt") -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError(f"{param} holds half of a UTF-16 surrogate pair", param) from None
+        check_text(text, param)
         # The batch call is the one that releases the GIL.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def encode_passages(
+        self, texts: Sequence[str | tuple[str, str]], most_tokens: int | None
+    ) -> list[tuple[list[int], list[int]]]:
+        """The ids and types of texts or pairs, with special tokens. Ends are cut to fit, if asked."""
+        encodings = self._backend.encode_batch_fast(list(texts))
+        for index, text in enumerate(texts):
+            if most_tokens is not None and len(encodings[index]) > most_tokens:
+                encodings[index] = self._cut([text] if isinstance(text, str) else text, most_tokens)
+        return [(encoding.ids, encoding.type_ids) for encoding in encodings]
+
+    def _cut(self, texts: Sequence[str], most_tokens: int) -> "tokenizers.Encoding":
+        """Of a pair, the longer gives way first."""
+        parts = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        room = max(
+            len(texts), most_tokens - self._backend.num_special_tokens_to_add(len(texts) > 1)
+        )
+        for num_left, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):
+            part.truncate(room // num_left)
+            room -= len(part)
+        return self._backend.post_process(*parts)
 
     def encode_briefly(self, text: str) -> list[int]:
         """For a few words, which are not worth giving up the GIL for."""
@@ -114,6 +132,13 @@ class NoTokenizer(Tokenizer):
 
     def token_bytes(self, token_id: int) -> bytes:
         return b""
+
+
+def check_text(text: str, param: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError(f"{param} holds half of a UTF-16 surrogate pair", param) from None
 
 
 def _choose_spelling(backend: "tokenizers.Tokenizer") -> Callable[[str], bytes]:

@@ -1,7 +1,8 @@
 """A model's settings and weights, under the names that Hugging Face gives them."""
 
 import zlib
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +30,19 @@ class Checkpoint:
     def from_folder(cls, folder: Path, *, dummy: bool) -> "Checkpoint":
         config = read_json(folder / "config.json")
         return cls(
-            config | text if isinstance(text := config.get("text_config"), dict) else config,
+            config | text | {"outer_type": config.get("model_type")}
+            if isinstance(text := config.get("text_config"), dict)
+            else config,
             read_json(folder / "generation_config.json", required=False),
             None if dummy else safetensors.read_folder(folder),
         )
 
     def has(self, name: str) -> bool:
         return self.weights is not None and name in self.weights
+
+    def renamed(self, rename: Callable[[str], str]) -> "Checkpoint":
+        weights = self.weights and {rename(name): x for name, x in self.weights.items()}
+        return replace(self, weights=weights, taken=[])
 
     def take(self, name: str, *shape: int, is_transposed: bool = False) -> Weight:
         if self.weights is None:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sapwood.core.errors import LoadError, first_line
-from sapwood.weights import safetensors
+from sapwood.weights import pytorch, safetensors
+from sapwood.weights.files import read_json
 from sapwood.weights.gguf import split_names
 
 SMALL_FILES = (
@@ -17,7 +18,10 @@ SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     safetensors.INDEX_NAME,
+    *("preprocessor_config.json", "processor_config.json", "modules.json", "1_Pooling/config.json"),
+    *("sentence_bert_config.json", "config_sentence_transformers.json"),
 )
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?")
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 NOT_THE_MODEL = ("mmproj", "imatrix", "mtp-", "eagle3-")
@@ -28,7 +32,11 @@ def locate(
 ) -> Path:
     """`name` is a path, `owner/repo` or `owner/repo:TAG`. Without `weights`, they may be absent."""
     path = Path(name).expanduser()
-    if name and path.is_dir() and not any((path / file).exists() for file in SMALL_FILES):
+    if (
+        name
+        and path.is_dir()
+        and not any((path / file).exists() for file in (*SMALL_FILES, *ADAPTER_FILES))
+    ):
         names = [file.name for file in path.iterdir()]
         if not (chosen := choose_gguf(name, names, None)):
             raise LoadError(f"{name} holds neither a config.json nor a GGUF file")
@@ -68,6 +76,15 @@ def _with_tag(names: Sequence[str], tag: str) -> str | None:
     return next(filter(pattern.search, names), None)
 
 
+def _may_lack_files(folder: Path) -> bool:
+    """Another program may have downloaded only some of what this kind of model comes with."""
+    config, usual = read_json(folder / "config.json"), ["tokenizer.json", "tokenizer_config.json"]
+    usual += ["preprocessor_config.json"] if "vision_config" in config else []
+    if re.search(r"(?<!Head)Model'|MaskedLM", str(config.get("architectures"))):
+        usual.append("modules.json")
+    return not all((folder / name).exists() for name in usual)
+
+
 class _Repository:
     def __init__(
         self, repo_id: str, tag: str | None, revision: str | None, cache: str | None, weights: bool
@@ -81,17 +98,23 @@ class _Repository:
         if folder is None:
             return None
         names = [str(file.relative_to(folder)) for file in folder.rglob("*")]
-        needed = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-        needed += safetensors.shard_names(folder) if self.weights else []
-        if self.tag is None and set(needed) <= set(names):
+        if self.tag is None and self.is_whole(folder) and not _may_lack_files(folder):
             return folder
         # With no tag, the hub may have a better choice than whichever file is here.
         gguf = _with_tag(_gguf_models(names), self.tag or DEFAULT_TAGS[0])
         return self.whole(folder, gguf)
 
-    def any_cached_gguf(self) -> Path | None:
+    def is_whole(self, folder: Path) -> bool:
+        if (folder / ADAPTER_FILES[0]).exists():
+            return any((folder / name).exists() for name in ADAPTER_FILES[1:])
+        needed = safetensors.shard_names(folder) if self.weights else []
+        return all((folder / name).exists() for name in ("config.json", *needed))
+
+    def any_cached(self) -> Path | None:
         if self.tag is not None or (folder := self.snapshot()) is None:
             return None
+        if self.is_whole(folder):
+            return folder
         names = [str(file.relative_to(folder)) for file in folder.rglob("*")]
         return self.whole(folder, choose_gguf(self.repo_id, names, None))
 
@@ -118,6 +141,10 @@ class _Repository:
             if self.tag is not None or not has_weights:
                 if gguf := choose_gguf(self.repo_id, names, self.tag):
                     return self.fetch(split_names(gguf)) / gguf
+                if ADAPTER_FILES[0] in names:
+                    return self.fetch([x for x in ADAPTER_FILES if x in names][:2])
+                if self.weights and pytorch.NAME in names:
+                    return self.fetch(SMALL_FILES) and self.fetch([pytorch.NAME])
                 if self.weights:
                     raise LoadError(f"{self.repo_id} has neither safetensors nor GGUF weights")
             # Weights come last, so that their presence marks a complete download.
@@ -132,7 +159,7 @@ class _Repository:
         except LoadError:
             raise
         except Exception as error:  # The HTTP client's errors share no base class with the hub's.
-            if found := self.any_cached_gguf():
+            if found := self.any_cached():
                 return found
             problem = first_line(error)
         raise LoadError(f"cannot download {self.repo_id}: {problem}")

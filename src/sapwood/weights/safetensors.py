@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sapwood.core.errors import LoadError
 from sapwood.core.weight import Weight
+from sapwood.weights import pytorch
 from sapwood.weights.files import MappedFile, read_json
 
 INDEX_NAME = "model.safetensors.index.json"
@@ -17,6 +18,8 @@ ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "I64": 8, "I32": 4, "I8": 1, "F8
 def shard_names(folder: Path) -> list[str]:
     """The files that a checkpoint's weights are in, whether or not they exist."""
     index = folder / INDEX_NAME
+    if (folder / pytorch.NAME).exists() and not any(folder.glob("model.safetensors*")):
+        return [pytorch.NAME]
     if not index.exists() or (folder / SINGLE_NAME).exists():
         return [SINGLE_NAME]
     weight_map = read_json(index).get("weight_map")
@@ -32,7 +35,7 @@ def read_folder(folder: Path) -> dict[str, Weight]:
     for name in shard_names(folder):
         if not (folder / name).exists():
             raise LoadError(f"{folder} lacks {name} (weights are read from safetensors or GGUF)")
-        weights |= read_file(folder / name)
+        weights |= (pytorch.read_file if name == pytorch.NAME else read_file)(folder / name)
     return weights
 
 

@@ -3,18 +3,25 @@
 import logging
 from collections.abc import Callable, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
 from sapwood.backends import machine, sizing
 from sapwood.backends.cpu import _native
-from sapwood.backends.cpu.recorder import Recorder
+from sapwood.backends.cpu.recorder import Matrices, Recorder
+from sapwood.backends.trace import adaptable_layers, trace
 from sapwood.core.batch import Chunk, Drawn
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Model
+from sapwood.core.ops import Model, Terms
 from sapwood.core.options import EngineOptions
+from sapwood.core.weight import Floats
 
 logger = logging.getLogger(__name__)
+
+
+class Cpu:
+    """What the models of one engine share."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self.device = _open_device(options)
+        self.matrices: Matrices = {}
 
 
 class CpuExecutor:
@@ -22,24 +29,37 @@ class CpuExecutor:
     is_in_host_memory = True
     runs_ahead = False  # Planning would only take a core from the kernels.
 
-    def __init__(self, model: Model, options: EngineOptions) -> None:
+    max_adapter_rank: int | None = None
+
+    def __init__(
+        self, model: Model, options: EngineOptions, cpu: Cpu, cache_tokens: int | None
+    ) -> None:
         self.step_tokens = options.max_num_batched_tokens or sizing.CPU_STEP_TOKENS
         maps = options.load_format == "mmap" or not sizing.fits_in_memory(model.weight_bytes)
         held_bytes = model.converted_bytes if maps else model.weight_bytes
         cache_bytes = sizing.host_cache_bytes(held_bytes, options.kv_cache_memory_bytes)
         if maps and options.load_format != "mmap":
             logger.warning("the weights do not fit in memory, and will run from their file, slowly")
-        device = _open_device(options)
-        self.numerics = f"native {device.instruction_set} {options.kv_cache_dtype}"
-        recorder = Recorder(device, int8_cache=options.kv_cache_dtype == "int8", maps=maps)
-        self._program = recorder.program
+        self.numerics = f"native {cpu.device.instruction_set} {options.kv_cache_dtype}"
+        recorder = Recorder(
+            cpu.device,
+            cpu.matrices,
+            int8_cache=options.kv_cache_dtype == "int8",
+            is_encoder=model.is_encoder,
+            maps=maps,
+        )
+        self._program, self._sites = recorder.program, recorder.sites
         try:
             self._program.finish(model.forward(recorder))
             self.page_bytes = self._program.page_bytes()
             self.num_pages = sizing.count_pages(cache_bytes, self.page_bytes)
+            if cache_tokens is not None:
+                self.num_pages = sizing.pages_beside(cache_tokens, self.page_tokens, self.num_pages)
             self._program.allocate_pages(self.num_pages)
         except MemoryError:
             raise LoadError("the system refused the memory for the model and its cache") from None
+        self.num_adapter_slots = _count_slots(model, options) if options.enable_lora else 0
+        cache_bytes = self.num_pages * self.page_bytes
         sizing.log_sizes(model.weight_bytes, cache_bytes, self.num_pages * self.page_tokens)
 
     def copy_page(self, source: int, target: int) -> None:
@@ -57,15 +77,32 @@ class CpuExecutor:
         results = [Drawn(*row) for row in self._program.step(batch)]
         return lambda: results
 
-    def logits(self, batch: Sequence[Chunk]) -> NDArray[np.float32]:
-        rows = np.frombuffer(self._program.forward(batch), np.float32)
-        return rows.reshape(sum(len(chunk.draws) for chunk in batch), -1)
+    def logits(self, batch: Sequence[Chunk]) -> Floats:
+        return self._program.forward(batch)
+
+    def exposed(self) -> Callable[[], Floats]:
+        rows = self._program.exposed()
+        return lambda: rows
+
+    def prepare_adapter(self, terms: Terms) -> _native.Adapter:
+        return _native.Adapter([(self._sites[site], a, b) for site, (a, b) in terms.items()])
+
+    def set_adapter(self, slot: int, prepared: _native.Adapter) -> None:
+        self._program.set_adapter(slot, prepared)
 
     def check(self) -> None:
         """Nothing runs between steps, so nothing can fail there."""
 
     def close(self) -> None:
         """The threads and the memory go with this object."""
+
+
+def _count_slots(model: Model, options: EngineOptions) -> int:
+    """A slot takes memory only once it is used."""
+    sides = sum(sum(layer.weight.shape) for layer in adaptable_layers(trace(model)).values())
+    slot_bytes = 4 * sides * (options.max_lora_rank or sizing.USUAL_MAX_RANK)
+    spare = machine.available_bytes()
+    return sizing.count_adapter_slots(options.max_loras_per_batch, slot_bytes, spare)
 
 
 def _open_device(options: EngineOptions) -> _native.Device:

@@ -6,23 +6,42 @@ import numpy as np
 
 from sapwood.backends.cpu import _native
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Linear, Mlp, Rope
+from sapwood.core.ops import Linear, Mlp, Rope, Site
 from sapwood.core.weight import Weight
 from sapwood.weights.codebooks import codebook
 
 PIECE_BYTES = 16 << 20  # Of a file, held in memory beside its packed copy.
 
 
+Matrices = dict[tuple[Weight, Weight | None], _native.Matrix]
+
+
 class Recorder:
     def __init__(
-        self, device: _native.Device, *, int8_cache: bool = False, maps: bool = False
+        self,
+        device: _native.Device,
+        matrices: Matrices | None = None,
+        *,
+        int8_cache: bool = False,
+        is_encoder: bool = False,
+        maps: bool = False,
     ) -> None:
         """If it `maps`, weights stay in their files, and are packed anew for each use."""
         self._maps = maps
-        self.program = _native.Program(device, int8_cache)
+        self.program = _native.Program(device, int8_cache, is_encoder)
+        self.sites: dict[Site, _native.Matrix] = {}
         self._device = device
-        self._matrices: dict[Linear, _native.Matrix] = {}
+        self._matrices = {} if matrices is None else matrices
         self._angles: dict[Rope, int] = {}
+
+    def given(self, width: int, otherwise: int | None = None) -> int:
+        return self.program.given(width, -1 if otherwise is None else otherwise)
+
+    def expose(self, x: int) -> None:
+        self.program.expose(x)
+
+    def concatenate(self, *parts: int) -> int:
+        return self.program.concatenate(parts)
 
     def embed(self, table: Weight, *, by_position: bool = False) -> int:
         return self.program.embed(self._matrix(Linear(table)), by_position)
@@ -83,9 +102,11 @@ class Recorder:
         return _native.Mlps(*matrices, _native.Nonlinearity[mlps[0].activation])
 
     def _matrix(self, layer: Linear) -> _native.Matrix:
-        if layer not in self._matrices:
-            self._matrices[layer] = self._load(*layer)
-        return self._matrices[layer]
+        if (key := (layer.weight, layer.bias)) not in self._matrices:
+            self._matrices[key] = self._load(*key)
+        if layer.site:
+            self.sites[layer.site] = self._matrices[key]
+        return self._matrices[key]
 
     def _load(self, weight: Weight, bias: Weight | None) -> _native.Matrix:
         (rows, columns), table = weight.shape, codebook(weight.dtype).ravel().view(np.uint32)

@@ -2,31 +2,36 @@
 
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from sapwood.backends import sizing
-from sapwood.backends.gpu.graphs import MAX_GRAPH_ROWS, Graphs
+from sapwood.backends.gpu.adapters import Adapters
+from sapwood.backends.gpu.graphs import MAX_GRAPH_ROWS, Graphs, Result
 from sapwood.backends.gpu.group import Group
 from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, pack_batch
 from sapwood.backends.gpu.kernels.plain import PlainKernels
 from sapwood.backends.gpu.pages import Pages
 from sapwood.backends.gpu.platform import CudaPlatform, HostPlatform, Platform
-from sapwood.backends.gpu.program import Program
+from sapwood.backends.gpu.program import Matrices, Program
 from sapwood.backends.gpu.sampler import Sampler
-from sapwood.backends.gpu.trace import Embed, trace
-from sapwood.core.batch import MAX_SCORED_TOKENS, Chunk, Draw, Drawn
+from sapwood.backends.trace import Embed, Exposed, trace
+from sapwood.core.batch import MAX_SCORED_TOKENS, MAX_SPAN_TOKENS, Chunk, Draw, Drawn
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Model
+from sapwood.core.ops import Model, Terms
 from sapwood.core.options import EngineOptions
+from sapwood.core.weight import Floats
 
 logger = logging.getLogger(__name__)
+
+# Models on one device launch their steps in turn, each from a thread of its own.
+_launching = threading.Lock()
 
 
 class GpuExecutor:
@@ -36,18 +41,27 @@ class GpuExecutor:
     is_in_host_memory = False
     runs_ahead = True
 
-    def __init__(self, model: Model, options: EngineOptions, rank: int = 0) -> None:
-        self.num_pages = 0
+    def __init__(
+        self,
+        model: Model,
+        options: EngineOptions,
+        rank: int = 0,
+        shared_matrices: Matrices | None = None,
+    ) -> None:
+        self.num_pages = self.num_adapter_slots = 0
         self._model, self._options = model, options
         kind = CudaPlatform if options.device == "cuda" else HostPlatform
         self._platform: Platform = kind(options, rank, model.weight_bytes)
         self.step_tokens = options.max_num_batched_tokens or self._platform.step_tokens
         self._max_rows = min(options.max_num_seqs, self.step_tokens)
         self._max_draws = min(self._max_rows + MAX_SCORED_TOKENS, self.step_tokens)
+        self._exposed: Tensor | None = None
         self._graphs: Graphs | None = None
 
         nodes = trace(model)
-        stored = next(node.table.dtype for node in nodes if isinstance(node, Embed))
+        self._exposes = next((node for node in nodes if isinstance(node, Exposed)), None)
+        stored = next((node.table.dtype for node in nodes if isinstance(node, Embed)), "BF16")
+        stored = "F16" if model.is_encoder and stored == "F32" else stored  # It has more digits.
         is_auto = options.dtype == "auto"
         dtype = self._platform.default_dtype(stored) if is_auto else getattr(torch, options.dtype)
         if dtype == torch.float16 and model.overflows_float16:
@@ -61,12 +75,29 @@ class GpuExecutor:
         cell_type = torch.int8 if options.kv_cache_dtype == "int8" else dtype
         settings = options.backend, options.deterministic, group.size
         self.numerics = f"{self._platform.name} {dtype} {cell_type} {settings}"
-        self._pages = Pages(cell_type, self._platform.device)
+        self._pages = Pages(cell_type, self._platform.device, lasts=not model.is_encoder)
+        self.max_adapter_rank: int | None = options.max_lora_rank or sizing.USUAL_MAX_RANK
+        self._adapters = Adapters(self.max_adapter_rank, dtype, self._platform.device)
         with self._fitting("the model"):
             self.program = Program(
-                nodes, self._kernels, group, self._pages, dtype, self._platform.device
+                nodes,
+                self._kernels,
+                group,
+                self._pages,
+                dtype,
+                self._platform.device,
+                self._adapters if options.enable_lora else None,
+                {} if shared_matrices is None else shared_matrices,
             )
-            self._sampler = Sampler(self._kernels, self._platform, self._max_draws)
+            if options.enable_lora:
+                sizes = self._adapters.slot_bytes, self._platform.free_bytes()
+                self.num_adapter_slots = sizing.count_adapter_slots(
+                    options.max_loras_per_batch, *sizes
+                )
+                self._adapters.allocate(self.num_adapter_slots)
+            self._sampler = Sampler(
+                self._kernels, self._platform, self._max_draws + MAX_SPAN_TOKENS
+            )
         self.page_bytes = self._pages.page_bytes
         # Sharing changes the order of a sum.
         self._shared_tokens = 0 if options.deterministic else self.program.tile_tokens
@@ -77,7 +108,7 @@ class GpuExecutor:
         draw = Draw(num_logprobs=1, allowed=b"\x01", history=[0], temperature=1)
         pages = [0] * (self.step_tokens // PAGE_TOKENS + 1)
         batch = [Chunk([0] * self.step_tokens, 0, pages, [draw] * self._max_draws)]
-        logits_bytes = 6 * min(self._max_rows, MAX_GRAPH_ROWS) * self._model.vocab_size
+        logits_bytes = 6 * min(self._max_draws, MAX_GRAPH_ROWS) * self._model.vocab_size
         with self._fitting("a step of --max-num-batched-tokens"):
             cache_bytes = self._platform.cache_bytes(lambda: self.launch(batch)(), logits_bytes)
         return sizing.count_pages(cache_bytes, self.page_bytes)
@@ -95,10 +126,12 @@ class GpuExecutor:
                 self._graphs = Graphs(
                     self._forward,
                     self._platform,
-                    max_rows=self._max_rows,
+                    max_rows=self._max_draws if self._options.speculates else self._max_rows,
                     max_pages_per_row=-(-max_len // PAGE_TOKENS),
                     vocab_size=self._model.vocab_size,
                     shared_tokens=self._shared_tokens,
+                    exposed_width=self._exposes.width if self._exposes else 0,
+                    has_adapters=self._options.enable_lora,
                 )
             if self._options.device == "cuda":
                 self._warm_up()
@@ -119,10 +152,25 @@ class GpuExecutor:
             self._pages[page_id].copy_(page)
 
     def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[Drawn]]:
-        return self._sampler.sample(self._run(batch), [x for chunk in batch for x in chunk.draws])
+        with _launching:
+            logits, self._exposed = self._run(batch)
+            return self._sampler.sample(logits, [x for chunk in batch for x in chunk.draws])
 
-    def logits(self, batch: Sequence[Chunk]) -> NDArray[np.float32]:
-        return self._run(batch).cpu().numpy().copy()
+    def logits(self, batch: Sequence[Chunk]) -> Floats:
+        with _launching:
+            logits, self._exposed = self._run(batch)
+        return logits.cpu().numpy().copy()
+
+    def exposed(self) -> Callable[[], Floats]:
+        assert self._exposed is not None
+        wait = self._platform.download(self._exposed.clone().view(torch.int32))
+        return lambda: wait().view(np.float32)
+
+    def prepare_adapter(self, terms: Terms) -> tuple[Tensor, int]:
+        return self._adapters.prepare(terms)
+
+    def set_adapter(self, slot: int, prepared: tuple[Tensor, int]) -> None:
+        self._adapters.set(slot, prepared)
 
     def check(self) -> None:
         self._platform.check()
@@ -138,18 +186,34 @@ class GpuExecutor:
             count = min(num_tokens, self.step_tokens)
             self.launch([Chunk([0] * count, 0, [0] * (count // PAGE_TOKENS + 1), [Draw()])])()
 
-    def _run(self, batch: Sequence[Chunk]) -> Tensor:
-        if self._graphs and (logits := self._graphs.run(batch)) is not None:
-            return logits
+    def _run(self, batch: Sequence[Chunk]) -> Result:
+        if self._graphs and (result := self._graphs.run(batch)):
+            return result
         is_decoding = all(len(chunk.token_ids) == 1 for chunk in batch)
         tile_tokens = 1 if is_decoding else self.program.tile_tokens
         packed = pack_batch(batch, tile_tokens, 0, self._shared_tokens)
-        views = packed.views(self._platform.upload(packed.words))
-        logits = self._forward(Inputs.from_views(views, tile_tokens))
-        return logits[: sum(len(chunk.draws) for chunk in batch)].float().contiguous()
+        inputs = Inputs.from_views(packed.views(self._platform.upload(packed.words)), tile_tokens)
+        logits, exposed = self._forward(replace(inputs, given=self._upload_given(batch)))
+        num_draws = sum(len(chunk.draws) for chunk in batch)
+        if exposed is not None and self._exposes and self._exposes.is_per_output:
+            exposed = exposed[:num_draws]
+        return logits[:num_draws].float().contiguous(), exposed
 
-    def _forward(self, inputs: Inputs) -> Tensor:
-        return self.program.run(replace(inputs, token_ids=self._sampler.resolve(inputs.token_ids)))
+    def _upload_given(self, batch: Sequence[Chunk]) -> tuple[Tensor, Tensor] | None:
+        tokens, rows, first = [], [], 0
+        for chunk in batch:
+            for position, own in chunk.given:
+                tokens.append(np.arange(len(own), dtype=np.int32) + first + position - chunk.start)
+                rows.append(own.view(np.int32))
+            first += len(chunk.token_ids)
+        if not rows:
+            return None
+        indices, words = (self._platform.upload(np.concatenate(x)) for x in (tokens, rows))
+        return indices, words.view(torch.float32)
+
+    def _forward(self, inputs: Inputs) -> Result:
+        inputs = replace(inputs, token_ids=self._sampler.resolve(inputs.token_ids))
+        return self.program.run(inputs), self.program.exposed
 
     @contextmanager
     def _fitting(self, what: str) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from sapwood.core.batch import Chunk
 
 MAX_GRAPH_ROWS = 512
 SHARED_SECTION = 5
+Result = tuple[Tensor, Tensor | None]  # The logits, and what the model exposes.
 SIZES = (1, 2, 4, 8, 16, 32, 48, 64, *range(96, MAX_GRAPH_ROWS + 1, 32))
 
 
@@ -21,20 +23,26 @@ class Graphs:
 
     def __init__(
         self,
-        forward: Callable[[Inputs], Tensor],
+        forward: Callable[[Inputs], Result],
         platform: Platform,
         *,
         max_rows: int,
         max_pages_per_row: int,
         vocab_size: int,
         shared_tokens: int,
+        exposed_width: int,
+        has_adapters: bool,
     ) -> None:
         largest = min(max_rows, MAX_GRAPH_ROWS)
         self._sizes = [*(size for size in SIZES if size < largest), largest]
         self._platform, self._shared_tokens = platform, shared_tokens
-        num_words = len(_padding(largest, True).words) + largest * max_pages_per_row + 4
+        self._has_adapters = has_adapters
+        num_words = (
+            len(_padding(largest, True, has_adapters).words) + largest * max_pages_per_row + 4
+        )
         self._words = torch.zeros(num_words, dtype=torch.int32, device=platform.device)
         self._logits = self._words.new_empty(largest, vocab_size, dtype=torch.float32)
+        self._exposed = self._logits.new_empty(largest, exposed_width)
         # Largest first, so that the others fit in the memory that it takes.
         self._replays = {
             (size, shares): self._capture(forward, size, shares)
@@ -43,35 +51,49 @@ class Graphs:
         }
 
     def _capture(
-        self, forward: Callable[[Inputs], Tensor], size: int, shares: bool
+        self, forward: Callable[[Inputs], Result], size: int, shares: bool
     ) -> Callable[[], None]:
-        packed = _padding(size, shares)
+        packed = _padding(size, shares, self._has_adapters)
         self._words[: len(packed.words)] = self._platform.upload(packed.words)
         views = [*packed.views(self._words)[:-1], self._words[len(packed.words) :]]
         inputs = Inputs.from_views(views, tile_tokens=1)
 
         def work() -> None:
-            self._logits[:size] = forward(inputs)
+            self._logits[:size], exposed = forward(inputs)
+            if exposed is not None:
+                self._exposed[:size] = exposed
 
         return self._platform.capture(work)
 
-    def run(self, batch: Sequence[Chunk]) -> Tensor | None:
-        """The logits, until the next run. None if no graph fits the batch."""
-        is_decoding = all(len(chunk.token_ids) == len(chunk.draws) == 1 for chunk in batch)
-        if not is_decoding or len(batch) > self._sizes[-1]:
+    def run(self, batch: Sequence[Chunk]) -> Result | None:
+        """What it returns lasts until the next run. None if no graph fits the batch."""
+        if any(len(x.token_ids) != len(x.draws) or x.given or x.spans for x in batch):
+            return None
+        batch = [row for chunk in batch for row in _by_token(chunk)]
+        if len(batch) > self._sizes[-1]:
             return None
         size = self._sizes[bisect_left(self._sizes, len(batch))]
-        packed = pack_batch(batch, 1, size, self._shared_tokens)
+        packed = pack_batch(batch, 1, size, self._shared_tokens, self._has_adapters)
         if len(packed.words) > len(self._words):
             return None
         self._words[: len(packed.words)] = self._platform.upload(packed.words)
         self._replays[size, packed.lengths[SHARED_SECTION] > 0]()
-        return self._logits[: len(batch)]
+        return self._logits[: len(batch)], self._exposed[: len(batch)]
 
 
-def _padding(size: int, shares: bool) -> Packed:
+def _by_token(chunk: Chunk) -> list[Chunk]:
+    """A step stores all its keys before it reads any, so a draft's tokens can be rows apart."""
+    if len(chunk.token_ids) == 1:
+        return [chunk]
+    return [
+        replace(chunk, token_ids=[token_id], start=chunk.start + i, draws=[chunk.draws[i]])
+        for i, token_id in enumerate(chunk.token_ids)
+    ]
+
+
+def _padding(size: int, shares: bool, has_adapters: bool) -> Packed:
     """A batch that does not touch the cache."""
-    empty = pack_batch([], 1, size)
+    empty = pack_batch([], 1, size, 0, has_adapters)
     sections = empty.views(empty.words)
     sections[SHARED_SECTION] = np.zeros(shares * max_shared_tiles(size) * TILE_WORDS, np.int32)
     return Packed.of(*sections)

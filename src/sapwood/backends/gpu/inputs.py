@@ -15,6 +15,7 @@ from sapwood.core.batch import Chunk
 PAGE_TOKENS = 16
 TILE_QUERIES = 64
 TILE_WORDS = 6
+ADAPTER_ROWS = 16  # In a tile of the adapters' kernels.
 MAX_SHARING_ROWS = 512  # More rows than this fill their tiles without help.
 Ints = NDArray[np.int32]
 Words = TypeVar("Words", Ints, Tensor)
@@ -61,16 +62,24 @@ class Inputs:
     # page_ids, first key, end key, level). A padding tile has no rows.
     tiles: Tensor  # Each row is in one, with the keys that it does not share.
     shared_tiles: Tensor  # Rows of several sequences, and keys that they all have. Often empty.
+    reaches: Tensor  # The last position that each row sees.
+    token_rows: Tensor  # The row of each of the batch's tokens, since sharing sorts its chunks.
+    # Rows by adapter, as (slot, rows padded with -1): of the tokens, and of the outputs.
+    adapter_tiles: tuple[Tensor, Tensor]
     page_ids: Tensor
     tile_tokens: int  # No unshared tile has more rows.
+    given: tuple[Tensor, Tensor] | None = None  # Tokens of the batch, and their rows.
 
     @classmethod
     def from_views(cls, views: list[Tensor], tile_tokens: int) -> "Inputs":
-        token_ids, positions, slots, output_rows, own, shared, page_ids = views
-        tiles = own.view(len(own) // TILE_WORDS, TILE_WORDS)
-        shared_tiles = shared.view(len(shared) // TILE_WORDS, TILE_WORDS)
+        token_ids, positions, slots, output_rows, own, shared, reaches, token_rows = views[:8]
+        tiles, shared_tiles = (x.view(len(x) // TILE_WORDS, TILE_WORDS) for x in (own, shared))
+        a, b = (x.view(len(x) // (1 + ADAPTER_ROWS), 1 + ADAPTER_ROWS) for x in views[8:10])
         return cls(
-            token_ids, positions, slots, output_rows, tiles, shared_tiles, page_ids, tile_tokens
+            *(token_ids, positions, slots, output_rows, tiles, shared_tiles, reaches, token_rows),
+            adapter_tiles=(a, b),
+            page_ids=views[10],
+            tile_tokens=tile_tokens,
         )
 
 
@@ -80,7 +89,11 @@ def max_shared_tiles(num_rows: int) -> int:
 
 
 def pack_batch(
-    batch: Sequence[Chunk], tile_tokens: int, pad_to: int = 0, shared_tokens: int = 0
+    batch: Sequence[Chunk],
+    tile_tokens: int,
+    pad_to: int = 0,
+    shared_tokens: int = 0,
+    has_adapters: bool = False,
 ) -> Packed:
     """A shared tile has up to `shared_tokens` rows; 0 shares nothing.
 
@@ -116,9 +129,15 @@ def pack_batch(
     left, positions, table = counts[chunk] - within, starts[chunk] + within, tables[chunk]
     slots = page_ids[table + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
     sizes = np.minimum(left, tile_tokens)
-    tiles = np.stack([rows, sizes, table, first_keys[chunk], positions + sizes, 0 * rows], axis=1)
-    drawn = rows[left <= num_draws[chunk]]
-    drawn = drawn[np.argsort(np.array(order, int)[chunk[drawn]], kind="stable")]
+    reaches = positions.copy()
+    for first_row, x in zip(first_rows, batch, strict=False):
+        for first, end in x.spans:
+            reaches[first_row + first - x.start : first_row + end - x.start] = end - 1
+    ends = reaches[rows + sizes - 1] + 1
+    tiles = np.stack([rows, sizes, table, first_keys[chunk], ends, 0 * rows], axis=1)
+    token_rows = np.argsort(np.array(order, int)[chunk], kind="stable")
+    drawn = token_rows[(left <= num_draws[chunk])[token_rows]]
+    adapters = np.array([x.adapter for x in batch], int)[chunk]
 
     def padded(values: NDArray[np.integer], least: int = pad_to, fill: int = 0) -> Ints:
         array = np.full((max(len(values), least), *values.shape[1:]), fill, np.int32)
@@ -133,5 +152,17 @@ def pack_batch(
         padded(drawn, max(pad_to, 1)),  # No kernel takes zero rows.
         padded(tiles[within % tile_tokens == 0]),
         padded(np.array(shared, int).reshape(-1, TILE_WORDS), most_shared),
+        padded(reaches),
+        padded(token_rows),
+        *(padded(_by_adapter(x), pad_to * has_adapters, -1) for x in (adapters, adapters[drawn])),
         page_ids,
     )
+
+
+def _by_adapter(slots: NDArray[np.integer]) -> Ints:
+    tiles = [np.empty((0, 1 + ADAPTER_ROWS), np.int32)]
+    for slot in np.unique(slots[slots >= 0]):
+        rows = np.flatnonzero(slots == slot)
+        filled = np.pad(rows, (0, -len(rows) % ADAPTER_ROWS), constant_values=-1)
+        tiles.append(np.insert(filled.reshape(-1, ADAPTER_ROWS), 0, slot, axis=1).astype(np.int32))
+    return np.concatenate(tiles)

@@ -20,18 +20,20 @@ class LayerCache(NamedTuple):
 
 
 class Pages:
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.page_bytes = 0
+    def __init__(self, dtype: torch.dtype, device: torch.device, *, lasts: bool = True) -> None:
+        """Unless it `lasts` beyond a layer, as an encoder's need not, all layers have one place."""
+        self.page_bytes, self._lasts, self._end = ALIGNMENT, lasts, 0
         self.layers: list[LayerCache] = []
         self._dtype = dtype
         self._places: list[tuple[int, int, tuple[int, ...]]] = []
         self._bytes = torch.empty(0, dtype=torch.uint8, device=device)
 
     def add_layer(self, num_heads: int, dim: int) -> int:
-        shape, first = (2, num_heads, PAGE_TOKENS, dim), self.page_bytes
+        shape, first = (2, num_heads, PAGE_TOKENS, dim), self._end if self._lasts else 0
         middle = first + math.prod(shape) * self._dtype.itemsize
         end = middle + math.prod(shape[:-1]) * 4 * (self._dtype == torch.int8)
-        self.page_bytes = -(-end // ALIGNMENT) * ALIGNMENT
+        self._end = -(-end // ALIGNMENT) * ALIGNMENT
+        self.page_bytes = max(self.page_bytes, self._end)
         self._places.append((first, middle, shape))
         return len(self._places) - 1
 

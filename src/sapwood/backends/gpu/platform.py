@@ -44,6 +44,9 @@ class HostPlatform:
     def check(self) -> None:
         """An error on a CPU does not outlast its call."""
 
+    def free_bytes(self) -> int:
+        return 0  # As a stand-in, it takes no more than it must.
+
     def cache_bytes(self, largest_step: Callable[[], object], logits_bytes: int) -> int:
         return self._cache_bytes
 
@@ -99,6 +102,9 @@ class CudaPlatform:
             torch.cuda.synchronize(self.device)
         except RuntimeError as error:
             raise BackendError(first_line(error)) from error
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0]
 
     def cache_bytes(self, largest_step: Callable[[], object], logits_bytes: int) -> int:
         """What is left of our share of the memory after the weights and the largest step."""

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sapwood.backends.gpu import trace
+from sapwood.backends import trace
+from sapwood.backends.gpu.adapters import Adapters
 from sapwood.backends.gpu.group import Group
 from sapwood.backends.gpu.inputs import TILE_QUERIES, Inputs, tile_tokens
 from sapwood.backends.gpu.kernels.plain import PlainKernels, Turns
@@ -16,12 +17,13 @@ from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import Pages
 from sapwood.backends.gpu.rare_formats import RareFormat
 from sapwood.backends.gpu.sharding import plan_shards
-from sapwood.backends.gpu.trace import Node
+from sapwood.backends.trace import Node
 from sapwood.core.ops import Linear, Rope
 from sapwood.core.weight import Weight
 
 Call = Callable[..., Sequence[Tensor]]  # Takes the batch's Inputs, then its nodes' tensors.
 Part = tuple[Linear, range | None, range | None]  # A layer's rows and columns; None for all.
+Matrices = dict[tuple[torch.dtype, tuple[tuple[Weight, range, range], ...]], Matrix]
 
 
 class _Step(NamedTuple):
@@ -39,12 +41,16 @@ class Program:
         pages: Pages,
         dtype: torch.dtype,
         device: torch.device,
+        adapters: Adapters | None,
+        shared_matrices: Matrices,
     ) -> None:
+        self.exposed: Tensor | None = None  # By the last run, in the batch's order.
+        self._adapters, self._shared_matrices = adapters, shared_matrices
         self.tile_tokens = TILE_QUERIES
         self._kernels, self._group, self._dtype, self._device = kernels, group, dtype, device
         self._shards = plan_shards(nodes, group.rank, group.size)
         self._widths: dict[Node, int] = {}  # On this rank.
-        self._matrices: dict[tuple[tuple[Weight, range, range], ...], Matrix] = {}
+        self._matrices: Matrices = {}
         self._turns: dict[Rope | None, Turns | None] = {None: None}
         self._pages = pages
 
@@ -80,6 +86,7 @@ class Program:
         """Its calls refer back to it, so its memory would otherwise wait for a collection."""
         self._steps.clear()
         self._matrices.clear()
+        self._shared_matrices.clear()
 
     def _width(self, node: Node) -> int:
         if isinstance(node, trace.Product):
@@ -103,8 +110,14 @@ class Program:
                 call = lambda inputs, x: [x.index_select(0, inputs.output_rows)]
             case trace.Product(siblings=siblings), _:
                 rows, columns = self._shards.rows.get, self._shards.columns.get
-                project = self._projection([(x.layer, rows(x), columns(x)) for x in siblings])
-                outputs, call = siblings, lambda _, x: project(x)
+                project = self._projection([(x.layer, rows(x), columns(x)) for x in siblings], node)
+                outputs, call = siblings, project
+            case trace.Given(), _:
+                call = partial(self._given, node.width)
+            case trace.Exposed(), _:
+                call = partial(self._expose, node.is_per_output)
+            case trace.Concatenation(), _:
+                call = lambda _, *parts: [torch.cat(parts, 1)]
             case trace.Embed() as embed, _:
                 call = self._embed(embed)
             case trace.Experts() as experts, _:
@@ -128,6 +141,18 @@ class Program:
                 raise TypeError(type(node))
         return _Step(call, node.inputs, outputs)
 
+    def _given(self, width: int, inputs: Inputs, x: Tensor | None = None) -> list[Tensor]:
+        if x is None:
+            x = torch.zeros(len(inputs.positions), width, dtype=self._dtype, device=self._device)
+        if inputs.given is None:
+            return [x]
+        tokens, rows = inputs.given
+        return [x.index_copy(0, inputs.token_rows[tokens].long(), rows.to(x.dtype))]
+
+    def _expose(self, is_per_output: bool, inputs: Inputs, x: Tensor) -> list[Tensor]:
+        self.exposed = (x if is_per_output else x.index_select(0, inputs.token_rows)).float()
+        return [x]
+
     def _embed(self, node: trace.Embed) -> Call:
         rows = self._shards.rows.get(node)
         table = self._matrix([(Linear(node.table), rows, None)])
@@ -147,9 +172,10 @@ class Program:
 
     def _mlp(self, node: trace.FeedForward) -> Call:
         [mlp], hidden = node.mlps, self._shards.rows.get(node)
-        widen = self._projection([(x, hidden, None) for x in (mlp.gate, mlp.up) if x])
-        narrow = self._projection([(mlp.down, None, hidden)])
-        return lambda _, x: narrow(self._kernels.activate(mlp.activation, *widen(x)))
+        widen = self._projection([(x, hidden, None) for x in (mlp.gate, mlp.up) if x], node)
+        narrow = self._projection([(mlp.down, None, hidden)], node)
+        activate = partial(self._kernels.activate, mlp.activation)
+        return lambda inputs, x: narrow(inputs, activate(*widen(inputs, x)))
 
     def _experts(self, node: trace.Experts) -> Call:
         """Nothing here reads the device, so it runs under a graph."""
@@ -197,9 +223,9 @@ class Program:
 
         return attend
 
-    def _projection(self, parts: list[Part]) -> Callable[[Tensor], list[Tensor]]:
+    def _projection(self, parts: list[Part], node: Node) -> Call:
         """Neighbours of one type become one product. A share of the columns gives a partial sum."""
-        is_partial = parts[0][2] is not None
+        is_partial, adapters = parts[0][2] is not None, self._adapters
         runs = []
         for (_, is_biased), members in groupby(
             parts, lambda x: (x[0].weight.dtype, bool(x[0].bias))
@@ -212,12 +238,21 @@ class Program:
                 if layer.bias
             ]
             bias = torch.cat(biases) if is_biased else None
-            runs.append((self._matrix(run), bias, [len(span) for span in spans]))
+            for (layer, _, columns), span in zip(run, spans, strict=True):
+                if adapters and layer.site:
+                    adapters.add_site(layer.site, span, columns or range(layer.weight.shape[1]))
+            sites = [layer.site for layer, _, _ in run]
+            runs.append((self._matrix(run), bias, [len(span) for span in spans], sites))
 
-        def project(x: Tensor) -> list[Tensor]:
+        def project(inputs: Inputs, x: Tensor) -> list[Tensor]:
             results: list[Tensor] = []
-            for matrix, bias, widths in runs:
+            tiles = inputs.adapter_tiles[node.is_per_output]
+            for matrix, bias, widths, sites in runs:
                 product = self._kernels.multiply(x, matrix)
+                if adapters and len(tiles):
+                    for site, own in zip(sites, product.split_with_sizes(widths, 1), strict=True):
+                        if site:
+                            self._kernels.add_term(x, own, adapters.terms[site], tiles)
                 product = self._group.add_up(product) if is_partial else product
                 results += (product if bias is None else product + bias).split_with_sizes(widths, 1)
             return results
@@ -225,14 +260,14 @@ class Program:
         return project
 
     def _matrix(self, parts: list[Part]) -> Matrix:
-        key = tuple(
+        blocks = tuple(
             (weight, rows or range(weight.shape[0]), columns or range(weight.shape[1]))
-            for (weight, _), rows, columns in parts
+            for (weight, *_), rows, columns in parts
         )
-        if key not in self._matrices:
-            weights = [weight.part(rows, columns) for weight, rows, columns in key]
-            self._matrices[key] = Matrix.load(weights, self._dtype, self._device)
-        return self._matrices[key]
+        if (key := (self._dtype, blocks)) not in self._shared_matrices:
+            weights = [weight.part(rows, columns) for weight, rows, columns in blocks]
+            self._shared_matrices[key] = Matrix.load(weights, self._dtype, self._device)
+        return self._matrices.setdefault(key, self._shared_matrices[key])
 
     def _vector(self, weight: Weight) -> Tensor:
         return torch.from_numpy(weight.floats()).to(self._device)

@@ -45,6 +45,10 @@ def main(rank: int, engine: Connection, page_reader: Connection) -> None:
                 wait = executor.launch(batch)
                 if rank == 0:
                     replies.put(wait)
+            case ("exposed",):
+                replies.put(executor.exposed())
+            case "set_adapter", slot, terms:
+                executor.set_adapter(slot, executor.prepare_adapter(terms))
             case "logits", batch:
                 logits = executor.logits(batch)
                 if rank == 0:
@@ -66,7 +70,9 @@ def _start(rank: int, engine: Connection) -> GpuExecutor:
     )
     executor = GpuExecutor(reopen(), options, rank)
     sizes = executor.step_tokens, executor.program.weight_bytes, executor.page_bytes
-    engine.send((executor.measure_capacity(), *sizes, executor.numerics))
+    engine.send(
+        (executor.measure_capacity(), *sizes, executor.numerics, executor.num_adapter_slots)
+    )
     executor.allocate(*engine.recv())
     engine.send("ready")
     return executor

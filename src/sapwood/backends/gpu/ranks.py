@@ -20,15 +20,16 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from sapwood.backends import sizing
 from sapwood.backends.gpu.inputs import PAGE_TOKENS
 from sapwood.backends.gpu.sharding import plan_shards
-from sapwood.backends.gpu.trace import trace
+from sapwood.backends.trace import trace
 from sapwood.core.batch import Chunk, Drawn
 from sapwood.core.errors import BackendError, LoadError
-from sapwood.core.ops import Model
+from sapwood.core.ops import Model, Terms
 from sapwood.core.options import EngineOptions
+from sapwood.core.weight import Floats
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,9 @@ class RanksExecutor:
         try:
             self.ranks.send(reopen, options, self.ranks.meeting_file, logger.getEffectiveLevel())
             reports = zip(*self.ranks.gather(), strict=True)
-            capacities, step_tokens, self.shard_bytes, part_bytes, numerics = reports
+            capacities, step_tokens, self.shard_bytes, part_bytes, numerics, slots = reports
+            self.num_adapter_slots: int = min(slots)
+            self.max_adapter_rank: int | None = options.max_lora_rank or sizing.USUAL_MAX_RANK
             self._part_edges = [0, *itertools.accumulate(part_bytes)]
             self.page_bytes, self.numerics = self._part_edges[-1], repr(numerics)
             self.num_pages: int = min(capacities)
@@ -89,9 +92,20 @@ class RanksExecutor:
         self.ranks.send("launch", batch)
         return self.ranks.receive  # Results come in the order of their launches.
 
-    def logits(self, batch: Sequence[Chunk]) -> NDArray[np.float32]:
+    def logits(self, batch: Sequence[Chunk]) -> Floats:
         self.ranks.send("logits", batch)
         return np.asarray(self.ranks.receive(), np.float32)
+
+    def exposed(self) -> Callable[[], Floats]:
+        """Wait for it after the launch's own results."""
+        self.ranks.send("exposed", to=0)
+        return self.ranks.receive
+
+    def prepare_adapter(self, terms: Terms) -> Terms:
+        return terms
+
+    def set_adapter(self, slot: int, prepared: Terms) -> None:
+        self.ranks.send("set_adapter", slot, prepared)
 
     def check(self) -> None:
         if self.ranks.died.is_set():

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from sapwood.backends.gpu.matrix import ALL_FORMATS
-from sapwood.backends.gpu.trace import (
+from sapwood.backends.trace import (
     Attention,
     Embed,
     FeedForward,

@@ -10,6 +10,7 @@ def attend(
     cells: tl.tensor,
     scales: tl.tensor,  # None unless the cells are bytes.
     positions: tl.tensor,
+    reaches: tl.tensor,
     tiles: tl.tensor,
     page_ids: tl.tensor,
     out: tl.tensor,  # In parts: [row, head, part, dimension], each normalised by itself.
@@ -46,6 +47,7 @@ def attend(
     d = tl.arange(0, tile_dim)[None, :]
     row, is_query = tl.load(tile) + token, (token < count) & (member < group)
     position = tl.load(positions + row, is_query, 1 << 30)
+    reach = tl.load(reaches + row, is_query, -1)
     head_row = (row.to(tl.int64) * num_kv_heads + kv_head) * group + member
     num_splits = tl.num_programs(2)
     record = head_row * num_parts + first_part + tl.load(tile + 5) * num_splits + split
@@ -79,7 +81,7 @@ def attend(
             value_scales = tl.load(own_scales + num_kv_heads * page_tokens, is_key, 0)
             values = (values.to(tl.float32) * value_scales[:, None]).to(queries.dtype)
         distance = position[:, None] - key[None, :]
-        is_seen = (distance >= 0) & (distance < window) & is_key[None, :]
+        is_seen = (key[None, :] <= reach[:, None]) & (distance < window) & is_key[None, :]
         scores *= scale
         if soft_cap is not None:
             scores = soft_cap * (2 / (1 + tl.exp(tl.minimum(-2 * scores / soft_cap, 80.0))) - 1)

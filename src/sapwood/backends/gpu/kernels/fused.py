@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from sapwood.backends.gpu.adapters import RANK_TILE, Term
 from sapwood.backends.gpu.formats import Format
-from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, tile_tokens
-from sapwood.backends.gpu.kernels import attention, matmul, rows, sampling
+from sapwood.backends.gpu.inputs import ADAPTER_ROWS, PAGE_TOKENS, Inputs, tile_tokens
+from sapwood.backends.gpu.kernels import attention, low_rank, matmul, rows, sampling
 from sapwood.backends.gpu.kernels.plain import RESULT_WORDS, PlainKernels, Settings, Turns
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import LayerCache
@@ -59,6 +60,18 @@ class FusedKernels(PlainKernels):
         _launch_product(x, matrices, out, groups, len(groups), tile_m)
         return out[0]
 
+    def add_term(self, x: Tensor, out: Tensor, term: Term, tiles: Tensor) -> None:
+        max_rank, num_splits = term.a.shape[1], min(MAX_PRODUCT_SPLITS, -(-x.shape[1] // 512))
+        shrunk = x.new_empty(len(x), num_splits, max_rank, dtype=torch.float32)
+        sizes = max_rank, num_splits, ADAPTER_ROWS, RANK_TILE, 128
+        low_rank.shrink[len(tiles), max_rank // RANK_TILE, num_splits](
+            x, term.a, term.ranks, tiles, shrunk, x.stride(0), term.a.stride(0), x.shape[1], *sizes
+        )
+        width = out.shape[1]
+        low_rank.expand[len(tiles), math.ceil(width / sizes[-1])](
+            out, term.b, term.ranks, tiles, shrunk, out.stride(0), term.b.stride(0), width, *sizes
+        )
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._norm(x, None, None, weight, eps)
 
@@ -81,7 +94,7 @@ class FusedKernels(PlainKernels):
         out, width, tile = gate.new_empty(gate.shape), gate.shape[1], 1024
         strides = gate.stride(0), 0 if up is None else up.stride(0)
         rows.activate[len(gate), math.ceil(width / tile)](
-            gate, up, out, *strides, width, kind == "gelu_tanh", tile
+            gate, up, out, *strides, width, kind, tile
         )
         return out
 
@@ -132,7 +145,16 @@ class FusedKernels(PlainKernels):
 
         def launch(tiles: Tensor, num_tokens: int, first: int, splits: int, least: int) -> None:
             attention.attend[len(tiles), num_kv_heads, splits](
-                *(q, *cache, inputs.positions, tiles, inputs.page_ids, partials, log_sums),
+                *(
+                    q,
+                    *cache,
+                    inputs.positions,
+                    inputs.reaches,
+                    tiles,
+                    inputs.page_ids,
+                    partials,
+                    log_sums,
+                ),
                 *(scale * LOG2_E, soft_cap and soft_cap * LOG2_E),
                 *(window or 1 << 30, first, num_parts, least),
                 *(_page_bytes(cache), num_kv_heads, group, dim, PAGE_TOKENS),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sapwood.backends.gpu.adapters import Term
 from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import LayerCache
@@ -42,6 +43,12 @@ class PlainKernels:
         groups = x.split_with_sizes(counts.tolist())
         return torch.cat([rows @ matrix.T for rows, matrix in zip(groups, stack, strict=True)])
 
+    def add_term(self, x: Tensor, out: Tensor, term: Term, tiles: Tensor) -> None:
+        """Adds to each row of `out` its own adapter's term."""
+        for slot, *padded in tiles.tolist():
+            if rows := [row for row in padded if row >= 0]:
+                out[rows] += x[rows] @ term.a[slot].T @ term.b[slot]
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         parts = x.float().reshape(len(x), -1, len(weight))
         scales = (parts.square().mean(-1, keepdim=True) + eps).rsqrt()
@@ -53,7 +60,8 @@ class PlainKernels:
 
     def activate(self, kind: Activation, gate: Tensor, up: Tensor | None = None) -> Tensor:
         x = gate.float()
-        x = functional.silu(x) if kind == "silu" else functional.gelu(x, approximate="tanh")
+        how = "tanh" if kind == "gelu_tanh" else "none"
+        x = functional.silu(x) if kind == "silu" else functional.gelu(x, approximate=how)
         return (x if up is None else x * up).to(gate.dtype)
 
     def turn_and_store(
@@ -97,7 +105,7 @@ class PlainKernels:
         for first_row, count, table, _, end, _ in inputs.tiles.tolist():
             if count == 0:
                 continue
-            start, rows = end - count, slice(first_row, first_row + count)
+            rows = slice(first_row, first_row + count)
             page_ids = inputs.page_ids[table : table + math.ceil(end / PAGE_TOKENS)]
             pages = cache.cells[page_ids].float()
             pages *= 1 if cache.scales is None else cache.scales[page_ids][..., None]
@@ -106,8 +114,8 @@ class PlainKernels:
             scores = torch.einsum("thgd,hkd->hgtk", queries, keys) * scale
             scores = (scores / soft_cap).tanh() * soft_cap if soft_cap else scores
             positions = torch.arange(end, device=q.device)
-            distances = positions[start:, None] - positions
-            hidden = (distances < 0) | (distances >= (window or end))
+            distances = inputs.positions[rows, None] - positions
+            hidden = (positions > inputs.reaches[rows, None]) | (distances >= (window or end))
             weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
             out[rows] = torch.einsum("hgtk,hkd->thgd", weights, values).flatten(1)
         return out

@@ -39,7 +39,7 @@ def activate(
     gate_stride: tl.tensor,
     up_stride: tl.tensor,
     width: tl.tensor,
-    is_gelu: tl.constexpr,
+    kind: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     """Grid: (row, tile)."""
@@ -47,8 +47,11 @@ def activate(
     columns = tl.program_id(1) * tile + tl.arange(0, tile)
     inside = columns < width
     x = tl.load(gate + row * gate_stride + columns, inside, 0).to(tl.float32)
-    inner = x * (1.5957691 + 0.071354816 * x * x) if is_gelu else x
-    x = x / (1 + tl.exp(tl.minimum(-inner, 80.0)))
+    if kind == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
+    else:
+        inner = x if kind == "silu" else x * (1.5957691 + 0.071354816 * x * x)
+        x = x / (1 + tl.exp(tl.minimum(-inner, 80.0)))
     if up is not None:
         x *= tl.load(up + row * up_stride + columns, inside, 0).to(tl.float32)
     tl.store(out + row * width + columns, x, inside)

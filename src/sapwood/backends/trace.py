@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Linear, Mlp, Model, Rope
+from sapwood.core.ops import Linear, Mlp, Model, Rope, Site
 from sapwood.core.weight import Weight
 
 
@@ -14,6 +14,7 @@ class Node:
 
     inputs: tuple["Node", ...] = field(repr=False)
     width: int
+    is_per_output: bool = field(default=False, init=False)  # Or else a row for each token.
 
 
 @dataclass(eq=False)
@@ -48,6 +49,18 @@ class SoftCap(Node):
 @dataclass(eq=False)
 class Columns(Node):
     order: Sequence[int]
+
+
+class Given(Node):
+    pass
+
+
+class Exposed(Node):
+    pass
+
+
+class Concatenation(Node):
+    pass
 
 
 class Add(Node):
@@ -99,16 +112,35 @@ def trace(model: Model) -> list[Node]:
     return tracer.nodes
 
 
+def adaptable_layers(nodes: Sequence[Node]) -> dict[Site, Linear]:
+    """Experts are not among them."""
+    layers: list[Linear | None] = [node.layer for node in nodes if isinstance(node, Product)]
+    layers += [x for node in nodes if type(node) is FeedForward for x in node.mlps[0][:3]]
+    return {layer.site: layer for layer in layers if layer and layer.site}
+
+
 class _Tracer:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
 
     def _note(self, node: Node) -> Node:
+        node.is_per_output = isinstance(node, OutputRows) or any(
+            x.is_per_output for x in node.inputs
+        )
         self.nodes.append(node)
         return node
 
     def embed(self, table: Weight, *, by_position: bool = False) -> Node:
         return self._note(Embed((), table.shape[1], table, by_position))
+
+    def given(self, width: int, otherwise: Node | None = None) -> Node:
+        return self._note(Given((otherwise,) if otherwise else (), width))
+
+    def expose(self, x: Node) -> None:
+        self._note(Exposed((x,), x.width))
+
+    def concatenate(self, *parts: Node) -> Node:
+        return self._note(Concatenation(parts, sum(part.width for part in parts)))
 
     def layer_norm(self, x: Node, weight: Weight, bias: Weight, eps: float) -> Node:
         return self._note(LayerNorm((x,), x.width, weight, bias, eps))

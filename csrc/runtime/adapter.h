@@ -1,0 +1,81 @@
+// Low-rank terms that are added to products: x * A^T * B^T, with each token's own A and B.
+#pragma once
+
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "runtime/matrix.h"
+
+namespace sapwood {
+
+// FP32 values in rows.
+struct Floats {
+  const float* data;
+  size_t num_rows, num_columns;
+};
+
+class Adapter {
+ public:
+  struct Source {
+    MatrixRef matrix;
+    Floats a, b;  // [rank][input] and [output][rank]
+  };
+  struct Term {
+    MatrixRef matrix;  // Kept alive, since its address is the key.
+    int rank;          // Padded with zeros.
+    const float *a, *b;
+  };
+
+  // Packs copies, without the device's threads.
+  explicit Adapter(std::span<const Source> sources);
+
+  const Term* find(const Matrix& matrix) const;
+  int max_rank() const { return max_rank_; }
+
+ private:
+  Region memory_;
+  std::unordered_map<const Matrix*, Term> terms_;
+  int max_rank_ = 0;
+};
+
+// An activation's rows, grouped by adapter.
+struct Grouping {
+  struct Group {
+    const Adapter* adapter;
+    std::vector<int> rows;
+  };
+
+  void clear();
+  void add_row(const Adapter* adapter);
+
+  std::vector<Group> groups;
+  std::vector<int> group_of;  // By row; -1 for no adapter.
+};
+
+// The terms of one op: `shrink` before its products, and `expand` on each panel of theirs.
+class LowRank {
+ public:
+  explicit LowRank(Device& device) : device_(device) {}
+
+  void shrink(const Grouping& grouping, const float* x, size_t stride,
+              std::span<const MatrixRef> matrices);
+  // sums: [token][kPanelRows], of matrices[which].
+  void expand(int which, int panel, int first_token, int num_tokens, float* sums) const;
+
+ private:
+  struct Item {
+    int group, which, first;
+  };
+
+  float* shrunk(int which, int row) const;
+
+  Device& device_;
+  const Grouping* grouping_ = nullptr;
+  std::vector<const Adapter::Term*> terms_;  // [matrix][group]
+  std::vector<Item> items_;
+  int max_rank_ = 0;
+  Region shrunk_;
+};
+
+}  // namespace sapwood

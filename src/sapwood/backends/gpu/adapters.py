@@ -1,0 +1,69 @@
+"""Adapters' terms on the device. Each has a slot at a fixed address, so that graphs can use it."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.core.ops import Site, Terms
+
+RANK_TILE = 16
+
+
+class Term(NamedTuple):
+    """One layer's part of every slot. A slot's rows past its rank are zeros."""
+
+    a: Tensor  # [slot, rank, input]
+    b: Tensor  # [slot, rank, output]
+    ranks: Tensor  # [slot], the highest of any of its layers.
+
+
+class _Place(NamedTuple):
+    offset: int
+    rows: range  # This rank's share of the layer.
+    columns: range
+
+
+class Adapters:
+    def __init__(self, max_rank: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.terms: dict[Site, Term] = {}
+        self._max_rank = -(-max_rank // RANK_TILE) * RANK_TILE
+        self._places: dict[Site, _Place] = {}
+        self._size = 0
+        self._slots = torch.empty(0, dtype=dtype, device=device)
+        self._ranks = torch.empty(0, dtype=torch.int32, device=device)
+
+    @property
+    def slot_bytes(self) -> int:
+        return self._size * self._slots.element_size()
+
+    def add_site(self, site: Site, rows: range, columns: range) -> None:
+        self._places[site] = _Place(self._size, rows, columns)
+        self._size += self._max_rank * (len(rows) + len(columns))
+
+    def allocate(self, num_slots: int) -> None:
+        self._slots = self._slots.new_zeros(num_slots, self._size)
+        self._ranks = self._ranks.new_zeros(num_slots)
+        for site, place in self._places.items():
+            self.terms[site] = Term(*self._views(self._slots, place), self._ranks)
+
+    def prepare(self, terms: Terms) -> tuple[Tensor, int]:
+        """A slot's contents in host memory, and its rank."""
+        host = torch.zeros(1, self._size, dtype=self._slots.dtype, pin_memory=self._slots.is_cuda)
+        for site, (a, b) in terms.items():
+            _, rows, columns = place = self._places[site]
+            parts = a[:, columns.start : columns.stop], b[rows.start : rows.stop].T
+            for view, part in zip(self._views(host, place), parts, strict=True):
+                view[0, : len(a)] = torch.from_numpy(np.array(part))
+        return host[0], max(len(a) for a, _ in terms.values())
+
+    def set(self, slot: int, prepared: tuple[Tensor, int]) -> None:
+        self._slots[slot].copy_(prepared[0], non_blocking=True)
+        self._ranks[slot : slot + 1].fill_(prepared[1])
+
+    def _views(self, slots: Tensor, place: _Place) -> tuple[Tensor, Tensor]:
+        middle = place.offset + self._max_rank * len(place.columns)
+        a = slots[:, place.offset : middle]
+        b = slots[:, middle : middle + self._max_rank * len(place.rows)]
+        return a.view(len(slots), self._max_rank, -1), b.view(len(slots), self._max_rank, -1)

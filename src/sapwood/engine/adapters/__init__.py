@@ -1,0 +1,1 @@
+"""LoRA adapters: which exist, and which are loaded."""

@@ -1,0 +1,63 @@
+"""Registers the adapters that the options name."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from sapwood.backends.sizing import USUAL_MAX_RANK
+from sapwood.backends.trace import adaptable_layers, trace
+from sapwood.core.errors import LoadError
+from sapwood.core.ops import Executor, Terms
+from sapwood.core.options import EngineOptions
+from sapwood.engine.adapters.registry import Adapter, Registry
+from sapwood.engine.adapters.slots import Slots
+from sapwood.models.adapting import Fitter
+from sapwood.models.base import Architecture
+
+
+def open_registry(model: Architecture, options: EngineOptions) -> Registry | None:
+    if not (options.enable_lora or options.lora_modules or options.lora_dir):
+        return None
+    fitter = Fitter(adaptable_layers(trace(model)), model.checkpoint.config)
+    registry = Registry(fitter, options.lora_dir, options.max_lora_rank)
+    for name, source in _named(options):
+        if registry.get(name):
+            raise LoadError(f"two adapters are called {name!r:.80}")
+        registry.add(name, source, options.download_dir)
+    return registry
+
+
+def backend_changes(registry: Registry | None) -> dict[str, Any]:
+    """The options with which the backend makes room for adapters."""
+    if registry is None:
+        return {}
+    highest = max((adapter.rank for adapter in registry.all()), default=None)
+    if registry.folder and highest and highest <= USUAL_MAX_RANK:
+        highest = None  # The backend's usual limit.
+    return {"enable_lora": True, "max_lora_rank": registry.max_rank or highest}
+
+
+def open_slots(registry: Registry, executor: Executor, options: EngineOptions) -> Slots:
+    def read(adapter: Adapter) -> Terms:
+        return registry.fitter.terms(registry.read(adapter.path, adapter.is_confined))
+
+    registry.max_rank = registry.max_rank or executor.max_adapter_rank
+    return Slots(executor, read, max(0, (options.max_cpu_loras or 0) - executor.num_adapter_slots))
+
+
+def _named(options: EngineOptions) -> Iterator[tuple[str, str]]:
+    given = options.lora_modules or ()
+    if isinstance(given, Mapping):
+        yield from ((str(name), str(path)) for name, path in given.items())
+        return
+    for item in [given] if isinstance(given, str) else given:
+        if not isinstance(item, str) or item.startswith("{"):  # As either engine takes it.
+            try:
+                entry = json.loads(item) if isinstance(item, str) else item
+                name, path = (entry.get(x) or entry[f"lora_{x}"] for x in ("name", "path"))
+            except (ValueError, KeyError, AttributeError):
+                raise LoadError(f"--lora-modules {item!r:.100} lacks a name or a path") from None
+            yield str(name), str(path)
+        else:
+            name, _, path = item.partition("=")
+            yield name, path or name

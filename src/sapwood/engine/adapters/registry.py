@@ -1,0 +1,99 @@
+"""The adapters that requests may name. For any thread."""
+
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from sapwood.core.errors import LoadError, NotFoundError, RequestError
+from sapwood.models.adapting import Fitter
+from sapwood.weights.hub import locate
+from sapwood.weights.lora import Pair
+
+MAX_NAME_CHARS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """One registration. A request keeps its own, whatever becomes of the name."""
+
+    name: str
+    source: str  # As it was given.
+    path: Path
+    rank: int
+    is_confined: bool  # To the folder that clients may load from.
+
+
+class Registry:
+    def __init__(self, fitter: Fitter, folder: str | None, max_rank: int | None) -> None:
+        self.fitter, self.max_rank = fitter, max_rank
+        self.folder = None if folder is None else Path(folder).expanduser().resolve()
+        if self.folder and not self.folder.is_dir():
+            raise LoadError(f"--lora-dir {folder} is not a folder")
+        self._adapters: dict[str, Adapter] = {}
+        self._lock = threading.Lock()
+
+    def all(self) -> list[Adapter]:
+        with self._lock:
+            return list(self._adapters.values())
+
+    def get(self, name: str) -> Adapter | None:
+        return self._adapters.get(name)
+
+    def add(self, name: str, source: str, cache_dir: str | None = None) -> Adapter:
+        """From anywhere, the hub included: for the owner of the process."""
+        try:
+            adapter = self._describe(name, source, locate(source, cache_dir=cache_dir), False)
+        except LoadError as error:
+            raise LoadError(f"cannot use the adapter {name!r:.80}: {error}") from None
+        return self._keep(adapter, replaces=True)
+
+    def add_for_client(self, name: str, source: str, *, replaces: bool) -> Adapter:
+        try:
+            assert self.folder is not None
+            adapter = self._describe(name, source, self.folder / source, True)
+        except LoadError as error:
+            raise RequestError(f"cannot use the adapter: {error}", "lora_path") from None
+        return self._keep(adapter, replaces=replaces)
+
+    def remove(self, name: str) -> None:
+        with self._lock:
+            if self._adapters.pop(name, None) is None:
+                raise NotFoundError(f"There is no adapter {name!r:.200}.", "lora_name")
+
+    def read(self, path: Path, is_confined: bool) -> dict[str, Pair]:
+        """Checked at each reading, since the files can change."""
+        if is_confined:
+            self._confine(path)
+        pairs = self.fitter.read(path)
+        if self.max_rank and (rank := _rank(pairs)) > self.max_rank:
+            raise LoadError(f"its rank is {rank}, and --max-lora-rank is {self.max_rank}")
+        return pairs
+
+    def _confine(self, path: Path) -> None:
+        assert self.folder is not None
+        try:
+            files = [path, *(path.glob("adapter_*") if path.is_dir() else ())]
+            is_inside = all(
+                Path(os.path.realpath(x, strict=True)).is_relative_to(self.folder) for x in files
+            )
+        except (OSError, ValueError):
+            is_inside = False
+        if not is_inside:  # The same words either way, so that nothing outside can be probed.
+            raise LoadError("there is nothing at that path below --lora-dir")
+
+    def _describe(self, name: str, source: str, path: Path, is_confined: bool) -> Adapter:
+        if not (0 < len(name) <= MAX_NAME_CHARS and name.isprintable()):
+            raise LoadError(f"its name must be 1 to {MAX_NAME_CHARS} printable characters")
+        return Adapter(name, source, path, _rank(self.read(path, is_confined)), is_confined)
+
+    def _keep(self, adapter: Adapter, *, replaces: bool) -> Adapter:
+        with self._lock:
+            if adapter.name in self._adapters and not replaces:
+                raise RequestError(f"The adapter {adapter.name!r} is already loaded.", "lora_name")
+            self._adapters[adapter.name] = adapter
+        return adapter
+
+
+def _rank(pairs: dict[str, Pair]) -> int:
+    return max(pair.a.shape[0] for pair in pairs.values())

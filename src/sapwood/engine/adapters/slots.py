@@ -1,0 +1,116 @@
+"""Which adapters the backend holds. The engine's thread never waits for one to load."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sapwood.core.errors import first_line
+from sapwood.core.ops import Executor, Terms
+from sapwood.engine.adapters.registry import Adapter
+from sapwood.engine.admission import MAX_OVERTAKEN
+from sapwood.engine.request import Request
+
+
+class _Loaded(NamedTuple):
+    prepared: Any
+    digest: str
+
+
+@dataclass
+class _Slot:
+    index: int
+    loading: Future[_Loaded]
+    is_set: bool = False
+    num_users: int = 0
+
+
+class Slots:
+    """A request holds its adapter's slot from when it nears the front of the queue to its end."""
+
+    def __init__(
+        self, executor: Executor, read: Callable[[Adapter], Terms], num_spare: int
+    ) -> None:
+        self.num_loads = 0
+        self._executor, self._read, self._num_spare = executor, read, num_spare
+        self._free = list(range(executor.num_adapter_slots))
+        # Both have the least recently used first.
+        self._slots: OrderedDict[Adapter, _Slot] = OrderedDict()
+        self._spare: OrderedDict[Adapter, Future[_Loaded]] = OrderedDict()
+        self._holders: set[Request] = set()
+        self._loader = ThreadPoolExecutor(1, "sapwood-adapters")
+
+    def serve(self, waiting: Sequence[Request]) -> list[tuple[Request, str]]:
+        """Gives a slot to each that can have one. Returns those whose adapter failed, and why."""
+        failed, is_closed = [], False
+        for request in waiting:
+            if (adapter := request.adapter) is None or request.slot >= 0:
+                continue
+            if request not in self._holders and (is_closed or not self._hold(request, adapter)):
+                # Popular adapters could keep every slot for ever, so it is not passed for long.
+                is_closed = is_closed or request.num_overtaken >= MAX_OVERTAKEN
+            elif (slot := self._slots[adapter]).loading.done():
+                if error := slot.loading.exception():
+                    failed.append((request, f"cannot load {adapter.name!r}: {first_line(error)}"))
+                    continue
+                prepared, digest = slot.loading.result()
+                if not slot.is_set:
+                    self._executor.set_adapter(slot.index, prepared)
+                    slot.is_set = True
+                request.slot, request.partition = slot.index, (request.cache_salt, digest)
+        return failed
+
+    def release(self, request: Request) -> None:
+        if request.adapter is None or request not in self._holders:
+            return
+        self._holders.remove(request)
+        (slot := self._slots[request.adapter]).num_users -= 1
+        self._slots.move_to_end(request.adapter)
+        if (
+            not slot.num_users and not slot.is_set
+        ):  # It failed or is not wanted: a later one retries.
+            self._slots.pop(request.adapter).loading.cancel()
+            self._free.append(slot.index)
+
+    def partition(self, request: Request) -> Hashable:
+        """The one that it would have. For any thread, which reads the adapter to find out."""
+        if request.adapter is None:
+            return request.partition
+        return request.cache_salt, _digest(self._read(request.adapter))
+
+    def close(self) -> None:
+        self._loader.shutdown(cancel_futures=True)
+
+    def _hold(self, request: Request, adapter: Adapter) -> bool:
+        if adapter not in self._slots:
+            if not self._free and not self._evict():
+                return False
+            if (loading := self._spare.pop(adapter, None)) is None:
+                loading = self._loader.submit(self._load, adapter)
+                self.num_loads += 1
+            self._slots[adapter] = _Slot(self._free.pop(), loading)
+            while len(self._spare) > self._num_spare:
+                self._spare.popitem(last=False)
+        self._slots[adapter].num_users += 1
+        self._holders.add(request)
+        return True
+
+    def _evict(self) -> bool:
+        if idle := next((x for x, slot in self._slots.items() if not slot.num_users), None):
+            self._spare[idle] = self._slots[idle].loading
+            self._free.append(self._slots.pop(idle).index)
+        return idle is not None
+
+    def _load(self, adapter: Adapter) -> _Loaded:
+        terms = self._read(adapter)
+        return _Loaded(self._executor.prepare_adapter(terms), _digest(terms))
+
+
+def _digest(terms: Terms) -> str:
+    digest = hashlib.sha256()
+    for site, (a, b) in sorted(terms.items(), key=lambda x: (x[0].module, x[0].rows or ())):
+        for part in (f"{site.module} {a.shape} {b.shape}".encode(), a.data, b.data):
+            digest.update(part)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Embedders and rerankers, which take whole passages and generate nothing."""

@@ -1,0 +1,129 @@
+"""An embedder or a reranker, as its callers see it."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+import numpy as np
+
+from sapwood.backends.choice import Backend
+from sapwood.core.batch import Chunk, Draw
+from sapwood.core.errors import LoadError, RequestError
+from sapwood.core.weight import Floats
+from sapwood.engine.encoders.batcher import Batcher, Passage
+from sapwood.engine.encoders.recipe import Recipe
+from sapwood.engine.sampling import checked_ids
+from sapwood.models.bert import Bert
+from sapwood.models.llama import Llama
+from sapwood.text.tokenizer import Tokenizer, check_text
+
+CPU_STEP_TOKENS, GPU_STEP_TOKENS = 1024, 16384
+MAX_CHARS_PER_TOKEN = 64  # Longer text is cut or refused before it is tokenised.
+
+Input = str | tuple[str, str] | Sequence[int]
+
+
+class Encoder:
+    def __init__(
+        self,
+        model: Bert | Llama,
+        tokenizer: Tokenizer,
+        recipe: Recipe,
+        backend: Backend,
+        limit: int | None,
+    ) -> None:
+        self.tokenizer, self.width, self.vocab_size = tokenizer, model.width, model.vocab_size
+        self.is_reranker = isinstance(model, Bert) and bool(model.classifier)
+        self.max_tokens = min(
+            model.context_length, limit or recipe.max_tokens or model.context_length
+        )
+        self._recipe = recipe
+        self._token_types = model.token_types if isinstance(model, Bert) else None
+        usual = GPU_STEP_TOKENS if backend.options.device == "cuda" else CPU_STEP_TOKENS
+        most = max(usual, self.max_tokens)
+        self._executor = backend.open_beside(model, most, most)
+        self._page_tokens = self._executor.page_tokens
+        if self._executor.num_pages * self._page_tokens < most:
+            raise LoadError(f"there is too little memory to encode {most} tokens at once")
+        self._batcher = Batcher(self._run, usual // self._page_tokens, self._count_pages)
+
+    def passages(self, inputs: Sequence[Input], truncate: int | None, param: str) -> list[Passage]:
+        """`truncate` keeps that many of each one's first tokens; -1 keeps as many as fit."""
+        if not inputs:
+            raise RequestError(f"{param} must not be empty", param)
+        if truncate is not None and not (truncate == -1 or 0 < truncate <= self.max_tokens):
+            name = "truncate_prompt_tokens"
+            raise RequestError(f"{name} must be -1, or from 1 to {self.max_tokens}", name)
+        keep = self.max_tokens if truncate == -1 else truncate
+        texts = {i: self._text(x, keep, param) for i, x in enumerate(inputs) if _is_text(x)}
+        encoded = dict(
+            zip(texts, self.tokenizer.encode_passages([*texts.values()], keep), strict=True)
+        )
+        passages = []
+        for index, given in enumerate(inputs):
+            ids, types = encoded.get(index) or (list(given[:keep]), [])
+            if len(ids) > self.max_tokens:
+                raise self._too_long(f"{param}[{index}] has {len(ids)} tokens", param)
+            if not ids:
+                raise RequestError(f"{param}[{index}] is empty", param)
+            passages.append(
+                Passage(checked_ids(ids, self.vocab_size, param), types or [0] * len(ids))
+            )
+        return passages
+
+    def submit(self, passages: Sequence[Passage]) -> Future[list[Floats]]:
+        """For each, its pooled state or its score."""
+        return self._batcher.submit(passages)
+
+    def check_dimensions(self, dimensions: int | None) -> None:
+        if dimensions is not None and not 0 < dimensions <= self.width:
+            raise RequestError(f"dimensions must be from 1 to {self.width}", "dimensions")
+
+    def embeddings(self, pooled: list[Floats], dimensions: int | None) -> Floats:
+        rows = np.stack(pooled)[:, :dimensions]
+        return unit_rows(rows) if self._recipe.normalizes else rows
+
+    def close(self) -> None:
+        self._batcher.close()
+        self._executor.close()
+
+    def _text(self, given: Input, keep: int | None, param: str) -> str | tuple[str, str]:
+        parts, most_chars = [], self.max_tokens * MAX_CHARS_PER_TOKEN
+        for text in [given] if isinstance(given, str) else map(str, given):
+            if len(text) > most_chars and keep is None:
+                raise self._too_long(f"{param} has a text of {len(text)} characters", param)
+            check_text(text := text[:most_chars], param)
+            parts.append(text.lower() if self._recipe.lowers_case else text)
+        return self._recipe.prefix + parts[0] if isinstance(given, str) else (parts[0], parts[1])
+
+    def _too_long(self, problem: str, param: str) -> RequestError:
+        return RequestError(
+            f"This model's maximum context length is {self.max_tokens} tokens, but {problem}. "
+            "truncate_prompt_tokens: -1 keeps what fits.",
+            param,
+        )
+
+    def _count_pages(self, passage: Passage) -> int:
+        return -(-len(passage.token_ids) // self._page_tokens)
+
+    def _run(self, passages: list[Passage]) -> list[Floats]:
+        batch, num_pages, draw = [], 0, Draw()
+        for passage in passages:
+            count = len(passage.token_ids)
+            pages = range(num_pages, num_pages := num_pages + self._count_pages(passage))
+            is_last = self._recipe.pooling == "lasttoken"
+            chunk = Chunk(passage.token_ids, 0, list(pages), [draw] * (1 if is_last else count))
+            if self._token_types is not None:
+                chunk.given = [(0, self._token_types.take(passage.type_ids, 0, mode="clip"))]
+                chunk.spans = [(0, count)]
+            batch.append(chunk)
+        ends = np.cumsum([len(chunk.draws) for chunk in batch])
+        return [self._recipe.pool(x) for x in np.split(self._executor.logits(batch), ends[:-1])]
+
+
+def unit_rows(rows: Floats) -> Floats:
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), np.float32(1e-12))
+
+
+def _is_text(given: Input) -> bool:
+    is_pair = isinstance(given, tuple) and [type(x) for x in given] == [str, str]
+    return is_pair or isinstance(given, str)

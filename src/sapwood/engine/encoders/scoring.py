@@ -1,0 +1,37 @@
+"""Scores pairs of texts: with a cross-encoder, or else by the cosine of their embeddings."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sapwood.core.errors import RequestError
+from sapwood.core.weight import Floats
+from sapwood.engine.encoders.encoder import Encoder, unit_rows
+
+
+class Scoring:
+    def __init__(
+        self,
+        encoder: Encoder,
+        queries: Sequence[str],
+        documents: Sequence[str],
+        truncate: int | None,
+    ) -> None:
+        """One query for all the documents, or one for each."""
+        if len(queries) not in (1, len(documents)) or not documents:
+            problem = f"there are {len(queries)} queries for {len(documents)} documents"
+            raise RequestError(f"{problem}; send one, or one for each", "documents")
+        self._num_queries = 0 if encoder.is_reranker else len(queries)
+        if encoder.is_reranker:
+            pairs = [(queries[i % len(queries)], text) for i, text in enumerate(documents)]
+            self.passages = encoder.passages(pairs, truncate, "documents")
+        else:
+            self.passages = encoder.passages(queries, truncate, "query")
+            self.passages += encoder.passages(documents, truncate, "documents")
+
+    def scores(self, results: list[Floats]) -> list[float]:
+        rows = np.stack(results)
+        if self._num_queries:
+            queries, documents = np.split(unit_rows(rows), [self._num_queries])
+            rows = queries * documents
+        return list(rows.sum(1).tolist())

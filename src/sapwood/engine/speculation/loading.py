@@ -1,0 +1,77 @@
+"""Opens the drafter that the settings name."""
+
+import logging
+
+from sapwood.backends.choice import Backend
+from sapwood.core.errors import LoadError
+from sapwood.core.options import EngineOptions
+from sapwood.engine.opening import open_checkpoint, open_tokenizer
+from sapwood.engine.speculation.drafts import Drafter
+from sapwood.engine.speculation.lookup import LookupDrafter
+from sapwood.engine.speculation.models import HeadDrafter, ModelDrafter
+from sapwood.engine.speculation.settings import LOOKUPS, Settings
+from sapwood.models.base import Architecture
+from sapwood.models.heads import Head, build_head, check_size, is_head
+from sapwood.models.registry import build_model
+from sapwood.text.tokenizer import NoTokenizer, Tokenizer
+from sapwood.weights.gguf import GgufFile
+
+logger = logging.getLogger(__name__)
+
+DRAFT_CACHE_TOKENS = 1 << 17
+NUM_COMPARED_TOKENS = 200
+
+
+def build_draft(
+    settings: Settings, target: Architecture, options: EngineOptions, tokenizer: Tokenizer | None
+) -> Architecture | None:
+    """The drafter's model, if it is one. A head taps the target, so this comes before it loads."""
+    if settings.model is None:
+        return build_head(None, target) if settings.method == "mtp" else None
+    own = EngineOptions(
+        settings.model,
+        revision=settings.revision,
+        quantization=settings.quantization,
+        download_dir=options.download_dir,
+        load_format="dummy" if options.load_format == "dummy" else "auto",
+    )
+    source, checkpoint = open_checkpoint(own)
+    if settings.method and is_head(checkpoint) == (settings.method == "draft_model"):
+        kind = "an EAGLE head" if is_head(checkpoint) else "not an EAGLE head"
+        raise LoadError(f"the speculative method is {settings.method}, and the draft is {kind}")
+    if is_head(checkpoint):
+        return build_head(checkpoint, target)
+    model = build_model(checkpoint)
+    check_size("vocabulary", model.vocab_size, target.vocab_size)
+    has_one = isinstance(source, GgufFile) or (source / "tokenizer.json").exists()
+    if has_one and tokenizer and not options.tokenizer and not isinstance(tokenizer, NoTokenizer):
+        _compare(open_tokenizer(source, own), tokenizer, target.vocab_size)
+    return model
+
+
+def open_drafter(
+    settings: Settings, model: Architecture | None, backend: Backend
+) -> Drafter | None:
+    if settings.method == "off":
+        return None
+    name = type(model).__name__ if isinstance(model, Head) else settings.method or "draft_model"
+    logger.info("speculation: %s, up to %d tokens", name.lower(), settings.max_length)
+    if model is None:
+        assert settings.method in LOOKUPS
+        lengths = {"shortest": settings.prompt_lookup_min, "longest": settings.prompt_lookup_max}
+        return LookupDrafter(remembers=settings.method == "suffix", **lengths)
+    executor = backend.open_beside(model, DRAFT_CACHE_TOKENS, None)
+    return (HeadDrafter if isinstance(model, Head) else ModelDrafter)(
+        executor, model.context_length
+    )
+
+
+def _compare(drafts: Tokenizer, targets: Tokenizer, size: int) -> None:
+    """Relatives may name their special tokens differently, at either end of the vocabulary."""
+    for token_id in range(size // 10, size * 9 // 10, size // NUM_COMPARED_TOKENS + 1):
+        if drafts.token_bytes(token_id) != targets.token_bytes(token_id):
+            texts = drafts.token_text(token_id), targets.token_text(token_id)
+            raise LoadError(
+                f"the draft has another vocabulary: its token {token_id} is {texts[0]!r}, "
+                f"and the model's is {texts[1]!r}"
+            )

@@ -1,0 +1,179 @@
+"""Drafters that are models. Each has a cache of its own, and catches up only when it must."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+
+from sapwood.cache.prefix_cache import Lease, PrefixCache
+from sapwood.core.batch import Chunk
+from sapwood.core.ops import Executor
+from sapwood.core.weight import Floats
+from sapwood.engine.request import Request
+from sapwood.engine.speculation.drafts import Draft, Drafter, Guess
+
+MAX_WAITING_STATES = 64
+
+
+@dataclass
+class _Context:
+    lease: Lease
+    num_sure: int  # Positions computed from the request's own tokens,
+    drafted: list[int] = field(default_factory=list)  # and the tokens computed after those.
+    # For a head: the model's states that it has yet to read, by first position, and its own last.
+    states: list[tuple[int, Floats]] = field(default_factory=list)
+    last_state: Floats | None = None
+
+
+class ModelDrafter(Drafter):
+    """Draws as the model will, with the same noise, so that the two agree even when sampling."""
+
+    def __init__(self, executor: Executor, context_length: int) -> None:
+        self.executor, self._context_length = executor, context_length
+        self.cache = PrefixCache(executor.num_pages, executor.page_tokens, executor.copy_page)
+        self._contexts: dict[Request, _Context] = {}
+
+    def backlog(self, draft: Draft) -> int:
+        context, (partition, keys) = self._contexts.get(draft.request), self._keys(draft.request)
+        if draft.token_ids:
+            return 1
+        if context is None:
+            return len(keys) - self.cache.match(partition, keys, len(keys) - 1).num_tokens
+        return max(1, len(keys) - context.num_sure - len(context.drafted))
+
+    def guess(self, drafts: Sequence[Draft]) -> list[Guess | None]:
+        batch, asked, spare = [], [], self.executor.step_tokens
+        for draft in drafts:
+            if spare and (chunk := self._chunk(draft, spare)):
+                spare -= len(chunk.token_ids)
+                batch.append(chunk)
+                asked += [draft] if chunk.draws else []
+        guesses = {}
+        for draft, drawn in zip(asked, self.executor.launch(batch)() if batch else (), strict=True):
+            if drawn.token_id >= 0:
+                chance = math.exp(drawn.logprob)
+                is_greedy = draft.next_draw().temperature == 0
+                guesses[draft] = Guess(
+                    drawn.token_id, int(chance * 8) * 2 + is_greedy, 0.3 + 0.6 * chance
+                )
+        self._after(asked)
+        return [guesses.get(draft) for draft in drafts]
+
+    def forget(self, request: Request) -> None:
+        if context := self._contexts.pop(request, None):
+            self.cache.publish(context.lease, self._keys(request)[1], context.num_sure)
+            self.cache.release(context.lease)
+
+    def clear(self) -> None:
+        self.cache.clear()
+
+    def close(self) -> None:
+        self.executor.close()
+
+    def _keys(self, request: Request) -> tuple[Hashable, list[int]]:
+        """What its cache knows each position by."""
+        return request.partition, request.tokens
+
+    def _context(self, request: Request, num_tokens: int, most_cached: int) -> _Context | None:
+        """With room for so many positions, if there is any."""
+        if context := self._contexts.get(request):
+            if num_tokens <= self._context_length and self.cache.grow(context.lease, num_tokens):
+                return context
+            self.forget(request)
+        elif num_tokens <= min(
+            self._context_length, self.cache.num_available * self.cache.page_tokens
+        ):
+            partition, keys = self._keys(request)
+            hit = self.cache.match(partition, keys, most_cached)
+            if lease := self.cache.acquire(partition, hit, num_tokens, len(self._contexts)):
+                self._contexts[request] = _Context(lease, hit.num_tokens)
+        return self._contexts.get(request)
+
+    def _chunk(self, draft: Draft, most_tokens: int) -> Chunk | None:
+        request, num_own = draft.request, len(draft.request.tokens)
+        end = num_own + len(draft.token_ids)
+        if not (context := self._context(request, end, num_own - 1)):
+            return None
+        first = min(context.num_sure, end - 1)
+        wanted, num_kept = request.token_ids(first) + draft.token_ids, 0
+        for computed, token_id in zip(context.drafted, wanted[:-1], strict=False):
+            if computed != token_id:
+                break
+            num_kept += 1
+        start, stop = first + num_kept, min(end, first + num_kept + most_tokens)
+        context.num_sure = min(stop, num_own)
+        context.drafted = wanted[context.num_sure - first : stop - first]
+        draws = [replace(draft.next_draw(), num_logprobs=0)] if stop == end else []
+        return Chunk(wanted[num_kept : stop - first], start, context.lease.page_ids, draws)
+
+    def _after(self, asked: Sequence[Draft]) -> None:
+        pass
+
+
+class HeadDrafter(ModelDrafter):
+    """Its position i takes token i + 1, and the model's state at token i.
+
+    The model computes no state for a token that it has cached. If the head's cache lacks that
+    position too, the state is taken to be zeros.
+    """
+
+    reads_states = True
+
+    def take_states(self, states: Sequence[tuple[Request, int, Floats]]) -> None:
+        batch: list[Chunk] = []
+        for request, start, rows in states:
+            if not (context := self._context(request, start + len(rows), start)):
+                continue
+            first = max(start, self._states_end(context))  # The model may have computed some twice.
+            context.states += [(first, rows[first - start :])] if first < start + len(rows) else []
+            while (end := self._states_end(context) - 1) - context.num_sure >= MAX_WAITING_STATES:
+                chunk = self._read_states(request, context, end, self.executor.step_tokens)
+                if sum(len(x.token_ids) for x in (*batch, chunk)) > self.executor.step_tokens:
+                    self.executor.launch(batch)()
+                    batch = []
+                batch.append(chunk)
+        if batch:
+            self.executor.launch(batch)()
+
+    def _keys(self, request: Request) -> tuple[Hashable, list[int]]:
+        return (request.partition, request.tokens[0]), request.tokens[1:]
+
+    def _chunk(self, draft: Draft, most_tokens: int) -> Chunk | None:
+        request, num_own = draft.request, len(draft.request.tokens) - 1
+        end = num_own + len(draft.token_ids)
+        if request not in self._contexts or not (context := self._context(request, end, 0)):
+            return None
+        if draft.token_ids and context.last_state is not None:
+            given = [(end - 1, context.last_state)]
+            chunk = Chunk(draft.token_ids[-1:], end - 1, context.lease.page_ids, given=given)
+        elif context.num_sure < num_own == self._states_end(context):
+            chunk = self._read_states(request, context, num_own, most_tokens)
+        else:  # The model has yet to compute some tokens that a grammar forced.
+            return None
+        if chunk.start + len(chunk.token_ids) == end:
+            chunk.draws = [replace(draft.next_draw(), num_logprobs=0)]
+        return chunk
+
+    def _after(self, asked: Sequence[Draft]) -> None:
+        for draft, row in zip(asked, self.executor.exposed()() if asked else (), strict=True):
+            self._contexts[draft.request].last_state = row[None]
+
+    def _read_states(self, request: Request, context: _Context, end: int, most: int) -> Chunk:
+        start, end = context.num_sure, min(end, context.num_sure + most)
+        given = [(at, rows[: end - at]) for at, rows in context.states if at < end]
+        context.states = [
+            (max(at, end), rows[max(0, end - at) :])
+            for at, rows in context.states
+            if at + len(rows) > end
+        ]
+        context.num_sure = end
+        return Chunk(
+            request.token_ids(start + 1, end + 1), start, context.lease.page_ids, given=given
+        )
+
+    @staticmethod
+    def _states_end(context: _Context) -> int:
+        return (
+            context.states[-1][0] + len(context.states[-1][1])
+            if context.states
+            else context.num_sure
+        )

@@ -1,0 +1,63 @@
+"""Fits an adapter's pairs to a model's layers, however the model has cut and reordered those."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from sapwood.core.errors import LoadError
+from sapwood.core.ops import Linear, Site, Terms
+from sapwood.core.weight import Indices
+from sapwood.models.from_gguf import restate_weights
+from sapwood.weights.gguf import is_gguf, read_gguf
+from sapwood.weights.lora import Pair, listing, read_converted, read_peft
+
+WRAPPERS = re.compile(r"^((model|transformer|language_model|text_model)\.)*")
+
+
+class Fitter:
+    def __init__(self, layers: Mapping[Site, Linear], config: Mapping[str, object]) -> None:
+        self._config = config
+        # Nothing here keeps a weight, or its file.
+        self._parts: dict[str, list[tuple[Site, int, Indices | None]]] = {}
+        for site, layer in layers.items():
+            part = site, layer.weight.shape[1], layer.weight.columns
+            self._parts.setdefault(WRAPPERS.sub("", site.module), []).append(part)
+
+    def read(self, path: Path) -> dict[str, Pair]:
+        """Checks its headers against the model."""
+        pairs = self._read_gguf(path) if is_gguf(path) else read_peft(path)
+        pairs = {WRAPPERS.sub("", module): pair for module, pair in pairs.items()}
+        if unknown := [pair.a.name for module, pair in pairs.items() if module not in self._parts]:
+            raise LoadError(f"these tensors match no layer that can be adapted: {listing(unknown)}")
+        for module, pair in pairs.items():
+            site, width, _ = self._parts[module][0]
+            if (shape := (pair.b.shape[0], pair.a.shape[1])) != (site.num_rows, width):
+                raise LoadError(
+                    f"it is for another model: its {module} is {shape[0]} by {shape[1]}, "
+                    f"and this model's is {site.num_rows} by {width}"
+                )
+        return pairs
+
+    def terms(self, pairs: Mapping[str, Pair]) -> Terms:
+        """Copies, with each scale folded into A."""
+        terms = {}
+        for module, pair in pairs.items():
+            a, b = pair.a.matrix() * np.float32(pair.scale), np.array(pair.b.matrix())
+            if not (np.isfinite(a).all() and np.isfinite(b).all()):
+                raise LoadError(f"{module} holds values that are not finite")
+            for site, _, columns in self._parts[module]:
+                own = a if columns is None else np.ascontiguousarray(a[:, columns])
+                terms[site] = own, b if site.rows is None else b[list(site.rows)]
+        return terms
+
+    def _read_gguf(self, path: Path) -> dict[str, Pair]:
+        pairs = read_converted(file := read_gguf(path))
+        architecture = str(file.metadata.get("general.architecture"))
+        by_name = {pair.b.name: pair for pair in pairs.values()}
+        ups = {f"{module}.weight": pair.b for module, pair in pairs.items()}
+        return {
+            name.removesuffix(".weight"): Pair(by_name[b.name].a, b, by_name[b.name].scale)
+            for name, b in restate_weights(ups, architecture, self._config).items()
+        }

@@ -1,0 +1,146 @@
+"""The SigLIP vision tower, and the connectors that turn its patches into a model's rows."""
+
+import math
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from sapwood.core.errors import LoadError
+from sapwood.core.ops import Linear, Mlp, Ops, Tensor
+from sapwood.core.weight import Floats, Weight
+from sapwood.models.base import Architecture
+from sapwood.models.config import Config
+from sapwood.weights.checkpoint import Checkpoint
+
+FAMILIES = {"gemma3": "gemma3", "idefics3": "idefics3", "smolvlm": "idefics3"}
+IDEFICS3_DEFAULTS = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
+WRAPPERS = re.compile(r"^(model\.|vision_tower\.|vision_model\.)*")
+
+
+def family_of(config: Config) -> str | None:
+    """Of a model that sees images."""
+    return FAMILIES.get(str(config.get("outer_type"))) if config.get("vision_config") else None
+
+
+class Layer(NamedTuple):
+    attention_norm: tuple[Weight, Weight]
+    qkv: list[Linear]
+    out: Linear
+    mlp_norm: tuple[Weight, Weight]
+    mlp: Mlp
+
+
+class Siglip(Architecture):
+    """It is given a tile's patches, and has no tokens."""
+
+    is_encoder = True
+    defaults = {
+        **{"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12},
+        **{"num_attention_heads": 12, "image_size": 224, "patch_size": 16},
+        **{"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6},
+    }
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        outer = Config(checkpoint.config)
+        own = IDEFICS3_DEFAULTS if family_of(outer) == "idefics3" else {}
+        checkpoint = checkpoint.renamed(lambda name: WRAPPERS.sub("", name))
+        super().__init__(
+            replace(checkpoint, config=own | outer.section("vision_config"), quantization=None)
+        )
+        config = self.config
+        self.vocab_size = self.width = config.size("hidden_size")
+        self.eps, self.head_dim = (
+            config.number("layer_norm_eps"),
+            self.width // config.size("num_attention_heads"),
+        )
+        self.side, self.patch = config.size("image_size"), config.size("patch_size")
+        self.grid = self.side // self.patch
+        self.context_length = self.grid**2
+        name, weights = "embeddings.patch_embedding", self.checkpoint.weights or {}
+        if (kernel := weights.get(f"{name}.weight")) and len(kernel.shape) == 4:
+            count = kernel.shape[0]
+            shape, data = (count, math.prod(kernel.shape[1:])), kernel.data.reshape(count, -1)
+            weights[f"{name}.weight"] = replace(kernel, shape=shape, data=data)
+        self.embedding = self.read_linear(name, self.width, 3 * self.patch**2, True)
+        name = "embeddings.position_embedding.weight"
+        self.positions = self.checkpoint.take(name, self.context_length, self.width)
+        self.layers = [self.read_layer(i) for i in range(config.size("num_hidden_layers"))]
+        self.final_norm = self.read_layer_norm("post_layernorm", self.width)
+
+    def patches(self, tile: Floats) -> Floats:
+        """From [y, x, colour]."""
+        grid, size = self.grid, self.patch
+        cells = tile[: grid * size, : grid * size].reshape(grid, size, grid, size, 3)
+        return np.ascontiguousarray(cells.transpose(0, 2, 4, 1, 3).reshape(grid**2, -1))
+
+    def forward(self, ops: Ops[Tensor]) -> Tensor:
+        [x] = ops.linear(ops.given(3 * self.patch**2), self.embedding)
+        x, dim = ops.add(x, ops.embed(self.positions, by_position=True)), self.head_dim
+        for layer in self.layers:
+            q, k, v = ops.linear(ops.layer_norm(x, *layer.attention_norm, self.eps), *layer.qkv)
+            mixed = ops.attention(q, k, v, head_dim=dim, scale=dim**-0.5, window=None)
+            x = ops.add(x, *ops.linear(mixed, layer.out))
+            x = ops.add(x, ops.mlp(ops.layer_norm(x, *layer.mlp_norm, self.eps), layer.mlp))
+        return ops.output_rows(ops.layer_norm(x, *self.final_norm, self.eps))
+
+    def read_layer(self, index: int) -> Layer:
+        def linear(part: str, rows: int, columns: int) -> Linear:
+            return self.read_linear(f"{name}.{part}", rows, columns, True)
+
+        name, width, hidden = (
+            f"encoder.layers.{index}",
+            self.width,
+            self.config.size("intermediate_size"),
+        )
+        widen, narrow = linear("mlp.fc1", hidden, width), linear("mlp.fc2", width, hidden)
+        return Layer(
+            attention_norm=self.read_layer_norm(f"{name}.layer_norm1", width),
+            qkv=[linear(f"self_attn.{x}_proj", width, width) for x in "qkv"],
+            out=linear("self_attn.out_proj", width, width),
+            mlp_norm=self.read_layer_norm(f"{name}.layer_norm2", width),
+            mlp=Mlp(widen, None, narrow, self.read_activation("hidden_act")),
+        )
+
+
+class Connector(Architecture):
+    """Makes one row of each square of patches: Gemma 3 from their mean, Idefics3 from them all."""
+
+    is_encoder = True
+
+    def __init__(self, checkpoint: Checkpoint, tower: Siglip, width: int) -> None:
+        super().__init__(
+            replace(checkpoint.renamed(lambda x: WRAPPERS.sub("", x)), quantization=None)
+        )
+        config, take = self.config, self.checkpoint.take
+        self.vocab_size, self.eps, self.norm = width, tower.eps, None
+        if family_of(config) == "gemma3":
+            self.square = tower.grid // math.isqrt(config.size("mm_tokens_per_image", 256))
+            name = "multi_modal_projector"
+            norm = take(f"{name}.mm_soft_emb_norm.weight", tower.width)
+            self.norm = Weight.of(norm.name, 1 + norm.floats())
+            name += ".mm_input_projection_weight"
+            self.projection = Linear(take(name, width, tower.width, is_transposed=True))
+        else:
+            self.square = config.size("scale_factor", 2)
+            name = "connector.modality_projection.proj"
+            self.projection = self.read_linear(name, width, tower.width * self.square**2)
+        if not self.square or tower.grid % self.square:
+            raise LoadError(
+                f"the vision tower's {tower.grid} patches a side do not make whole squares"
+            )
+        self.context_length = (tower.grid // self.square) ** 2
+
+    def gather(self, patches: Floats) -> Floats:
+        count, square = math.isqrt(self.context_length), self.square
+        squares = patches.reshape(count, square, count, square, -1).transpose(0, 2, 1, 3, 4)
+        return np.ascontiguousarray(
+            (squares.mean((2, 3)) if self.norm else squares).reshape(count**2, -1)
+        )
+
+    def forward(self, ops: Ops[Tensor]) -> Tensor:
+        x = ops.output_rows(ops.given(self.projection.weight.shape[1]))
+        return ops.linear(
+            ops.rms_norm(x, self.norm, self.eps) if self.norm else x, self.projection
+        )[0]
