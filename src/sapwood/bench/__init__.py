@@ -1,0 +1,1 @@
+"""Measures any OpenAI-compatible server over HTTP, and prices the result."""

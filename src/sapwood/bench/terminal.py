@@ -1,0 +1,65 @@
+"""Prints results and estimates."""
+
+from collections.abc import Iterator
+from typing import TextIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from sapwood.bench.cost import Estimate
+from sapwood.bench.results import Results
+from sapwood.bench.tables import Table, answer_tables, describe_target, dollars, number, run_tables
+
+UNLIMITED_WIDTH = 400
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that could drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def print_results(results: Results, file: TextIO) -> None:
+    console = Console(file=file, width=None if file.isatty() else UNLIMITED_WIDTH)
+    console.print(Text(printable(f"{results.workload}. {describe_target(results.target)}")))
+    for table in (*run_tables(results), *answer_tables(results)):
+        console.print(Text(f"\n{table.title}", "bold"), _drawn(table), sep="\n")
+    for warning in results.warnings:
+        console.print(Text(f"\nWarning: {printable(warning)}", "yellow"), soft_wrap=True)
+
+
+def _drawn(table: Table) -> RichTable:
+    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, name in enumerate(table.columns):
+        is_label = index < table.num_labels
+        drawn.add_column(name, justify="left" if is_label else "right", overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*(Text(printable(cell)) for cell in row))
+    return drawn
+
+
+def describe_estimate(estimate: Estimate) -> str:
+    lines = [f"{name:28}{text}" for name, text in _facts(estimate)]
+    return "\n".join([printable(estimate.name), *lines] if estimate.name else lines)
+
+
+def _facts(estimate: Estimate) -> Iterator[tuple[str, str]]:
+    if estimate.replicas is None:
+        yield "Replicas", "unknown: no run held the target"
+        return
+    if estimate.goodput_per_s:
+        yield "Goodput of a replica", f"{number(estimate.goodput_per_s)} requests a second"
+    yield "Replicas", number(estimate.replicas)
+    yield "A month", dollars(estimate.per_month)
+    if estimate.per_1k_requests is not None:
+        yield "Per 1,000 requests", dollars(estimate.per_1k_requests)
+    if estimate.per_1k_tokens is not None:
+        yield "Per 1,000 delivered tokens", dollars(estimate.per_1k_tokens)
+    if (saving := estimate.saving_per_month) is None:
+        return
+    yield ("Saved a month" if saving >= 0 else "Added a month"), dollars(abs(saving))
+    if saving <= 0:
+        yield "Payback", "no payback: no replica's cost is saved"
+    elif estimate.payback_months is not None:
+        yield "Payback", f"{estimate.payback_months:,.2f} months"

@@ -1,0 +1,118 @@
+"""The built-in workloads. A seed fixes every request, so each server gets the same ones."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+from random import Random
+
+from sapwood.bench.calls import CHAT, Call, Json
+from sapwood.bench.options import BenchOptions
+
+# Common words, which most tokenizers keep whole. In random order, a drafter cannot guess them.
+_NOUNS = """
+account address answer balance bank board box branch budget building card case center change city
+claim client code company contract cost country date delivery design door driver engine event
+factory field file floor form group home hour item job letter level limit line list machine market
+meeting member message model month name note number office order owner package page part payment
+plan policy price product project question rate record report request result road room rule sale
+school service site staff station store system table team term test truck unit value water week
+"""
+_VERBS = "needs holds follows shows covers changes includes replaces supports reaches sets meets"
+NOUNS, VERBS, LINKS = _NOUNS.split(), _VERBS.split(), ("for", "with", "after", "before", "near")
+TOKENS_PER_SENTENCE = 9
+DEPOTS = ["north", "south", "east", "west"]
+
+
+@dataclass(frozen=True)
+class Shape:
+    role: str
+    question: str
+    shared_tokens: int
+    input_tokens: int
+    output_tokens: int
+
+
+SHAPES = {
+    "chat": Shape("You answer customers by these rules.", "What should I do?", 500, 30, 64),
+    "docqa": Shape("Answer from this document.", "What does the document say?", 3000, 30, 48),
+    "rag": Shape("Answer from the passages given.", "What do these passages say?", 80, 1000, 32),
+    "agent": Shape("You route parcels with your tools.", "Where does it go next?", 500, 30, 128),
+}
+
+
+def _record(**properties: Json) -> Json:
+    closed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}
+
+
+def _tool(name: str, description: str, **properties: Json) -> Json:
+    function = {"name": name, "description": description, "parameters": _record(**properties)}
+    return {"type": "function", "function": {**function, "strict": True}}
+
+
+_DEPOT, _FLAG = {"type": "string", "enum": DEPOTS}, {"type": "boolean"}
+_PARCEL = {"type": "string", "pattern": "^P[0-9]{4}$"}
+TOOLS = [
+    _tool("track_parcel", "Says where a parcel is.", parcel=_PARCEL),
+    _tool("check_depot", "Says how busy a depot is.", depot=_DEPOT, today=_FLAG),
+]
+DECISION = {
+    "name": "decision",
+    "strict": True,
+    "schema": _record(parcel=_PARCEL, depot=_DEPOT, express=_FLAG),
+}
+
+
+def build(options: BenchOptions, num_requests: int) -> list[Call]:
+    name = options.workload or "chat"
+    shape, rng = SHAPES[name], Random(f"{name} {options.seed}")
+    system = f"{shape.role}\n{_prose(rng, options.shared_tokens or shape.shared_tokens)}"
+    input_tokens = options.input_tokens or shape.input_tokens
+
+    def calls() -> Iterator[Call]:
+        for index in count():
+            messages = [
+                {"role": "system", "content": system},
+                {"role": "user", "content": f"{_prose(rng, input_tokens)}\n{shape.question}"},
+            ]
+            body: Json = {
+                "messages": messages,
+                "temperature": 0,
+                "max_tokens": options.output_tokens or shape.output_tokens,
+            }
+            if options.adapters:
+                body["model"] = options.adapters[index % len(options.adapters)]
+            if name == "agent":
+                yield from _turns(rng, body, options.turns, input_tokens)
+            else:
+                yield Call(CHAT, {**body, "ignore_eos": True})
+
+    return list(islice(calls(), num_requests))
+
+
+def _turns(rng: Random, body: Json, num_turns: int, result_tokens: int) -> Iterator[Call]:
+    """Calls, then a decision under a schema. The history is scripted: replies differ by server."""
+    messages, parcel = body["messages"], json.dumps({"parcel": f"P{rng.randrange(1000, 10000)}"})
+    for turn in range(num_turns):
+        ask: Json = {"tool_choice": "required", "parallel_tool_calls": False}
+        if turn == num_turns - 1:
+            wanted = {"type": "json_schema", "json_schema": DECISION}
+            ask = {"tool_choice": "none", "response_format": wanted}
+        yield Call(CHAT, {**body, "messages": messages, "tools": TOOLS, **ask}, follows=turn > 0)
+        call_id = f"call{turn:05}"  # Mistral's templates insist on nine letters and digits.
+        function = {"name": "track_parcel", "arguments": parcel}
+        call = {"id": call_id, "type": "function", "function": function}
+        messages = [
+            *messages,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call_id, "content": _prose(rng, result_tokens)},
+        ]
+
+
+def _prose(rng: Random, num_tokens: int) -> str:
+    pick = rng.choice
+    return " ".join(
+        f"The {pick(NOUNS)} {pick(VERBS)} the {pick(NOUNS)} {pick(LINKS)} each {pick(NOUNS)}."
+        for _ in range(max(1, round(num_tokens / TOKENS_PER_SENTENCE)))
+    )
