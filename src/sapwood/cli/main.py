@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from sapwood.cli import bench, cost
 from sapwood.cli.flags import add_flags, read_flags
 from sapwood.core.errors import EngineError, LoadError, RequestError
 from sapwood.core.options import ChatOptions, EngineOptions, Options, ServerOptions
@@ -23,6 +24,10 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("model", metavar="MODEL", help="a hub id, a folder or a GGUF file")
         add_flags(command, options, name)
         add_flags(command, EngineOptions, "engine")
+    for name, tool in (("bench", bench), ("cost", cost)):
+        command = commands.add_parser(name, help=tool.SUMMARY, description=tool.SUMMARY)
+        command.set_defaults(run=tool.run)
+        tool.add_arguments(command)
     return parser
 
 
@@ -33,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     try:
+        if "run" in arguments:
+            arguments.run(arguments)
+            return
         engine = read_flags(arguments, EngineOptions)
         if arguments.command == "serve":
             from sapwood.cli.serve import serve

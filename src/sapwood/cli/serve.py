@@ -12,11 +12,12 @@ from sapwood.core.options import EngineOptions, ServerOptions
 from sapwood.engine.engine import Engine
 from sapwood.engine.loading import load
 from sapwood.server import app
+from sapwood.server.capture import capturing
 from sapwood.server.service import Service
 
 
 def serve(options: EngineOptions, server: ServerOptions) -> None:
-    with _bind(server.host, server.port) as bound:
+    with _bind(server.host, server.port) as bound, capturing(server.capture) as capture:
         intake, stepper = load(options)
         chat = Chat(intake.tokenizer, options)
         names = server.served_model_name or [options.model]
@@ -24,7 +25,7 @@ def serve(options: EngineOptions, server: ServerOptions) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         gc.freeze()  # What exists now lives for good; scanning it again would stall a step.
         with closing(Engine(intake, stepper)) as engine:
-            app.serve(Service(engine, chat, options.model, names), bound)
+            app.serve(Service(engine, chat, options.model, names, capture=capture), bound)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -320,6 +320,7 @@ class ServerOptions(Options):
     served_model_name: list[str] | None = option(
         None, "names that clients use for the model (default: MODEL)", many=True
     )
+    capture: str | None = option(None, "a file to record requests in, for `sapwood bench --trace`")
 
 
 @dataclass

@@ -10,6 +10,7 @@ from fastapi import FastAPI, Response
 from sapwood.core.errors import EngineError, LoadError
 from sapwood.server import cache_routes, errors
 from sapwood.server.anthropic import routes as anthropic
+from sapwood.server.capture import Capture
 from sapwood.server.limits import BodyLimit
 from sapwood.server.openai import routes as openai
 from sapwood.server.responses import routes as responses
@@ -24,6 +25,8 @@ KEEP_ALIVE_S = 75  # Longer than clients keep an idle connection, so that they c
 def create_app(service: Service) -> FastAPI:
     # FastAPI's documentation pages load their scripts from a CDN.
     app = FastAPI(title="Sapwood", docs_url=None, redoc_url=None)
+    if service.capture:
+        app.add_middleware(Capture, service.capture)
     app.add_middleware(BodyLimit)
     errors.install_handlers(app)
     for dialect in (openai, responses, anthropic):

@@ -12,6 +12,7 @@ from sapwood.core.sampling_params import SamplingParams
 from sapwood.engine.engine import Engine
 from sapwood.engine.request import Request
 from sapwood.server.bodies import GenerationBody
+from sapwood.server.capture import CaptureFile
 from sapwood.server.mailbox import Mailbox
 
 
@@ -23,6 +24,7 @@ class Service:
     names: list[str]
     created: int = field(default_factory=lambda: int(time.time()))
     mailbox: Mailbox = field(default_factory=Mailbox)
+    capture: CaptureFile | None = None
 
     def model_name(self, requested: str | None) -> str:
         if requested and requested not in self.names:
