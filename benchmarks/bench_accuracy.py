@@ -1,6 +1,8 @@
 """`sapwood bench` against a mock with known delays and faults. Fails if a figure is 5% off.
 
 python -m benchmarks.bench_accuracy
+
+Linux only.
 """
 
 import json
@@ -37,7 +39,7 @@ def errors(mock, num_tokens, *flags):
     e2e_s = mock.ttft_s + (num_tokens - 1) * mock.tpot_s
     for name, value in {"ttft_s": mock.ttft_s, "tpot_s": mock.tpot_s, "e2e_s": e2e_s}.items():
         found[name] = max(abs(x / value - 1) for x in run[name].values())
-    return found
+    return found, run["client_lag_p99_s"]
 
 
 def main():
@@ -48,15 +50,19 @@ def main():
             *(31, "--requests", 100, "--concurrency", 16),
         ),
         "Poisson, 40/s": (Mock(0.3, 0.02), 31, "--requests", 100, "--rate", 40),
-        "500 at once": (Mock(1, 0.05), 61, "--requests", 1000, "--concurrency", 500),
+        "500 at once": (
+            Mock(0.5, 0.05, absorbs_backlog=True),
+            *(61, "--requests", 1000, "--concurrency", 500),
+        ),
         "Poisson, 150/s": (Mock(0.5, 0.05), 61, "--requests", 1000, "--rate", 150),
     }
     worst = 0
     for name, (mock, *arguments) in cases.items():
-        found = errors(mock, *arguments)
+        found, lag_s = errors(mock, *arguments)
         worst = max(worst, *found.values())
         figures = ", ".join(f"{figure} {error:.1%}" for figure, error in found.items())
-        print(f"{name} (most in flight {mock.most_in_flight}): {figures}", flush=True)
+        state = f"most in flight {mock.most_in_flight}, client lag {lag_s * 1000:.0f} ms"
+        print(f"{name} ({state}): {figures}", flush=True)
     sys.exit(worst > TOLERANCE)
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import socket
+import struct
 import threading
 import time
 from contextlib import suppress
@@ -39,6 +41,7 @@ class Mock:
     template_tokens: int = 0
     has_usage: bool = True
     has_cache: bool = False
+    absorbs_backlog: bool = False  # Delays count from when the kernel had the request.
     served: list = field(default_factory=list)  # Leaves out one-token probes and primers.
     most_in_flight: int = 0
 
@@ -110,6 +113,8 @@ class Mock:
                 writer.write(b"%x\r\n%s\r\n" % (len(data), data))
 
         began, body, num_tokens = time.perf_counter(), served.body, served.body["max_tokens"]
+        if self.absorbs_backlog:
+            began -= _seconds_since_data(writer)
         writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
         emit({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
         opening = {"content": DECISION if "response_format" in body else "word"}
@@ -136,6 +141,12 @@ class Mock:
         emit("[DONE]")
         if not writer.is_closing():
             writer.write(b"0\r\n\r\n")
+
+
+def _seconds_since_data(writer):
+    """Linux's tcpi_last_data_recv. Accepting hundreds at once takes this mock tens of ms."""
+    info = writer.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 56)
+    return struct.unpack_from("I", info, 52)[0] / 1000
 
 
 def _answer(writer, status, document):

@@ -50,6 +50,7 @@ def test_a_last_line_may_be_cut_anywhere(tmp_path):
         (b'{"version": 2}', "capture version 2 is unknown"),
         (b'{"url": "/v1/embeddings", "body": {}}', "cannot replay '/v1/embeddings'"),
         (b'{"url": "/v1/completions", "body": {}, "time": NaN}', "time must be"),
+        (b'{"url": "/v1/completions", "body": {}, "time": 1.7e12}', "time must be in seconds"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, cause):

@@ -24,6 +24,7 @@ class Driver:
     outcomes: list[Outcome] = field(default_factory=list)
     lags_s: list[float] = field(default_factory=list)  # How late this process was to wake.
     num_sent: int = 0
+    _gate: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def run(self, load: Load, seed: int) -> None:
         firsts = [index for index, call in enumerate(self.calls) if not call.follows]
@@ -35,7 +36,6 @@ class Driver:
                     waiting = iter(firsts)
                     for _ in range(min(int(load.level), len(firsts))):
                         tasks.create_task(self._work(waiting))
-                        await asyncio.sleep(0)  # Lets the first ones leave while the rest start.
                 else:
                     for first, offset in zip(firsts, offsets, strict=True):
                         while (wait_s := began + offset - perf_counter()) > 0:
@@ -46,18 +46,24 @@ class Driver:
 
     async def _work(self, waiting: Iterator[int]) -> None:
         for first in waiting:
-            await self._converse(first, perf_counter())
+            await self._converse(first, None)
 
-    async def _converse(self, index: int, due: float) -> None:
+    async def _converse(self, index: int, due: float | None) -> None:
         while True:
-            outcome = Outcome(index, due)
+            outcome = Outcome(index, await self._depart() if due is None else due)
             self.num_sent += 1
             await send(self.address, self.calls[index], outcome, self.timeout_s)
             self.outcomes.append(outcome)
             self.on_outcome(outcome)
-            index, due = index + 1, outcome.ended
+            index, due = index + 1, None if due is None else outcome.ended
             if index == len(self.calls) or not self.calls[index].follows:
                 return
+
+    async def _depart(self) -> float:
+        """One at a time, or hundreds that end together would time each other's connecting."""
+        async with self._gate:
+            await asyncio.sleep(0)
+        return perf_counter()
 
     async def _watch_lag(self) -> None:
         while True:

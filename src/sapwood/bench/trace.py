@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ from sapwood.bench.calls import ROUTES, Call
 from sapwood.core.errors import LoadError
 
 VERSION = 1  # The newest capture that this reads.
+MAX_TIME_S = 1e11  # A date past this was written in milliseconds.
 
 
 def read_trace(path: str, warn: Callable[[str], None]) -> list[Call]:
@@ -32,7 +32,7 @@ def read_trace(path: str, warn: Callable[[str], None]) -> list[Call]:
                 cause = f"not one JSON object: {error.msg.removesuffix(' at')} at column"
                 raise LoadError(f"{path}, line {number}: {cause} {error.colno}") from None
             warn(f"{path}, line {number} is cut off, and was left out.")
-        except (ValueError, OverflowError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise LoadError(f"{path}, line {number}: {error}") from None
     if not calls:
         raise LoadError(f"{path} holds no requests")
@@ -67,6 +67,6 @@ def _call(record: Any) -> Call:
         raise ValueError("expected an object with url and body")
     if (known := "/v1/" + route.strip("/").removeprefix("v1/")) not in ROUTES:
         raise ValueError(f"cannot replay {route!r:.80}; url must be one of {', '.join(ROUTES)}")
-    if time_s is not None and not (type(time_s) in (int, float) and math.isfinite(time_s)):
-        raise ValueError(f"time must be a number of seconds, not {time_s!r:.40}")
+    if time_s is not None and not (type(time_s) in (int, float) and 0 <= time_s < MAX_TIME_S):
+        raise ValueError(f"time must be in seconds, not {time_s!r:.40}")
     return Call(known, body, time_s)

@@ -5,6 +5,7 @@ import functools
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import cast
 from urllib.parse import quote, urlsplit
 
 import httptools
@@ -65,12 +66,12 @@ async def exchange(address: Address, route: str, body: bytes | None, sink: Sink)
         head += ["Content-Type: application/json", f"Content-Length: {len(body)}"]
     if address.key:
         head.append(f"Authorization: Bearer {address.key}")
+    request = "\r\n".join([*head, "", ""]).encode() + (body or b"")
+    tls = _tls() if address.is_tls else None
     transport, response = await asyncio.get_running_loop().create_connection(
-        lambda: _Response(sink), address.host, address.port, ssl=_tls() if address.is_tls else None
+        lambda: _Response(request, sink), address.host, address.port, ssl=tls
     )
     try:
-        if not transport.is_closing():
-            transport.write("\r\n".join([*head, "", ""]).encode() + (body or b""))
         await response.ended.wait()
     finally:
         transport.abort()
@@ -85,13 +86,16 @@ def _tls() -> ssl.SSLContext:
 
 
 class _Response(asyncio.Protocol):
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, request: bytes, sink: Sink) -> None:
         self.status = 0
         self.fault: str | None = None
         self.ended = asyncio.Event()
-        self._sink = sink
+        self._request, self._sink = request, sink
         self._parser = httptools.HttpResponseParser(self)
         self._is_framed = False  # Otherwise only the connection's end marks the body's.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        cast(asyncio.Transport, transport).write(self._request)
 
     def data_received(self, data: bytes) -> None:
         try:
