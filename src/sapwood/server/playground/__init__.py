@@ -1,0 +1,1 @@
+"""A page for trying the model and watching the server."""
