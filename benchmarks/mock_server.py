@@ -22,7 +22,8 @@ class Served:
 
     body: dict
     arrived: float
-    fault: str | None
+    fault: str | None = None
+    slowness: float = 1.0
     first: float = 0.0
     ended: float = 0.0
     prompt_tokens: int = 0
@@ -36,6 +37,7 @@ class Mock:
     tokens_per_chunk: int = 1
     slots: int = 10_000
     faults: dict = field(default_factory=dict)  # By position among the measured requests.
+    slowness: dict = field(default_factory=dict)  # Likewise: how many times the delays it takes.
     key: str | None = None
     models: tuple = ("base",)  # The others are adapters of the first.
     template_tokens: int = 0
@@ -83,9 +85,10 @@ class Mock:
         writer.close()
 
     async def _generate(self, body, reader, writer):
-        served = Served(body, time.perf_counter(), None)
+        served = Served(body, time.perf_counter())
         if body["max_tokens"] > 1:
             served.fault = self.faults.get(len(self.served))
+            served.slowness = self.slowness.get(len(self.served), 1.0)
             self.served.append(served)
         words = [body["model"], *" ".join(x["content"] for x in body["messages"]).split()]
         served.prompt_tokens = len(words) + self.template_tokens
@@ -123,7 +126,8 @@ class Mock:
         elif body.get("tool_choice") == "required":
             opening = {"tool_calls": [TOOL_CALL]}
         for index in (*range(0, num_tokens - 1, self.tokens_per_chunk), num_tokens - 1):
-            while (wait_s := began + self.ttft_s + index * self.tpot_s - time.perf_counter()) > 0:
+            due = began + (self.ttft_s + index * self.tpot_s) * served.slowness
+            while (wait_s := due - time.perf_counter()) > 0:
                 await asyncio.sleep(max(wait_s, 0.001))
             served.first = served.first or time.perf_counter()
             emit({"choices": [{"delta": {"content": " "} if index else opening}]})

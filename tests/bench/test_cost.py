@@ -37,7 +37,7 @@ def test_replicas_follow_from_the_best_run_that_held(bench, cost, refusal, tmp_p
     for run, (goodput, missed) in zip(results["runs"], facts, strict=True):
         run.update(goodput_per_s=goodput, missed=missed)
     (path := tmp_path / "edited.json").write_text(json.dumps(results))
-    flags = "--peak-rate 9 --requests-per-month 1m --json --bench"
+    flags = "--peak-rate 9 --requests-per-month 1M --json --bench"
     cold, warm = json.loads(cost(flags, path))["estimates"]
     assert (cold["replicas"], cold["per_month"], warm["replicas"]) == (3, 3 * 2 * 730, None)
     assert cold["per_1k_tokens"] == pytest.approx(4380 / 64_000)

@@ -11,6 +11,9 @@ from collections import Counter
 import pytest
 
 from benchmarks.mock_server import Mock
+from sapwood.bench import terminal
+from sapwood.bench.results import Results
+from sapwood.bench.tables import answer_tables, run_tables
 from tests.support.http import wait_until
 
 SMALL = "--cache cold --output-tokens 4 --requests 4"
@@ -46,11 +49,18 @@ def test_cold_reuses_nothing_and_warm_only_what_is_shared(bench, workload):
             assert all(160 < x.cached_tokens < x.prompt_tokens - 70 for x in mock.served[-6:])
 
 
+def test_prompts_that_a_server_has_seen_are_noticed(bench):
+    flags = f"{SMALL} --cache as-is"
+    with Mock(has_cache=True) as mock:
+        first, second = (str(bench(mock.url, flags)["warnings"]) for _ in range(2))
+    assert "cached whole" not in first
+    assert "cached whole" in second
+
+
 def test_concurrency_is_held(bench):
-    with Mock(0.01) as mock:
-        [run] = bench(mock.url, SMALL, "--requests", 20, "--concurrency", 3)["runs"]
-    assert run["completed"] == 20
-    assert mock.most_in_flight <= 3
+    with Mock(0.1) as mock:
+        [run] = bench(mock.url, SMALL, "--requests", 12, "--concurrency", 3)["runs"]
+    assert (run["completed"], mock.most_in_flight) == (12, 3)
 
 
 def test_an_open_loop_counts_the_wait_in_a_queue(bench):
@@ -143,6 +153,20 @@ def test_foreign_text_stays_text_and_the_key_is_never_shown(bench, tmp_path, cap
     assert html.count("<circle") == 4
     assert (row["server"][:3], row["completed"]) == ("'=1", "3")
     assert float(row["ttft_p95_s"]) == results["runs"][0]["ttft_s"]["p95"]
+
+
+@pytest.mark.parametrize("width", [60, 80, 120])
+def test_a_narrow_terminal_breaks_no_figure(bench, capsys, monkeypatch, width):
+    with Mock() as mock:
+        flags = "--requests 2 --concurrency 1 --price-per-hour 2 --peak-rate 9000 --label here"
+        results = Results(**bench(mock.url, flags))
+    capsys.readouterr()
+    monkeypatch.setattr(terminal, "UNLIMITED_WIDTH", width)
+    terminal.print_results(results.model_copy(update={"warnings": []}), sys.stdout)
+    shown = capsys.readouterr().out
+    assert max(map(len, shown.splitlines())) <= width
+    for table in (*run_tables(results), *answer_tables(results)):
+        assert all(cell in shown for row in table.rows for cell in row[table.num_labels :])
 
 
 def test_a_wrong_address_key_or_model_is_one_line(bench, refusal):

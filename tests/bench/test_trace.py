@@ -33,12 +33,20 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, data):
     assert read(tmp_path, data) == (CALLS, [])
 
 
-def test_a_last_line_may_be_cut_anywhere(tmp_path):
-    last = LINES[1].encode()
+@pytest.mark.parametrize("ending", [b"", b"\r\n"])
+def test_a_last_line_may_be_cut_anywhere(tmp_path, ending):
+    last = r'{"body": {"prompt": "n\u00e9 \"é\"", "echo": true, "n": [-1.5e+3, null]}}'.encode()
     for size in range(1, len(last)):
-        calls, [warning] = read(tmp_path, TEXT.encode() + last[:size])
-        assert calls == CALLS
-        assert "line 3 is cut off" in warning
+        if not (ending and last[size - 1] > 127):  # No editor ends a line inside a character.
+            calls, [warning] = read(tmp_path, TEXT.encode() + last[:size] + ending)
+            assert calls == CALLS
+            assert "line 3 is cut off" in warning
+
+
+@pytest.mark.parametrize("last", ["{'url': 1}", '{"url": oops, "body": {}}', LINES[0] + "x", "end"])
+def test_a_bad_last_line_is_not_taken_for_a_cut_one(tmp_path, last):
+    with pytest.raises(LoadError, match="line 3: not one JSON object"):
+        read(tmp_path, (TEXT + last).encode())
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from sapwood.bench.results import Run
 Counts = Mapping[int, tuple[int | None, int | None]]  # Prompt and output tokens, by request.
 MAX_OUTPUT_RATIO = 1.1
 MAX_LAG_S = 0.02
+SEEN_SHARE = 0.95
 
 
 def token_counts(outcomes: Sequence[Outcome]) -> Counts:
@@ -22,6 +23,11 @@ def doubts(run: Run, counts: Counts) -> Iterator[str]:
         yield (
             f"{run.server} found most of a cold run in its cache: it shares one with another URL, "
             "or its template's own opening is most of each prompt."
+        )
+    if run.cache == "as-is" and (run.cached_tokens or 0) > SEEN_SHARE * (run.prompt_tokens or 0):
+        yield (
+            f"{run.server} had nearly every prompt cached whole. If it has served them before, "
+            "use --cache warm."
         )
     if (run.client_lag_p99_s or 0) > max(MAX_LAG_S, 0.05 * (run.ttft_s.p50 or 0)):
         yield f"This client was short of CPU while it measured {run.server}: see client_lag_p99_s."

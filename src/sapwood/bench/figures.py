@@ -9,9 +9,7 @@ from sapwood.bench.client import Outcome
 from sapwood.bench.results import Figures, Percentiles, Target
 
 MAX_REASONS = 10
-MAX_QUEUE_GROWTH = (
-    0.05  # Seconds of waiting gained per second: about how far load is over capacity.
-)
+MAX_QUEUE_GROWTH = 0.05  # Waiting gained per second: about how far load is over capacity.
 MIN_SPAN_IN_REPLIES = 2
 
 
@@ -81,5 +79,5 @@ def _unsteadiness(done: Sequence[Outcome]) -> str | None:
     if growth_s > MAX_QUEUE_GROWTH * (median(x.due for x in late) - median(x.due for x in early)):
         return "queue grew"
     if ordered[-1].due - ordered[0].due < MIN_SPAN_IN_REPLIES * median(x.e2e for x in done):
-        return "too few requests to tell"
+        return "too few --requests to tell"
     return None

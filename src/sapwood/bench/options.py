@@ -29,6 +29,11 @@ def fraction(text: str) -> float:
     return value
 
 
+def decimal_count(text: str) -> int:
+    """1M requests are a million, though 1M bytes are more."""
+    return count(text.lower())
+
+
 def cache_name(text: str) -> str:
     if text not in CACHES:
         raise ValueError(f"expected any of {', '.join(CACHES)}")
@@ -130,7 +135,9 @@ class CostOptions(Options):
     price_per_hour: list[float] | None = option(
         None, "dollars for one replica, or a price for each server", parse=several(amount)
     )
-    requests_per_month: int | None = option(None, "requests answered in a month", parse=count)
+    requests_per_month: int | None = option(
+        None, "requests answered in a month", parse=decimal_count
+    )
     output_tokens: float | None = option(
         None, "mean tokens in a reply (default: as --bench measured)", parse=positive
     )

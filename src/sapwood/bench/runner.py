@@ -2,10 +2,8 @@
 
 import gc
 import os
-import resource
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,11 +22,10 @@ from sapwood.bench.progress import progress
 from sapwood.bench.results import Deployment, Results, Run, Target
 from sapwood.bench.servers import Server, connect
 from sapwood.bench.trace import read_trace
-from sapwood.bench.wire import Address
+from sapwood.bench.wire import Address, allow_connections
 from sapwood.core.errors import LoadError
 
 DEFAULT_LOAD = Load("concurrency", 8)
-MAX_OPEN_FILES = 65536
 
 
 class Bench:
@@ -59,7 +56,7 @@ class Bench:
     def run(self) -> Results:
         """Servers take turns at each load, so that drifting noise falls on all of them."""
         loads = _loads(self._options, self._calls)
-        _allow_connections()
+        allow_connections()
         self._connect()
         try:
             for cache in self._caches(is_repeated=len(loads) > 1 or self._options.find_capacity):
@@ -187,11 +184,3 @@ def _loads(options: BenchOptions, calls: Sequence[Call]) -> list[Load]:
     else:
         loads = [Load("trace", 1) if is_timed and not options.find_capacity else DEFAULT_LOAD]
     return list(dict.fromkeys(loads))
-
-
-def _allow_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

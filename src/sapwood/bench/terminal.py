@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import TextIO
 
-from rich import box
+from rich.box import SIMPLE_HEAD
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
@@ -13,6 +14,8 @@ from sapwood.bench.results import Results
 from sapwood.bench.tables import Table, answer_tables, describe_target, dollars, number, run_tables
 
 UNLIMITED_WIDTH = 400
+GAP = 2
+NUM_NAMING_COLUMNS = 3  # Server, cache and load.
 
 
 def printable(text: str) -> str:
@@ -24,19 +27,38 @@ def print_results(results: Results, file: TextIO) -> None:
     console = Console(file=file, width=None if file.isatty() else UNLIMITED_WIDTH)
     console.print(Text(printable(f"{results.workload}. {describe_target(results.target)}")))
     for table in (*run_tables(results), *answer_tables(results)):
-        console.print(Text(f"\n{table.title}", "bold"), _drawn(table), sep="\n")
+        console.print(Text(f"\n{table.title}", "bold"), end="")
+        for part in _drawn(table, console.width):
+            console.print("", part, sep="\n")
     for warning in results.warnings:
         console.print(Text(f"\nWarning: {printable(warning)}", "yellow"), soft_wrap=True)
 
 
-def _drawn(table: Table) -> RichTable:
-    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for index, name in enumerate(table.columns):
-        is_label = index < table.num_labels
-        drawn.add_column(name, justify="left" if is_label else "right", overflow="fold")
-    for row in table.rows:
-        drawn.add_row(*(Text(printable(cell)) for cell in row))
-    return drawn
+def _drawn(table: Table, width: int) -> Iterator[RichTable]:
+    """Columns that do not fit go in another table below, so that no figure is broken."""
+    columns = [[printable(row[index]) for row in table.rows] for index in range(len(table.columns))]
+    widths = [
+        max(map(cell_len, (*name.split(), *cells))) + GAP
+        for name, cells in zip(table.columns, columns, strict=True)
+    ]
+    labels = list(range(table.num_labels))
+    groups = [[*labels, table.num_labels]]
+    for index in range(table.num_labels + 1, len(columns)):
+        if sum(widths[i] for i in (*groups[-1], index)) > width + GAP:
+            groups.append(labels[:NUM_NAMING_COLUMNS])
+        groups[-1].append(index)
+    for group in groups:
+        drawn = RichTable(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        is_tight = sum(max(widths[i], len(table.columns[i]) + GAP) for i in group) > width + GAP
+        for i in group:
+            if i in labels:
+                drawn.add_column(table.columns[i], overflow="fold")
+            else:
+                fixed = widths[i] - GAP if is_tight else None
+                drawn.add_column(table.columns[i], justify="right", width=fixed)
+        for row in zip(*(columns[i] for i in group), strict=True):
+            drawn.add_row(*map(Text, row))
+        yield drawn
 
 
 def describe_estimate(estimate: Estimate) -> str:

@@ -25,12 +25,11 @@ def read_trace(path: str, warn: Callable[[str], None]) -> list[Call]:
         try:
             calls.append(_call(json.loads(line)))
         except json.JSONDecodeError as error:
-            is_cut = number == len(lines) or error.pos == len(line) or "Unterm" in error.msg
-            if not (
-                number == last and is_cut and line.startswith("{") and "Extra" not in error.msg
-            ):
-                cause = f"not one JSON object: {error.msg.removesuffix(' at')} at column"
-                raise LoadError(f"{path}, line {number}: {cause} {error.colno}") from None
+            if number != last or not _is_cut(line, error):
+                cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+                raise LoadError(
+                    f"{path}, line {number}: not one JSON object, as each line must be: {cause}"
+                ) from None
             warn(f"{path}, line {number} is cut off, and was left out.")
         except (ValueError, RecursionError) as error:
             raise LoadError(f"{path}, line {number}: {error}") from None
@@ -39,6 +38,13 @@ def read_trace(path: str, warn: Callable[[str], None]) -> list[Call]:
     if all(call.time_s is not None for call in calls):
         calls.sort(key=lambda call: call.time_s or 0)
     return calls
+
+
+def _is_cut(line: str, error: json.JSONDecodeError) -> bool:
+    """Whether it is an object that stops early, perhaps inside a string, a number or a word."""
+    if not line.startswith("{") or error.msg.startswith("Extra"):
+        return False
+    return error.msg.startswith("Unterm") or bool(re.fullmatch(r"[\w.+\\-]*", line[error.pos :]))
 
 
 def _lines(path: str) -> list[str]:

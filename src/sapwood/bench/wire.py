@@ -1,9 +1,14 @@
 """Just enough HTTP/1.1 to time a stream. General clients cost more per chunk than a fast server."""
 
 import asyncio
+import fcntl
 import functools
+import os
+import resource
+import socket
 import ssl
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import cast
 from urllib.parse import quote, urlsplit
@@ -13,6 +18,7 @@ import httptools
 from sapwood.core.errors import LoadError
 
 Sink = Callable[[int, bytes], None]  # Takes the status, and each piece of the body.
+MAX_OPEN_FILES = 65536
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,17 @@ class Address:
     def without_key(self, text: str) -> str:
         """Some servers quote the key in their errors."""
         return text.replace(self.key, "[key]") if self.key else text
+
+
+def allow_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
+    with suppress(ValueError, OSError), socket.socket() as spare:
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        # Linux stalls a threaded process for 10 ms or more each time that its table of files
+        # doubles. Grow it now, and not in mid-run.
+        os.close(fcntl.fcntl(spare, fcntl.F_DUPFD, wanted - 1))
 
 
 async def exchange(address: Address, route: str, body: bytes | None, sink: Sink) -> int:
