@@ -4,21 +4,33 @@ from typing import TYPE_CHECKING
 
 from sapwood.core.constraints import StructuredOutputsParams
 from sapwood.core.errors import EngineError, LoadError, RequestError
-from sapwood.core.outputs import CompletionOutput, Logprob, RequestOutput
+from sapwood.core.lora_request import LoRARequest
+from sapwood.core.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    Logprob,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
 from sapwood.core.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from sapwood.llm import LLM
+    from sapwood.llm.api import LLM
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "EmbeddingOutput",
     "EngineError",
+    "LoRARequest",
     "LoadError",
     "Logprob",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
     "StructuredOutputsParams",
 ]
 
@@ -26,7 +38,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Loaded on first use, so that `sapwood --help` does not import the engine.
     if name == "LLM":
-        from sapwood.llm import LLM
+        from sapwood.llm.api import LLM
 
         return LLM
     raise AttributeError(f"module 'sapwood' has no attribute {name!r}")

@@ -224,10 +224,10 @@ def test_keywords_that_demand_nothing_are_accepted(llm):
 
 
 def test_a_grammar_compiles_once(llm):
-    before = llm._intake._compiler._compile.cache_info().misses
+    before = llm._intake._compiler._start.cache_info().misses
     for _ in range(2):
         texts(llm, regex="once")
-    assert llm._intake._compiler._compile.cache_info().misses == before + 1
+    assert llm._intake._compiler._start.cache_info().misses == before + 1
     with pytest.raises(RequestError, match="only to a chat"):
         generate(llm, "a", thinking_token_budget=1)
 

@@ -16,7 +16,7 @@ BAD = [
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": [{"content": "no role"}]}, "messages[0]"),
     (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
-    (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content"),
+    (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages"),
     (CHAT, {"messages": [{"role": "user", "content": "\ud83d"}]}, "messages"),
     (CHAT, {"messages": [{"role": "assistant", "tool_calls": [1]}]}, "messages[0].tool_calls"),
     (CHAT, HELLO | {"temperature": "hot"}, "temperature"),

@@ -2,32 +2,37 @@
 
 import socket
 import threading
+from contextlib import ExitStack
+from dataclasses import fields
 
 import anthropic
 import openai
 
 from sapwood.chat.turn import Chat
 from sapwood.core.options import EngineOptions
-from sapwood.engine.engine import Engine
-from sapwood.engine.loading import load
-from sapwood.server.app import create_server
-from sapwood.server.service import Service
+from sapwood.core.server_options import ServerOptions
+from sapwood.server.app import create_app
+from sapwood.server.listening import create_server
+from sapwood.server.service import open_service
 
 
 class Running:
     def __init__(self, model, **options):
+        """Takes the server's options as well as the engine's."""
+        own = {x.name: options.pop(x.name) for x in fields(ServerOptions) if x.name in options}
+        server = ServerOptions(**{"served_model_name": ["m", "alias"]} | own)
         fixed = {"device": "cpu", "kv_cache_memory_bytes": "200M"}
-        settings = EngineOptions(str(model), **fixed | options)
-        self.engine = Engine(*load(settings))
-        chat = Chat(self.engine.intake.tokenizer, settings)
-        self._service = Service(self.engine, chat, str(model), ["m", "alias"])
+        self._stack = ExitStack()
+        opening = open_service(EngineOptions(str(model), **fixed | options), server)
+        self.service = self._service = self._stack.enter_context(opening)
+        self.engine, self.app = self.service.suite.generator, create_app(self.service)
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
-        common = {"api_key": "none", "max_retries": 0, "timeout": 120}
+        common = {"api_key": (server.api_key or ["none"])[0], "max_retries": 0, "timeout": 120}
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", **common)
         self.anthropic = anthropic.Anthropic(base_url=self.url, **common)
-        self._server = create_server(self._service)
+        self._server = create_server(self.app, server)
         self._thread = threading.Thread(target=self._server.run, args=([listener],))
         self._thread.start()
 
@@ -42,4 +47,4 @@ class Running:
         self.anthropic.close()
         self._server.should_exit = True
         self._thread.join()
-        self.engine.close()
+        self._stack.close()

@@ -25,7 +25,6 @@ class Backend:
     """Opens models on one device. They share its threads, and any weights that they both use."""
 
     def __init__(self, options: EngineOptions) -> None:
-        options.warn_of_unused()
         self.options = resolve(options)
         self._cpu: Cpu | None = None
         self._gpu_matrices: dict[Any, Any] = {}

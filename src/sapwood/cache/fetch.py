@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from queue import Full, Queue
 
@@ -27,6 +28,7 @@ class Fetch:
         self.partition, self.tokens, self.next_page = partition, tokens, first_page
         self.keys = set(keys)
         self.arrived: Queue[tuple[Tier, list[memoryview]]] = Queue(MAX_BATCHES)
+        self.num_restored = Counter[str]()  # Tokens, by tier.
         self.is_read = threading.Event()
         self.is_over = False  # Nobody waits for it any more.
         self._patience_s = max(MIN_WAIT_S, min(MAX_WAIT_S, compute_s * len(keys)))

@@ -42,7 +42,7 @@ class PrefixCache:
         *,
         enabled: bool = True,
     ) -> None:
-        self.page_tokens = page_tokens
+        self.num_pages, self.page_tokens = num_pages, page_tokens
         self.enabled = enabled
         self.on_evict: Callable[[Node], None] = lambda node: None  # Its page is still intact.
         self._pool = PagePool(num_pages)
@@ -55,6 +55,11 @@ class PrefixCache:
     @property
     def num_available(self) -> int:
         return self._pool.num_free + len(self._idle)
+
+    @property
+    def usage(self) -> float:
+        """The share of pages that requests hold."""
+        return 1 - self.num_available / self.num_pages
 
     def match(
         self, partition: Hashable, tokens: Sequence[int], limit: int, hit: Hit | None = None

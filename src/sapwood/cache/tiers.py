@@ -122,6 +122,7 @@ class Tiers:
         nodes = self._cache.restore(fetch.partition, fetch.tokens, first, pages, write)
         for node in nodes or ():
             node.stamps[tier.name] = 0  # It is there already, and due for renewal.
+            fetch.num_restored[tier.name] += len(node.tokens)
         return nodes is not None
 
     def _rescue(self, node: Node) -> None:

@@ -15,34 +15,37 @@ from sapwood.core.errors import RequestError
 from sapwood.core.options import ChatOptions, EngineOptions
 from sapwood.core.sampling_params import SamplingParams
 from sapwood.engine.engine import Engine
-from sapwood.engine.loading import load
+from sapwood.engine.suite import Suite
 
 HELP = "/clear starts over, Ctrl-C stops a reply, and Ctrl-D or /exit leaves."
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These could drive the terminal.
 
 
 def chat(options: EngineOptions, own: ChatOptions) -> None:
-    intake, stepper = load(options)
-    model = Chat(intake.tokenizer, options)
+    with closing(Suite(options)) as suite:
+        _converse(suite.engine, options, own)
+
+
+def _converse(engine: Engine, options: EngineOptions, own: ChatOptions) -> None:
+    model = Chat(engine.intake.tokenizer, options)
     chosen = {"temperature": own.temperature, "max_tokens": own.max_tokens}
     chosen = {name: value for name, value in chosen.items() if value is not None}
-    params = SamplingParams(**{"max_tokens": None, **intake.defaults, **chosen})
+    params = SamplingParams(**{"max_tokens": None, **engine.intake.defaults, **chosen})
     opening = [{"role": "system", "content": own.system_prompt}] if own.system_prompt else []
 
     notes = Console(stderr=True, style="dim", markup=False, highlight=False, emoji=False)
     notes.print(f"{options.model}. {HELP}")
     messages = list(opening)
-    with closing(Engine(intake, stepper)) as engine:
-        while (line := _read_line()) != "/exit":
-            if line == "/clear":
-                messages = list(opening)
-            elif line:
-                asked = [*messages, {"role": "user", "content": line}]
-                try:
-                    turn = model.turn(Conversation(asked), params)
-                    messages = [*asked, _answer(engine, turn, params, notes)]
-                except RequestError as error:
-                    notes.print(f"{error}\n{HELP}", style="red")
+    while (line := _read_line()) != "/exit":
+        if line == "/clear":
+            messages = list(opening)
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                turn = model.turn(Conversation(asked), params)
+                messages = [*asked, _answer(engine, turn, params, notes)]
+            except RequestError as error:
+                notes.print(f"{error}\n{HELP}", style="red")
 
 
 def _read_line() -> str:

@@ -1,15 +1,19 @@
-"""Makes command-line flags from the options that `core.options` declares."""
+"""Makes command-line flags from the options that `core` declares."""
 
 import argparse
 from dataclasses import fields
 from typing import Any, TypeVar
 
+from sapwood.core import foreign
 from sapwood.core.options import Option, Options
 
 T = TypeVar("T", bound=Options)
+SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
 
 def add_flags(parser: argparse.ArgumentParser, options: type[Options], title: str) -> None:
+    """A flag that is not given leaves no attribute."""
     group = parser.add_argument_group(title)
     for item in fields(options):
         spec: Option | None = item.metadata.get("option")
@@ -17,15 +21,21 @@ def add_flags(parser: argparse.ArgumentParser, options: type[Options], title: st
             continue
         names = [f"--{name}" for name in (item.name.replace("_", "-"), *spec.aliases)]
         names += [f"-{name}" for name in spec.aliases if len(name) == 2]
-        shape: dict[str, Any]
-        if isinstance(item.default, bool):
-            shape = {"action": argparse.BooleanOptionalAction}
-        else:
-            metavar = "|".join(spec.choices) if spec.choices else item.name.split("_")[-1].upper()
-            shape = {"metavar": metavar, "nargs": "+" if spec.many else None}
-        default = "" if item.default is None else " (default: %(default)s)"
-        group.add_argument(*names, default=item.default, help=spec.help + default, **shape)
+        metavar = "|".join(spec.choices) if spec.choices else item.name.split("_")[-1].upper()
+        shape = {"metavar": metavar, **(SEVERAL if spec.many else {})}
+        shape = SWITCH if isinstance(item.default, bool) else shape
+        text = spec.help + ("" if item.default is None else f" (default: {item.default})")
+        group.add_argument(*names, default=argparse.SUPPRESS, help=text.replace("%", "%%"), **shape)
+
+
+def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
+    hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+    for name, mark in foreign.SHAPES.items():
+        shape = {"": SWITCH, "=": {}, "+": SEVERAL}[mark]
+        shape = {"action": "store_true"} if name.startswith("no_") else shape
+        parser.add_argument("--" + name.replace("_", "-"), **shape, **hidden)
 
 
 def read_flags(arguments: argparse.Namespace, options: type[T]) -> T:
-    return options(**{item.name: getattr(arguments, item.name) for item in fields(options)})
+    given = vars(arguments)
+    return options(**{x.name: given[x.name] for x in fields(options) if x.name in given})

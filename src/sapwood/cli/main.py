@@ -4,60 +4,98 @@ import argparse
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 from sapwood.cli import bench, cost
-from sapwood.cli.flags import add_flags, read_flags
+from sapwood.cli.flags import add_flags, add_foreign_flags, read_flags
+from sapwood.cli.spellings import config_flags, plain_flags
+from sapwood.core.cluster_options import ClusterOptions
 from sapwood.core.errors import EngineError, LoadError, RequestError
-from sapwood.core.options import ChatOptions, EngineOptions, Options, ServerOptions
+from sapwood.core.foreign import restate
+from sapwood.core.options import ChatOptions, EngineOptions, Options
+from sapwood.core.server_options import ServerOptions
+
+TOOLS = {"bench": bench, "cost": cost}
+MODEL_COMMANDS: dict[str, tuple[str, dict[str, type[Options]]]] = {
+    "serve": ("serve a model over HTTP", {"server": ServerOptions, "replicas": ClusterOptions}),
+    "chat": ("talk to a model in the terminal", {"chat": ChatOptions}),
+    "inspect": ("say what a model is, and whether it fits here", {}),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Without the usage, whose hundred flags would hide the message."""
+        self.exit(2, f"sapwood: error: {message}; see `{self.prog} --help`\n")
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="sapwood", description="Run and serve language models.")
+    parser = _Parser(prog="sapwood", description="Run and serve language models.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary, options in (
-        ("serve", "serve a model over HTTP, with OpenAI's API", ServerOptions),
-        ("chat", "talk to a model in the terminal", ChatOptions),
-        ("inspect", "say what a model is, and whether it fits here", Options),
-    ):
-        command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("model", metavar="MODEL", help="a hub id, a folder or a GGUF file")
-        add_flags(command, options, name)
-        add_flags(command, EngineOptions, "engine")
-    for name, tool in (("bench", bench), ("cost", cost)):
+    for name, (summary, groups) in MODEL_COMMANDS.items():
+        usage = "%(prog)s MODEL [options]"
+        command = commands.add_parser(name, help=summary, description=summary, usage=usage)
+        command.add_argument(
+            "named", metavar="MODEL", nargs="?", help="a hub id, a folder or a GGUF file"
+        )
+        command.add_argument(
+            "--model", "--model-path", "--hf-repo", default=argparse.SUPPRESS, help="the same"
+        )
+        command.add_argument("--config", metavar="FILE", help="a YAML file of flags; these win")
+        for title, options in {**groups, "engine": EngineOptions}.items():
+            add_flags(command, options, title)
+        add_foreign_flags(command)
+    for name, tool in TOOLS.items():
         command = commands.add_parser(name, help=tool.SUMMARY, description=tool.SUMMARY)
-        command.set_defaults(run=tool.run)
         tool.add_arguments(command)
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    arguments = build_parser().parse_args(argv)
+def parse(words: Sequence[str], defaults: Mapping[str, Any] | None = None) -> argparse.Namespace:
+    """The line wins over its config file, and that over `defaults`."""
+    parser = build_parser()
+    if not words or words[0] not in MODEL_COMMANDS:
+        return parser.parse_args(words)
+    line = vars(parser.parse_args(plain_flags(words)))
+    path = line["config"]
+    file = vars(parser.parse_args([words[0], *config_flags(path)])) if path else {}
+    if line["named"] and line.setdefault("model", line["named"]) != line["named"]:
+        parser.error(f"there are two models: {line['named']!r} and {line['model']!r}")
+    if "model" not in (given := {**(defaults or {}), **restate(file), **restate(line)}):
+        parser.error("a MODEL is needed")
+    return argparse.Namespace(**given)
+
+
+def main(argv: Sequence[str] | None = None, defaults: Mapping[str, Any] | None = None) -> None:
     # These libraries' thread pools would only compete with the kernels for cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     try:
-        if "run" in arguments:
-            arguments.run(arguments)
-            return
-        engine = read_flags(arguments, EngineOptions)
-        if arguments.command == "serve":
-            from sapwood.cli.serve import serve
-
-            logging.getLogger("sapwood").setLevel(logging.INFO)
-            serve(engine, read_flags(arguments, ServerOptions))
-        elif arguments.command == "inspect":
-            from sapwood.cli.inspect import inspect
-
-            inspect(engine)
-        else:
-            from sapwood.cli.chat import chat
-
-            chat(engine, read_flags(arguments, ChatOptions))
+        _run(parse(sys.argv[1:] if argv is None else argv, defaults))
     except (LoadError, RequestError, EngineError) as error:
         # A message can quote a file, and must stay one line of plain text.
         message = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(error))
         sys.exit(f"sapwood: error: {message}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    if arguments.command in TOOLS:
+        TOOLS[arguments.command].run(arguments)
+        return
+    engine = read_flags(arguments, EngineOptions)
+    if arguments.command == "serve":
+        from sapwood.cli.serve import serve
+
+        serve(engine, read_flags(arguments, ServerOptions), read_flags(arguments, ClusterOptions))
+    elif arguments.command == "inspect":
+        from sapwood.cli.inspect import inspect
+
+        inspect(engine)
+    else:
+        from sapwood.cli.chat import chat
+
+        chat(engine, read_flags(arguments, ChatOptions))

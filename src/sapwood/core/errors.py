@@ -1,6 +1,6 @@
 """Errors whose messages are meant for the user."""
 
-TEXT_ONLY = "the request has an image, and this model takes only text"
+TEXT_ONLY = "the messages have an image, and this model takes only text"
 
 
 class LoadError(Exception):
@@ -19,8 +19,16 @@ class NotFoundError(RequestError):
     """A request names something that the server does not have."""
 
 
+class ForbiddenError(RequestError):
+    """A request asks for something that the server's owner has not switched on."""
+
+
 class EngineError(RuntimeError):
     """A request failed while it ran, or the engine has stopped."""
+
+
+class BusyError(EngineError):
+    """The server has too much waiting, and the request may be sent again."""
 
 
 class BackendError(Exception):

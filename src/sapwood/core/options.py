@@ -1,7 +1,6 @@
 """Start-up options. Each is declared once here, for the command line and for `LLM` alike."""
 
 import json
-import logging
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,10 +9,7 @@ from typing import Any, TypeVar
 
 from sapwood.core.errors import LoadError
 
-logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
-NO_EFFECT = "has no effect: "
 
 
 @dataclass(frozen=True)
@@ -27,11 +23,6 @@ class Option:
 
 def option(default: T, help: str, **details: Any) -> T:
     return field(default=default, metadata={"option": Option(help, **details)})
-
-
-def no_effect(reason: str) -> Any:
-    """Another engine's tuning flag, accepted with a warning."""
-    return option(None, NO_EFFECT + reason)
 
 
 def count(text: str) -> int:
@@ -81,16 +72,6 @@ def port(text: str) -> int:
 @dataclass
 class Options:
     """Parses and checks each option the same way, whether it came as text or as a value."""
-
-    def warn_of_unused(self) -> None:
-        for item in fields(self):
-            spec: Option | None = item.metadata.get("option")
-            if (
-                spec
-                and spec.help.startswith(NO_EFFECT)
-                and getattr(self, item.name) != item.default
-            ):
-                logger.warning("--%s %s", item.name.replace("_", "-"), spec.help)
 
     def __post_init__(self) -> None:
         for item in fields(self):
@@ -149,7 +130,6 @@ class EngineOptions(Options):
             *("llama3_json", "llama3", "mistral", "pythonic"),
         ),
     )
-    enable_auto_tool_choice: bool = option(False, NO_EFFECT + "tools are always on")
     reasoning_parser: str = option(
         "auto",
         "how the model marks its thinking; auto reads it from the chat template",
@@ -159,6 +139,9 @@ class EngineOptions(Options):
         "auto",
         "auto takes sampling defaults from the model; vllm keeps them neutral",
         choices=("auto", "vllm"),
+    )
+    override_generation_config: Mapping[str, Any] | None = option(
+        None, "JSON object of sampling defaults, which replace the model's", parse=json_object
     )
     max_model_len: int | None = option(
         None,
@@ -172,7 +155,7 @@ class EngineOptions(Options):
     max_num_batched_tokens: int | None = option(
         None,
         "most tokens in one step (default: 512 on a CPU, 8192 on a GPU)",
-        parse=count,
+        parse=count_or_auto,
         aliases=("chunked-prefill-size",),
     )
     kv_cache_memory_bytes: int | None = option(
@@ -181,6 +164,7 @@ class EngineOptions(Options):
         "--gpu-memory-utilization leaves)",
         parse=count,
     )
+    max_total_tokens: int | None = option(None, "most tokens in the KV cache", parse=count)
     enable_prefix_caching: bool = option(True, "reuse what earlier requests computed")
     kv_cache_dtype: str = option(
         "auto",
@@ -204,10 +188,6 @@ class EngineOptions(Options):
     hicache_storage_backend: str | None = option(
         None, "SGLang's way to ask for --cache-storage in a usual folder", choices=("file",)
     )
-    hicache_write_policy: str | None = no_effect("pages are always written through")
-    hicache_io_backend: str | None = no_effect("there is one way to copy pages")
-    hicache_mem_layout: str | None = no_effect("there is one layout")
-    hicache_storage_prefetch_policy: str | None = no_effect("reads go on while they beat computing")
     speculative_config: Mapping[str, Any] | str | None = option(
         None,
         "JSON object with a method and perhaps a model, or off (default: suffix on a CPU)",
@@ -224,7 +204,6 @@ class EngineOptions(Options):
     )
     speculative_num_steps: int | None = option(None, "most tokens in a draft", parse=count)
     speculative_num_draft_tokens: int | None = option(None, "one more than that", parse=count)
-    speculative_eagle_topk: str | None = no_effect("a draft is a chain, not a tree")
     lora_modules: Sequence[str] | Mapping[str, str] | None = option(
         None,
         "adapters to serve, each NAME=PATH: a PEFT folder or hub id, or a GGUF file",
@@ -284,9 +263,15 @@ class EngineOptions(Options):
     gpu_memory_utilization: float = option(
         0.92, "share of each GPU's memory to use", parse=share, aliases=("mem-fraction-static",)
     )
-    enforce_eager: bool = option(False, "run without CUDA graphs", aliases=("disable-cuda-graph",))
+    enforce_eager: bool = option(
+        False,
+        "run without CUDA graphs",
+        aliases=("disable-cuda-graph", "disable-decode-cuda-graph"),
+    )
     deterministic: bool = option(
-        False, "give a request the same bits in any batch on a GPU, as a CPU always does"
+        False,
+        "give a request the same bits in any batch on a GPU, as a CPU always does",
+        aliases=("enable-deterministic-inference",),
     )
     tensor_parallel_size: int = option(
         1, "how many GPUs share the model", parse=count, aliases=("tp-size", "tp")
@@ -299,7 +284,7 @@ class EngineOptions(Options):
     instruction_set: str = option(
         "auto",
         "which CPU kernels to run; auto takes the fastest that the processor has",
-        choices=("auto", "avx512", "avx2", "portable"),
+        choices=("auto", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon", "portable"),
     )
     seed: int | None = option(
         None, "seeds the requests that bring no seed", parse=int, aliases=("random-seed",)
@@ -311,16 +296,6 @@ class EngineOptions(Options):
         config = self.speculative_config
         is_on = isinstance(config, Mapping) and config.get("method") != "off"
         return is_on or bool(self.speculative_algorithm or self.speculative_draft_model_path)
-
-
-@dataclass
-class ServerOptions(Options):
-    host: str = option("127.0.0.1", "address to listen on")
-    port: int = option(8000, "port to listen on; 0 takes a free one", parse=port)
-    served_model_name: list[str] | None = option(
-        None, "names that clients use for the model (default: MODEL)", many=True
-    )
-    capture: str | None = option(None, "a file to record requests in, for `sapwood bench --trace`")
 
 
 @dataclass

@@ -1,9 +1,11 @@
 """What the engine sends as a request runs, and what `LLM` returns when it is done."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from sapwood.core.batch import Drawn
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -61,3 +63,21 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[T]):
+    request_id: str
+    outputs: T
+    prompt_token_ids: list[int]
+    finished: bool = True

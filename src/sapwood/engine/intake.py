@@ -142,6 +142,11 @@ class Intake:
             raise RequestError("a prompt with images must be text, not token ids", "prompt")
         return self.sight.expand(prompt, images)
 
+    def encode(self, text: str, images: Sequence[object], *, add_special_tokens: bool) -> list[int]:
+        """As a chat's prompt would be, however long. No image is decoded."""
+        text = self.expand(text, images)[0] if images else text
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, param="messages")
+
     def _prompt(
         self, prompt: str | Sequence[int], params: SamplingParams, add_special: bool, param: str
     ) -> Prompt:

@@ -13,7 +13,7 @@ from sapwood.core.ops import Executor, Model
 from sapwood.core.options import EngineOptions
 from sapwood.engine.adapters.loading import backend_changes, open_registry, open_slots
 from sapwood.engine.intake import Intake, sampling_defaults
-from sapwood.engine.opening import Opened, open_checkpoint, open_tokenizer
+from sapwood.engine.opening import Opened, cut_context, open_checkpoint, open_tokenizer
 from sapwood.engine.pacing import Pacer
 from sapwood.engine.scheduler import Scheduler
 from sapwood.engine.sight import open_sight
@@ -38,11 +38,7 @@ def load(
         model = build_model(checkpoint)
     if checkpoint.quantization and not model.converted_bytes:
         logger.warning("--quantization has no effect: the model has no matrices of floats to round")
-    if (options.max_model_len or 0) > model.context_length:
-        raise LoadError(
-            f"--max-model-len {options.max_model_len} is more than the model's "
-            f"{model.context_length} tokens"
-        )
+    asked = cut_context(options.max_model_len, model.context_length)
     with _phase("read the tokenizer"):
         tokenizer = open_tokenizer(source, options)
     backend = backend or Backend(options)
@@ -54,13 +50,14 @@ def load(
         drafter = open_drafter(speculation, draft, backend)
         executor = backend.open(model, partial(_open_model, options), **backend_changes(adapters))
 
-    inherits = options.generation_config == "auto"
+    inherited = checkpoint.generation_config if options.generation_config == "auto" else {}
+    capacity = _count_pages(executor, options) * executor.page_tokens
     intake = Intake(
         tokenizer,
         vocab_size=model.vocab_size,
-        max_model_len=_fit_context(model.context_length, executor, options),
+        max_model_len=_fit_context(asked, model.context_length, capacity),
         end_ids=_end_ids(checkpoint, tokenizer, model.vocab_size),
-        defaults=sampling_defaults(checkpoint.generation_config) if inherits else {},
+        defaults=sampling_defaults({**inherited, **(options.override_generation_config or {})}),
         seed=options.seed,
         adapters=adapters,
         sight=sight,
@@ -76,7 +73,7 @@ def load(
 
 def make_stepper(executor: Executor, options: EngineOptions) -> Stepper:
     cache = PrefixCache(
-        executor.num_pages,
+        _count_pages(executor, options),
         executor.page_tokens,
         executor.copy_page,
         enabled=options.enable_prefix_caching,
@@ -92,12 +89,15 @@ def _open_model(options: EngineOptions) -> Model:
     return model
 
 
-def _fit_context(context_length: int, executor: Executor, options: EngineOptions) -> int:
+def _count_pages(executor: Executor, options: EngineOptions) -> int:
+    most = options.max_total_tokens
+    return min(executor.num_pages, -(-most // executor.page_tokens)) if most else executor.num_pages
+
+
+def _fit_context(asked: int | None, context_length: int, capacity: int) -> int:
     """One request must fit in the cache by itself."""
-    capacity = executor.num_pages * executor.page_tokens
-    wanted = options.max_model_len or context_length
-    if wanted > capacity:
-        if options.max_model_len:
+    if (wanted := asked or context_length) > capacity:
+        if asked:
             raise LoadError(
                 f"--max-model-len {wanted} is more than the {capacity} tokens that the KV cache "
                 "holds: lower it, or raise --kv-cache-memory-bytes"

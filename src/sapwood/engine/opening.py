@@ -64,3 +64,10 @@ def open_tokenizer(source: GgufFile | Path, options: EngineOptions) -> Tokenizer
     if isinstance(source, GgufFile):
         return tokenizer_from_gguf(source.metadata)
     return tokenizer_from_folder(source)
+
+
+def cut_context(asked: int | None, own: int) -> int | None:
+    """So that one launch line serves any model."""
+    if asked and asked > own:
+        logger.warning("--max-model-len %d is cut to the model's %d tokens", asked, own)
+    return asked and min(asked, own)

@@ -1,7 +1,8 @@
 """One choice of one prompt, from its first token to its last."""
 
+import time
 from array import array
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sapwood.cache.fetch import Fetch
@@ -56,6 +57,8 @@ class Request:
     num_computed: int = 0
     num_confirmed: int = 0
     num_cached_tokens: int | None = None  # At its first admission.
+    num_restored: Mapping[str, int] = field(default_factory=dict)  # Of those, by tier.
+    admitted_at: float | None = None
     is_finished: bool = False
 
     def __post_init__(self) -> None:
@@ -111,6 +114,13 @@ class Request:
         if self._has_logprobs:
             return self._num_sent + len(self._unsent) - 1
         return len(self.tokens) - 1
+
+    def admit(self, lease: Lease) -> None:
+        self.num_computed = self.num_confirmed = self.hit.num_tokens
+        if self.num_cached_tokens is None:
+            self.num_cached_tokens, self.admitted_at = self.hit.num_tokens, time.monotonic()
+            self.num_restored = dict(self.fetch.num_restored) if self.fetch else {}
+        self.lease, self.hit, self.fetch = lease, Hit(), None
 
     def token_ids(self, start: int, end: int | None = None) -> list[int]:
         """As the model takes them."""

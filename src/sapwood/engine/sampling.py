@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from numbers import Integral
+from typing import Any
 
 from sapwood.core.batch import Draw
 from sapwood.core.errors import RequestError
@@ -13,12 +14,12 @@ MAX_BIAS = 100.0
 _64_BITS = 2**64 - 1
 
 
-def checked_ids(token_ids: Iterable[int], vocab_size: int, param: str) -> list[int]:
+def checked_ids(token_ids: Iterable[Any], vocab_size: int, param: str) -> list[int]:
     ids = list(token_ids)
     for value in ids:
-        if (
-            type(value) is not int and not isinstance(value, Integral)
-        ) or not 0 <= value < vocab_size:
+        if (type(value) is not int and not isinstance(value, Integral)) or not 0 <= int(
+            value
+        ) < vocab_size:
             raise RequestError(
                 f"{param} holds {value!r:.40}, which is not a token id from 0 to {vocab_size - 1}",
                 param,

@@ -4,7 +4,7 @@ import itertools
 from bisect import bisect_left, insort
 from operator import attrgetter
 
-from sapwood.cache.prefix_cache import Hit, PrefixCache
+from sapwood.cache.prefix_cache import PrefixCache
 from sapwood.cache.tiers import MAX_FETCHES, Tiers
 from sapwood.core.batch import MAX_SCORED_TOKENS
 from sapwood.engine import admission
@@ -111,10 +111,7 @@ class Scheduler:
             for earlier in self.waiting[: bisect_left(self.waiting, request.rank, key=_by_rank)]:
                 earlier.num_overtaken += 1
             self.remove(request)
-            request.num_computed = request.num_confirmed = request.hit.num_tokens
-            if request.num_cached_tokens is None:
-                request.num_cached_tokens = request.hit.num_tokens
-            request.lease, request.hit, request.fetch = lease, Hit(), None
+            request.admit(lease)
             insort(self.running, request, key=_by_rank)
             prefilling.append(request)
             step.grant(request)

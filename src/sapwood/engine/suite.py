@@ -10,7 +10,7 @@ from sapwood.engine.encoders.encoder import Encoder
 from sapwood.engine.encoders.recipe import declares_embedder, read_recipe
 from sapwood.engine.engine import Engine
 from sapwood.engine.loading import load
-from sapwood.engine.opening import Opened, open_checkpoint, open_tokenizer
+from sapwood.engine.opening import Opened, cut_context, open_checkpoint, open_tokenizer
 from sapwood.models.bert import Bert
 from sapwood.models.llama import Llama
 from sapwood.models.registry import ARCHITECTURES, build_model
@@ -26,6 +26,7 @@ class Suite:
         self.generator: Engine | None = None
         self.encoders: dict[str, Encoder] = {}  # By what each was loaded from.
         opened, backend = open_checkpoint(options), Backend(options)
+        self.options = backend.options  # With each auto decided.
         generates = not _is_encoder(opened, options)
         with ExitStack() as stack:
             self._stack = stack
@@ -42,6 +43,9 @@ class Suite:
             else:
                 _refuse_generator_options(options)
                 self._add(opened, options, backend)
+            main = self.engine.intake if generates else self.encoders[options.model]
+            self.tokenizer, self.vocab_size = main.tokenizer, main.vocab_size
+            self.max_tokens = main.max_tokens if isinstance(main, Encoder) else main.max_model_len
             self.close = stack.pop_all().close
 
     @property
@@ -49,6 +53,10 @@ class Suite:
         if self.generator is None:
             raise RequestError("this model only embeds or reranks; it cannot generate", "model")
         return self.generator
+
+    @property
+    def sees(self) -> bool:
+        return self.generator is not None and self.generator.intake.sight is not None
 
     def encoder(self, name: str | None, *, scores: bool) -> tuple[str, Encoder]:
         """The named one, or else the best for the job. An embedder can score too."""
@@ -58,7 +66,7 @@ class Suite:
         if not fit:
             flag = "--rerank-model" if scores else "--embedding-model"
             raise RequestError(f"no model here can do that: add one with {flag}", "model")
-        name = name if name in fit else max(fit, key=lambda x: fit[x].is_reranker)
+        name = name if name and name in fit else max(fit, key=lambda x: fit[x].is_reranker)
         return name, fit[name]
 
     def _add(self, opened: Opened, options: EngineOptions, backend: Backend) -> Encoder:
@@ -74,9 +82,8 @@ class Suite:
         recipe = read_recipe(
             folder, model.config, is_causal=isinstance(model, Llama), scores=scores
         )
-        encoder = Encoder(
-            model, open_tokenizer(source, options), recipe, backend, options.max_model_len
-        )
+        limit = cut_context(options.max_model_len, model.context_length)
+        encoder = Encoder(model, open_tokenizer(source, options), recipe, backend, limit)
         self._stack.callback(encoder.close)
         self.encoders[options.model] = encoder
         return encoder

@@ -5,7 +5,7 @@ import io
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from sapwood.core.errors import first_line
 from sapwood.images.sources import read_url, refusal
@@ -60,7 +60,7 @@ class Picture:
 def _reading() -> Iterator[None]:
     try:
         yield
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise refusal(f"is broken, or is not one of {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError:
         raise refusal(f"has more pixels than the limit of {MAX_PIXELS:,}") from None

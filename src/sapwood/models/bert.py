@@ -20,7 +20,7 @@ class Layer(NamedTuple):
 
 
 class Bert(Architecture):
-    """Each token is given its type's row of `token_types`. The result is its state, or its score."""
+    """Each token is given its type's row of `token_types`. The result is its state or score."""
 
     is_encoder = True
     defaults = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "type_vocab_size": 2}

@@ -1,74 +1,45 @@
-"""Builds the application, and serves it."""
+"""Builds the application."""
 
-import logging
-import socket
-import threading
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
 
-import uvicorn
-from fastapi import FastAPI, Response
-
-from sapwood.core.errors import EngineError, LoadError
-from sapwood.server import cache_routes, errors
+from sapwood.server import adapter_routes, cache_routes, encoder_routes, errors, status_routes
 from sapwood.server.anthropic import routes as anthropic
 from sapwood.server.capture import Capture
-from sapwood.server.limits import BodyLimit
+from sapwood.server.guard import Guard
+from sapwood.server.limits import Limits
 from sapwood.server.openai import routes as openai
+from sapwood.server.request_ids import RequestIds
 from sapwood.server.responses import routes as responses
 from sapwood.server.service import Service
+from sapwood.server.sglang import routes as sglang
 
-logger = logging.getLogger(__name__)
-
-SHUTDOWN_GRACE_S = 5
-KEEP_ALIVE_S = 75  # Longer than clients keep an idle connection, so that they close it first.
+ROUTES = (
+    *(openai, responses, anthropic, sglang),
+    *(encoder_routes, adapter_routes, cache_routes, status_routes),
+)
 
 
 def create_app(service: Service) -> FastAPI:
     # FastAPI's documentation pages load their scripts from a CDN.
-    app = FastAPI(title="Sapwood", docs_url=None, redoc_url=None)
+    app, options = FastAPI(title="Sapwood", docs_url=None, redoc_url=None), service.options
+    errors.install_handlers(app)
+    for module in ROUTES:
+        module.add_routes(app, service)
+
+    # A request passes through these from last to first.
     if service.capture:
         app.add_middleware(Capture, service.capture)
-    app.add_middleware(BodyLimit)
-    errors.install_handlers(app)
-    for dialect in (openai, responses, anthropic):
-        dialect.add_routes(app, service)
-    cache_routes.add_routes(app, service)
-
-    @app.get("/health")
-    async def health() -> Response:
-        return Response(status_code=200 if service.engine.is_alive else 503)
-
+    app.add_middleware(Limits, service.gate)
+    if options.api_key:
+        app.add_middleware(Guard, options.api_key)
+    if options.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-Id"],
+        )
+    app.add_middleware(RequestIds, options.enable_log_requests)
     return app
-
-
-def create_server(service: Service) -> uvicorn.Server:
-    config = uvicorn.Config(
-        create_app(service),
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        timeout_keep_alive=KEEP_ALIVE_S,
-        timeout_graceful_shutdown=SHUTDOWN_GRACE_S,
-    )
-    return uvicorn.Server(config)
-
-
-def serve(service: Service, bound: socket.socket) -> None:
-    server = create_server(service)
-    host, port = bound.getsockname()[:2]
-    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    try:
-        bound.listen()
-    except OSError as error:  # Another server took the port while this one loaded.
-        raise LoadError(f"cannot listen on {address}: {error.strerror}") from None
-    logger.info("serving %s at http://%s", service.names[0], address)
-
-    def exit_with_engine() -> None:
-        service.engine.stopped.wait()
-        server.should_exit = True
-
-    threading.Thread(target=exit_with_engine, daemon=True).start()
-    server.run([bound])
-    if service.engine.failure:
-        raise EngineError(service.engine.failure)

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, TypeAlias, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
+from fastapi.exceptions import RequestValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from sapwood.chat.conversation import Conversation, Message
 from sapwood.chat.tools import ToolChoice
@@ -13,14 +14,17 @@ from sapwood.core.errors import RequestError
 from sapwood.core.sampling_params import SamplingParams
 
 T = TypeVar("T")
+B = TypeVar("B", bound=BaseModel)
 Json: TypeAlias = dict[str, Any]
 # Stops at the first bad item, or a million of them would make a million errors.
 Items: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
 
 # Other engines obey these, so ignoring one would pass off a wrong answer as a right one.
 UNSUPPORTED = (
-    *("functions", "lora_path", "use_beam_search", "suffix", "chat_template", "prompt_embeds"),
+    *("functions", "use_beam_search", "suffix", "chat_template", "prompt_embeds"),
+    *("mm_processor_kwargs", "custom_logit_processor", "logits_processors"),
 )
+MAX_CHOICES_PER_BODY = 1024
 # Top-level fields of SGLang, llama.cpp and older vLLM, and what each is in `structured_outputs`.
 CONSTRAINT_FIELDS = {
     **{f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")},
@@ -71,6 +75,7 @@ class GenerationBody(Body):
     add_special_tokens: bool | None = None
     priority: int | None = None
     cache_salt: str | None = Field(None, max_length=1024)
+    lora_path: str | None = None
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -112,6 +117,30 @@ class GenerationBody(Body):
             first, second = wanted[0].param, wanted[1].param
             raise RequestError(f"{first} and {second} cannot both constrain a reply", second)
         return wanted[0] if wanted else None
+
+
+def split_prompts(given: str | list[Any], param: str) -> list[str | list[int]]:
+    is_one = not (given and isinstance(given[0], str | list))
+    prompts = [given] if isinstance(given, str) or is_one else given
+    if not all(isinstance(prompt, str | list) for prompt in prompts):
+        raise RequestError(f"{param} must be a string, token ids, or a list of either", param)
+    return prompts
+
+
+def check_choices(count: int, param: str) -> None:
+    if count > MAX_CHOICES_PER_BODY:
+        raise RequestError(
+            f"{param} makes {count} choices in all; the limit is {MAX_CHOICES_PER_BODY}", param
+        )
+
+
+def read_body(kind: type[B], given: Any) -> B:
+    """For a body whose shape is known only once it has been looked at."""
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise RequestValidationError([{**first, "loc": ("body", *first["loc"])}]) from None
 
 
 def read_format(given: Json | None, param: str) -> StructuredOutputsParams | None:

@@ -3,13 +3,11 @@
 from dataclasses import replace
 
 from fastapi import FastAPI, Response
-from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
 
 from sapwood.chat.conversation import Conversation
 from sapwood.chat.turn import Chat
 from sapwood.core.constraints import Constraint
-from sapwood.server.bodies import Json
+from sapwood.server.bodies import Json, read_body
 from sapwood.server.errors import json_response
 from sapwood.server.openai.bodies import ChatBody, CompletionBody
 from sapwood.server.service import Service
@@ -19,24 +17,26 @@ MARK = "\ue000sapwood-edge\ue000"
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    engine, intake = service.engine, service.engine.intake
-
     @app.post("/cache/explain")
     def explain(given: Json) -> Response:
-        body = _read_body(given)
-        service.model_name(body.model)
-        params, conversation = replace(body.params(intake.defaults), n=1), None
+        body = (
+            read_body(ChatBody, given) if "messages" in given else read_body(CompletionBody, given)
+        )
+        service.catalog.generator_name(body.model)
+        params, conversation = replace(body.params(service.intake.defaults), n=1), None
         if isinstance(body, ChatBody):
             conversation = body.conversation(body.messages)
             prompt: str | list[int] = service.chat.prompt(conversation)
-            [request] = service.requests(body, prompt, params, "messages", Constraint())
+            images = conversation.images
+            [request] = service.requests(body, prompt, params, "messages", Constraint(), images)
+            prompt = request.prompt.token_ids if images else prompt
         else:
             [request] = service.requests(body, prompt := body.only_prompt(), params, "prompt")
         ids = request.prompt.token_ids
-        held = {"host": 0, "storage": 0} | engine.count_cached(body.cache_salt, ids)
+        held = {"host": 0, "storage": 0} | service.engine.count_cached(request)
         reply: Json = {"prompt_tokens": len(ids), "cached_tokens": held, "divergence": None}
         if (index := max(held.values())) < len(ids):
-            tokenizer = intake.tokenizer
+            tokenizer = service.intake.tokenizer
             if isinstance(prompt, str):
                 num_after = len(ids) - index
                 text, at = prompt, tokenizer.offset_from_end(prompt, num_after, ids[-1])
@@ -52,24 +52,16 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/reset_prefix_cache")
     def reset() -> Response:
-        return json_response({"success": engine.clear_cache()})
+        return json_response({"success": service.engine.clear_cache()})
 
     @app.get("/flush_cache", include_in_schema=False)
     @app.post("/flush_cache")
     def flush() -> Response:
-        if engine.clear_cache():
+        if service.engine.clear_cache():
             return Response("Cache flushed.\n", media_type="text/plain")
         return Response(
             "Not flushed: requests are running or waiting.\n", 400, media_type="text/plain"
         )
-
-
-def _read_body(given: Json) -> ChatBody | CompletionBody:
-    try:
-        return (ChatBody if "messages" in given else CompletionBody).model_validate(given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise RequestValidationError([{**first, "loc": ("body", *first["loc"])}]) from None
 
 
 def _place(chat: Chat, conversation: Conversation, prompt: str, at: int) -> Json:

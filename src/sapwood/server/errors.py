@@ -9,9 +9,16 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from sapwood.core.errors import EngineError, NotFoundError, RequestError
+from sapwood.core.errors import BusyError, EngineError, ForbiddenError, NotFoundError, RequestError
 
-ANTHROPIC_KINDS = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
+STATUSES = {NotFoundError: 404, ForbiddenError: 403}
+ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
+RETRY_AFTER_S = 1
 
 
 def encode(payload: Any) -> bytes:
@@ -39,15 +46,25 @@ def error_response(scope: Scope, status: int, message: str, param: str | None = 
     return json_response(error_body(status, message, param), status)
 
 
+def status_of(error: RequestError) -> int:
+    return next((status for kind, status in STATUSES.items() if isinstance(error, kind)), 400)
+
+
+def unavailable(scope: Scope, error: EngineError) -> Response:
+    response = error_response(scope, 503, str(error))
+    if isinstance(error, BusyError):
+        response.headers["Retry-After"] = str(RETRY_AFTER_S)
+    return response
+
+
 def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestError)
     async def refused(request: Request, error: RequestError) -> Response:
-        status = 404 if isinstance(error, NotFoundError) else 400
-        return error_response(request.scope, status, str(error), error.param)
+        return error_response(request.scope, status_of(error), str(error), error.param)
 
     @app.exception_handler(EngineError)
     async def stopped(request: Request, error: EngineError) -> Response:
-        return error_response(request.scope, 503, str(error))
+        return unavailable(request.scope, error)
 
     @app.exception_handler(HTTPException)
     async def other(request: Request, error: HTTPException) -> Response:

@@ -1,7 +1,7 @@
 """An HTTP response that runs requests, and aborts them the moment that its client leaves."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from functools import partial
 
 from fastapi import Response
@@ -11,10 +11,13 @@ from sapwood.core.errors import EngineError
 from sapwood.core.outputs import Update
 from sapwood.engine.request import Request
 from sapwood.server.bodies import Json
+from sapwood.server.disconnects import until_disconnect
 from sapwood.server.errors import error_response, json_response
+from sapwood.server.metrics import Watch
 from sapwood.server.reply import Reply
 from sapwood.server.service import Service
 
+MAX_UNREAD_UPDATES = 4096  # A stream that falls further behind is cut off.
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -37,22 +40,33 @@ class Generation(Response):
         super().__init__()
         self._engine, self._mailbox = service.engine, service.mailbox
         self._requests, self._reply, self._stream, self._receipt = requests, reply, stream, receipt
+        self._gate, self._watch = service.gate, Watch(service.metrics, requests)
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
+        self._is_overrun = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        listener = partial(self._mailbox.post, asyncio.get_running_loop(), self._updates)
+        listener = partial(self._mailbox.post, asyncio.get_running_loop(), self._take)
         try:
-            self._engine.submit(self._requests, listener)
-            if self._receipt is not None:
-                await json_response(self._receipt)(scope, receive, send)
-                await self._send_stream(_discard)
-            elif self._stream:
-                await _until_disconnect(receive, self._send_stream(send))
-            else:
-                await _until_disconnect(receive, self._send_whole(scope, receive, send))
+            with self._gate.holding(len(self._requests), num_held=1), self._watch:
+                self._engine.submit(self._requests, listener)
+                if self._receipt is not None:
+                    await json_response(self._receipt)(scope, receive, send)
+                    await self._send_stream(_discard)
+                elif self._stream:
+                    await until_disconnect(
+                        receive, self._send_stream(send), self._is_overrun.wait()
+                    )
+                else:
+                    await until_disconnect(receive, self._send_whole(scope, receive, send))
         finally:
             self._engine.abort(self._requests)
             self._reply.close()
+
+    def _take(self, update: Update) -> None:
+        self._watch.observe(update)
+        self._updates.put_nowait(update)
+        if self._updates.qsize() > MAX_UNREAD_UPDATES + 4 * len(self._requests):
+            self._is_overrun.set()
 
     async def _read_updates(self) -> AsyncIterator[Update]:
         num_running = len(self._requests)
@@ -90,21 +104,6 @@ class Generation(Response):
 
     def _error_status(self) -> int:
         return 500 if self._engine.is_alive else 503
-
-
-async def _until_disconnect(receive: Receive, work: Coroutine[None, None, None]) -> None:
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    tasks = [asyncio.create_task(work), asyncio.create_task(watch())]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            task.result()
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 async def _discard(message: Message) -> None:

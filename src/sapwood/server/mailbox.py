@@ -4,17 +4,16 @@ import asyncio
 from collections import deque
 
 from sapwood.core.outputs import Update
+from sapwood.engine.request import Listener
 
 
 class Mailbox:
     def __init__(self) -> None:
-        self._letters: deque[tuple[asyncio.Queue[Update], Update]] = deque()
+        self._letters: deque[tuple[Listener, Update]] = deque()
         self._is_awake = False
 
-    def post(
-        self, loop: asyncio.AbstractEventLoop, queue: asyncio.Queue[Update], update: Update
-    ) -> None:
-        self._letters.append((queue, update))
+    def post(self, loop: asyncio.AbstractEventLoop, reader: Listener, update: Update) -> None:
+        self._letters.append((reader, update))
         if not self._is_awake and not loop.is_closed():
             self._is_awake = True
             loop.call_soon_threadsafe(self._deliver)
@@ -22,5 +21,5 @@ class Mailbox:
     def _deliver(self) -> None:
         self._is_awake = False  # First, so that a letter posted meanwhile is not left behind.
         while self._letters:
-            queue, update = self._letters.popleft()
-            queue.put_nowait(update)
+            reader, update = self._letters.popleft()
+            reader(update)

@@ -9,7 +9,7 @@ from sapwood.chat.turn import Turn
 from sapwood.core.outputs import Update
 from sapwood.engine.request import Request
 from sapwood.server.bodies import Json
-from sapwood.server.errors import encode
+from sapwood.server.errors import encode, error_body
 from sapwood.text.thinking import ThinkingMeter
 from sapwood.text.tokenizer import Tokenizer
 
@@ -35,6 +35,18 @@ class Reply(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Called last, however the reply ended."""
+
+
+class DataReply(Reply):
+    """For dialects whose events have no names."""
+
+    last_frame = b"data: [DONE]\n\n"
+
+    def frame(self, chunk: Json) -> bytes:
+        return b"data: %b\n\n" % encode(chunk)
+
+    def failure(self, status: int, message: str) -> Json:
+        return error_body(status, message)
 
 
 class PartsReply(Reply):

@@ -52,7 +52,7 @@ class Tokenizer:
     def encode_passages(
         self, texts: Sequence[str | tuple[str, str]], most_tokens: int | None
     ) -> list[tuple[list[int], list[int]]]:
-        """The ids and types of texts or pairs, with special tokens. Ends are cut to fit, if asked."""
+        """The ids and types of texts or pairs, with special tokens, cut to fit if asked."""
         encodings = self._backend.encode_batch_fast(list(texts))
         for index, text in enumerate(texts):
             if most_tokens is not None and len(encodings[index]) > most_tokens:
@@ -68,7 +68,7 @@ class Tokenizer:
         for num_left, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):
             part.truncate(room // num_left)
             room -= len(part)
-        return self._backend.post_process(*parts)
+        return self._backend.post_process(parts[0], parts[1] if len(parts) > 1 else None)
 
     def encode_briefly(self, text: str) -> list[int]:
         """For a few words, which are not worth giving up the GIL for."""

@@ -19,11 +19,11 @@ def open_registry(model: Architecture, options: EngineOptions) -> Registry | Non
     if not (options.enable_lora or options.lora_modules or options.lora_dir):
         return None
     fitter = Fitter(adaptable_layers(trace(model)), model.checkpoint.config)
-    registry = Registry(fitter, options.lora_dir, options.max_lora_rank)
+    registry = Registry(fitter, options)
     for name, source in _named(options):
         if registry.get(name):
             raise LoadError(f"two adapters are called {name!r:.80}")
-        registry.add(name, source, options.download_dir)
+        registry.add(name, source)
     return registry
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sapwood.core.errors import LoadError, NotFoundError, RequestError
+from sapwood.core.options import EngineOptions
 from sapwood.models.adapting import Fitter
 from sapwood.weights.hub import locate
 from sapwood.weights.lora import Pair
@@ -25,8 +26,9 @@ class Adapter:
 
 
 class Registry:
-    def __init__(self, fitter: Fitter, folder: str | None, max_rank: int | None) -> None:
-        self.fitter, self.max_rank = fitter, max_rank
+    def __init__(self, fitter: Fitter, options: EngineOptions) -> None:
+        self.fitter, self.max_rank = fitter, options.max_lora_rank
+        self._cache_dir, folder = options.download_dir, options.lora_dir
         self.folder = None if folder is None else Path(folder).expanduser().resolve()
         if self.folder and not self.folder.is_dir():
             raise LoadError(f"--lora-dir {folder} is not a folder")
@@ -40,13 +42,24 @@ class Registry:
     def get(self, name: str) -> Adapter | None:
         return self._adapters.get(name)
 
-    def add(self, name: str, source: str, cache_dir: str | None = None) -> Adapter:
+    def add(self, name: str, source: str) -> Adapter:
         """From anywhere, the hub included: for the owner of the process."""
         try:
-            adapter = self._describe(name, source, locate(source, cache_dir=cache_dir), False)
+            adapter = self._describe(name, source, locate(source, cache_dir=self._cache_dir), False)
         except LoadError as error:
             raise LoadError(f"cannot use the adapter {name!r:.80}: {error}") from None
         return self._keep(adapter, replaces=True)
+
+    def find_or_add(self, name: str, source: str) -> Adapter:
+        """As `add`, unless that name has that source already, or no source is given."""
+        if (known := self.get(name)) and source in ("", known.source):
+            return known
+        try:
+            if not source:
+                raise LoadError(f"the adapter {name!r:.80} needs a lora_path")
+            return self.add(name, source)
+        except LoadError as error:
+            raise RequestError(str(error), "lora_request") from None
 
     def add_for_client(self, name: str, source: str, *, replaces: bool) -> Adapter:
         try:

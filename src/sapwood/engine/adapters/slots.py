@@ -42,6 +42,10 @@ class Slots:
         self._holders: set[Request] = set()
         self._loader = ThreadPoolExecutor(1, "sapwood-adapters")
 
+    @property
+    def num_loaded(self) -> int:
+        return len(self._slots)
+
     def serve(self, waiting: Sequence[Request]) -> list[tuple[Request, str]]:
         """Gives a slot to each that can have one. Returns those whose adapter failed, and why."""
         failed, is_closed = [], False
@@ -68,9 +72,7 @@ class Slots:
         self._holders.remove(request)
         (slot := self._slots[request.adapter]).num_users -= 1
         self._slots.move_to_end(request.adapter)
-        if (
-            not slot.num_users and not slot.is_set
-        ):  # It failed or is not wanted: a later one retries.
+        if not slot.num_users and not slot.is_set:  # It failed or is unwanted: the next retries.
             self._slots.pop(request.adapter).loading.cancel()
             self._free.append(slot.index)
 

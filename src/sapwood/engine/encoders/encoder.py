@@ -1,5 +1,6 @@
 """An embedder or a reranker, as its callers see it."""
 
+import sys
 from collections.abc import Sequence
 from concurrent.futures import Future
 
@@ -33,9 +34,7 @@ class Encoder:
     ) -> None:
         self.tokenizer, self.width, self.vocab_size = tokenizer, model.width, model.vocab_size
         self.is_reranker = isinstance(model, Bert) and bool(model.classifier)
-        self.max_tokens = min(
-            model.context_length, limit or recipe.max_tokens or model.context_length
-        )
+        self.max_tokens = limit or min(model.context_length, recipe.max_tokens or sys.maxsize)
         self._recipe = recipe
         self._token_types = model.token_types if isinstance(model, Bert) else None
         usual = GPU_STEP_TOKENS if backend.options.device == "cuda" else CPU_STEP_TOKENS
@@ -58,16 +57,14 @@ class Encoder:
         encoded = dict(
             zip(texts, self.tokenizer.encode_passages([*texts.values()], keep), strict=True)
         )
-        passages = []
+        passages, size = [], self.vocab_size
         for index, given in enumerate(inputs):
-            ids, types = encoded.get(index) or (list(given[:keep]), [])
+            ids, types = encoded.get(index) or (checked_ids(given[:keep], size, param), [])
             if len(ids) > self.max_tokens:
                 raise self._too_long(f"{param}[{index}] has {len(ids)} tokens", param)
             if not ids:
                 raise RequestError(f"{param}[{index}] is empty", param)
-            passages.append(
-                Passage(checked_ids(ids, self.vocab_size, param), types or [0] * len(ids))
-            )
+            passages.append(Passage(checked_ids(ids, size, param), types or [0] * len(ids)))
         return passages
 
     def submit(self, passages: Sequence[Passage]) -> Future[list[Floats]]:
@@ -121,7 +118,8 @@ class Encoder:
 
 
 def unit_rows(rows: Floats) -> Floats:
-    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), np.float32(1e-12))
+    lengths: Floats = np.linalg.norm(rows, axis=1, keepdims=True)
+    return (rows / np.maximum(lengths, 1e-12)).astype(np.float32, copy=False)
 
 
 def _is_text(given: Input) -> bool:

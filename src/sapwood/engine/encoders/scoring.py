@@ -13,11 +13,14 @@ class Scoring:
     def __init__(
         self,
         encoder: Encoder,
-        queries: Sequence[str],
-        documents: Sequence[str],
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
         truncate: int | None,
     ) -> None:
         """One query for all the documents, or one for each."""
+        queries, documents = ([x] if isinstance(x, str) else x for x in (queries, documents))
+        if not all(isinstance(text, str) for text in (*queries, *documents)):
+            raise RequestError("queries and documents must be strings", "documents")
         if len(queries) not in (1, len(documents)) or not documents:
             problem = f"there are {len(queries)} queries for {len(documents)} documents"
             raise RequestError(f"{problem}; send one, or one for each", "documents")

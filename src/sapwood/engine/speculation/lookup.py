@@ -66,14 +66,9 @@ class LookupDrafter(Drafter):
     """Looks in the request. If it `remembers`, also in earlier outputs under the same salt."""
 
     def __init__(self, *, remembers: bool, shortest: int = 1, longest: int = MAX_MATCH) -> None:
-        self._remembers, self._shortest, self._longest = (
-            remembers,
-            shortest,
-            min(longest, MAX_MATCH),
-        )
-        self._texts: dict[
-            Request, tuple[_Text, int]
-        ] = {}  # With how many tokens are not a draft's.
+        self._remembers, self._shortest = remembers, shortest
+        self._longest = min(longest, MAX_MATCH)
+        self._texts: dict[Request, tuple[_Text, int]] = {}  # With the length that is not a draft.
         self._matches: dict[Request, _Match] = {}
         self._outputs: OrderedDict[str | None, _Text] = OrderedDict()  # Least recently used first.
         self._num_cells = 0

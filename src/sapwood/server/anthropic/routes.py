@@ -10,18 +10,17 @@ from sapwood.server.service import Service
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    intake = service.engine.intake
 
     @app.post("/v1/messages")
     def create_message(body: MessagesBody) -> Response:
-        model, params = service.model_name(body.model), body.params(intake.defaults)
+        model = service.catalog.generator_name(body.model)
+        params = body.params(service.intake.defaults)
         turn, requests = service.begin_turn(body, body.conversation(), params)
-        reply = MessageReply(turn, requests[0], intake.tokenizer, model)
+        reply = MessageReply(turn, requests[0], service.intake.tokenizer, model)
         return Generation(service, requests, reply, stream=bool(body.stream))
 
     @app.post("/v1/messages/count_tokens")
     def count_tokens(body: CountBody) -> Response:
-        service.model_name(body.model)
-        prompt = service.chat.prompt(body.conversation())
-        ids = intake.tokenizer.encode(prompt, add_special_tokens=False, param="messages")
+        service.catalog.generator_name(body.model)
+        ids = service.tokenize(body.conversation(), add_special_tokens=False)
         return json_response({"input_tokens": len(ids)})

@@ -9,9 +9,16 @@ from sapwood.chat.conversation import Conversation
 from sapwood.chat.tools import ToolChoice
 from sapwood.core.errors import RequestError
 from sapwood.core.sampling_params import SamplingParams
-from sapwood.server.bodies import Body, ConversationBody, GenerationBody, Items, Json, read_format
-
-MAX_CHOICES_PER_BODY = 1024
+from sapwood.server.bodies import (
+    Body,
+    ConversationBody,
+    GenerationBody,
+    Items,
+    Json,
+    check_choices,
+    read_format,
+    split_prompts,
+)
 
 
 class StreamOptions(BaseModel):
@@ -39,12 +46,8 @@ class CompletionBody(ChoicesBody):
     logprobs: int | None = None
 
     def prompts(self) -> list[str | list[int]]:
-        is_one = not (self.prompt and isinstance(self.prompt[0], str | list))
-        prompts = [self.prompt] if isinstance(self.prompt, str) or is_one else self.prompt
-        if not all(isinstance(prompt, str | list) for prompt in prompts):
-            raise RequestError("prompt must be a string, token ids, or a list of either", "prompt")
-        if len(prompts) * (self.n or 1) > MAX_CHOICES_PER_BODY:
-            raise RequestError(f"prompts times n must be at most {MAX_CHOICES_PER_BODY}", "prompt")
+        prompts = split_prompts(self.prompt, "prompt")
+        check_choices(len(prompts) * (self.n or 1), "prompt")
         return prompts
 
     def only_prompt(self) -> str | list[int]:

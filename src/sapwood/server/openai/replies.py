@@ -10,14 +10,12 @@ from sapwood.core.batch import Drawn
 from sapwood.core.outputs import Update
 from sapwood.engine.request import Request
 from sapwood.server.bodies import Json
-from sapwood.server.errors import encode, error_body
 from sapwood.server.openai.bodies import ChoicesBody, StreamOptions
-from sapwood.server.reply import Reply
+from sapwood.server.reply import DataReply
 from sapwood.text.tokenizer import Tokenizer
 
 
-class OpenAiReply(Reply):
-    last_frame = b"data: [DONE]\n\n"
+class OpenAiReply(DataReply):
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -38,12 +36,6 @@ class OpenAiReply(Reply):
         self._begun: set[int] = set()
         self._num_output = 0
         self._num_cached = 0
-
-    def frame(self, chunk: Json) -> bytes:
-        return b"data: %b\n\n" % encode(chunk)
-
-    def failure(self, status: int, message: str) -> Json:
-        return error_body(status, message)
 
     def last_chunks(self) -> Iterator[Json]:
         if self._options.include_usage:

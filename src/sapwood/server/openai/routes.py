@@ -13,12 +13,12 @@ from sapwood.server.service import Service
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    intake = service.engine.intake
-    tokenizer = intake.tokenizer
+    suite, tokenizer = service.suite, service.suite.tokenizer
 
     @app.post("/v1/chat/completions")
     def chat(body: ChatBody) -> Response:
-        model, params = service.model_name(body.model), body.params(intake.defaults)
+        model = service.catalog.generator_name(body.model)
+        params = body.params(service.intake.defaults)
         conversation = body.conversation(body.messages)
         turn, requests = service.begin_turn(body, conversation, params)
         reply = ChatReply(body, model, tokenizer, requests, conversation, turn)
@@ -26,7 +26,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/completions")
     def complete(body: CompletionBody) -> Response:
-        model, params = service.model_name(body.model), body.params(intake.defaults)
+        model = service.catalog.generator_name(body.model)
+        params = body.params(service.intake.defaults)
         requests, echoes = [], []
         for prompt in body.prompts():
             requests += service.requests(body, prompt, params, "prompt")
@@ -40,34 +41,25 @@ def add_routes(app: FastAPI, service: Service) -> None:
         reply = CompletionReply(body, model, tokenizer, requests, echoes)
         return Generation(service, requests, reply, stream=bool(body.stream))
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        card = {
-            "object": "model",
-            "created": service.created,
-            "owned_by": "sapwood",
-            "root": service.source,
-            "parent": None,
-            "max_model_len": intake.max_model_len,
-        }
-        return json_response({"object": "list", "data": [{"id": x, **card} for x in service.names]})
+    def check_name(model: str | None) -> None:
+        if model not in service.catalog.names:
+            service.catalog.generator_name(model)
 
     @app.post("/tokenize")
     def tokenize(body: TokenizeBody) -> Response:
-        service.model_name(body.model)
+        check_name(body.model)
         if body.messages is not None and body.prompt is None:
-            text, param = service.chat.prompt(body.conversation(body.messages)), "messages"
+            conversation = body.conversation(body.messages)
+            ids = service.tokenize(conversation, add_special_tokens=bool(body.add_special_tokens))
         elif body.prompt is not None and body.messages is None:
-            text, param = body.prompt, "prompt"
+            adds = body.add_special_tokens is not False
+            ids = tokenizer.encode(body.prompt, add_special_tokens=adds)
         else:
             raise RequestError("send either prompt or messages", "prompt")
-        add = param == "prompt" if body.add_special_tokens is None else body.add_special_tokens
-        ids = tokenizer.encode(text, add_special_tokens=add, param=param)
-        limit = intake.max_model_len
-        return json_response({"tokens": ids, "count": len(ids), "max_model_len": limit})
+        return json_response({"tokens": ids, "count": len(ids), "max_model_len": suite.max_tokens})
 
     @app.post("/detokenize")
     def detokenize(body: DetokenizeBody) -> Response:
-        service.model_name(body.model)
-        text = tokenizer.decode(checked_ids(body.tokens, intake.vocab_size, "tokens"))
+        check_name(body.model)
+        text = tokenizer.decode(checked_ids(body.tokens, suite.vocab_size, "tokens"))
         return json_response({"prompt": text, "text": text})  # vLLM's key, and SGLang's.

@@ -6,6 +6,7 @@ from sapwood.core.errors import NotFoundError, RequestError
 from sapwood.server.bodies import Json
 from sapwood.server.errors import json_response
 from sapwood.server.generation import Generation
+from sapwood.server.guard import tenant
 from sapwood.server.responses.bodies import ResponsesBody
 from sapwood.server.responses.reply import ResponseReply, response_id_of
 from sapwood.server.responses.store import Store
@@ -15,8 +16,8 @@ MAX_REFERENCES = 1024
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    intake, store = service.engine.intake, Store()
-    running: dict[str, ResponseReply] = {}
+    store = Store()
+    running: dict[tuple[str, str], ResponseReply] = {}  # By tenant and id.
 
     def resolve(items: list[Json]) -> list[Json]:
         references = [str(x.get("id")) for x in items if x.get("type") == "item_reference"]
@@ -30,31 +31,34 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/responses")
     def create_response(body: ResponsesBody) -> Response:
-        model, params = service.model_name(body.model), body.params(intake.defaults)
+        model = service.catalog.generator_name(body.model)
+        params = body.params(service.intake.defaults)
         items = resolve(body.items())
         if body.previous_response_id:
             previous, inputs = store.get(body.previous_response_id, "previous_response_id")
             items = [*inputs, *previous["output"], *items]
         turn, requests = service.begin_turn(body, body.to_conversation(items), params, "input")
-        reply = ResponseReply(turn, requests[0], intake.tokenizer, model, body)
+        reply = ResponseReply(turn, requests[0], service.intake.tokenizer, model, body)
+
+        key = tenant.get(), reply.id
 
         def keep() -> None:
             if body.store is not False:
                 store.put(reply.snapshot(), items)
-            del running[reply.id]
+            del running[key]
 
-        running[reply.id], reply.on_end = reply, keep
+        running[key], reply.on_end = reply, keep
         receipt = reply.snapshot() if body.background else None
         return Generation(service, requests, reply, stream=bool(body.stream), receipt=receipt)
 
     @app.get("/v1/responses/{response_id}")
     async def get_response(response_id: str) -> Response:
-        reply = running.get(response_id)
+        reply = running.get((tenant.get(), response_id))
         return json_response(reply.snapshot() if reply else store.get(response_id, "id")[0])
 
     @app.post("/v1/responses/{response_id}/cancel")
     async def cancel_response(response_id: str) -> Response:
-        if reply := running.get(response_id):
+        if reply := running.get((tenant.get(), response_id)):
             reply.cancel()
             service.engine.abort([reply.request])
         return await get_response(response_id)

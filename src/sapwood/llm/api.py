@@ -1,34 +1,43 @@
-"""The offline API, shaped like vLLM's."""
+"""`LLM`."""
 
 import itertools
 import os
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from numbers import Integral
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from sapwood.chat.conversation import Conversation
 from sapwood.chat.parts import as_message
 from sapwood.chat.reader import Reader
-from sapwood.chat.template import ChatTemplate
 from sapwood.chat.tools import ToolChoice
 from sapwood.chat.turn import Chat
-from sapwood.core.constraints import Constraint
 from sapwood.core.errors import RequestError
-from sapwood.core.options import EngineOptions
-from sapwood.core.outputs import CompletionOutput, RequestOutput, Update
+from sapwood.core.foreign import engine_options
+from sapwood.core.lora_request import LoRARequest
+from sapwood.core.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    Update,
+)
 from sapwood.core.sampling_params import SamplingParams
+from sapwood.core.weight import Floats
+from sapwood.engine.adapters.registry import Adapter
+from sapwood.engine.encoders.batcher import Passage
+from sapwood.engine.encoders.encoder import Encoder
+from sapwood.engine.encoders.scoring import Scoring
 from sapwood.engine.engine import Engine
-from sapwood.engine.loading import load
+from sapwood.engine.intake import Intake
 from sapwood.engine.request import Request
-from sapwood.text.tokenizer import Tokenizer
+from sapwood.engine.suite import Suite
+from sapwood.llm.prompts import Input, Messages, Prompt, one_each, read_prompts
+from sapwood.llm.tokenizer import PublicTokenizer
 
-T = TypeVar("T")
-# Text, token ids, or {"prompt": text} or {"prompt_token_ids": ids} with an optional "cache_salt".
-Prompt = str | Sequence[int] | Mapping[str, Any]
-Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -38,12 +47,11 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        settings = EngineOptions(os.fspath(model), **options)
-        self._intake, stepper = load(settings)
-        self._chat = Chat(self._intake.tokenizer, settings)
-        self._engine = Engine(self._intake, stepper)
+        settings = engine_options(os.fspath(model), options)
+        self._suite = Suite(settings)
+        weakref.finalize(self, self._suite.close)
+        self._chat = Chat(self._suite.tokenizer, settings, sees=self._suite.sees)
         self._request_ids = itertools.count()
-        weakref.finalize(self, self._engine.close)
 
     def generate(
         self,
@@ -51,13 +59,13 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. A lower `priority` runs sooner."""
-        batch: Any = prompts
-        if isinstance(batch, str | Mapping) or (len(batch) and isinstance(batch[0], Integral)):
-            batch = [batch]
-        return self._run(batch, self._params(sampling_params, batch), priority, None, use_tqdm)
+        inputs = read_prompts(prompts)
+        params = self._params(sampling_params, len(inputs))
+        return self._run(inputs, params, priority, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -65,6 +73,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] = "auto",
         add_generation_prompt: bool = True,
@@ -80,13 +89,13 @@ class LLM:
             chat_template_kwargs or {},
             ToolChoice.parse(tool_choice),
         )
-        params = self._params(sampling_params, batch)
+        params = self._params(sampling_params, len(batch))
         turns = [
             self._chat.turn(Conversation(list(each), *settings), own)
             for each, own in zip(batch, params, strict=True)
         ]
-        constraints = [turn.constraint for turn in turns]
-        outputs = self._run([turn.prompt for turn in turns], params, None, constraints, use_tqdm)
+        inputs = [Input(turn.prompt, None, turn.images, turn.constraint) for turn in turns]
+        outputs = self._run(inputs, params, None, lora_request, use_tqdm)
         for turn, output in zip(turns, outputs, strict=True):
             for choice in output.outputs:
                 (reader := Reader(turn.layout)).feed(choice.text, choice.finish_reason)
@@ -95,16 +104,56 @@ class LLM:
                     choice.finish_reason = "length"
         return outputs
 
-    def get_tokenizer(self) -> "PublicTokenizer":
-        return PublicTokenizer(self._intake.tokenizer, self._chat.template)
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """One output for each prompt. `use_tqdm` has no effect here, or in `score`."""
+        _, encoder = self._suite.encoder(None, scores=False)
+        encoder.check_dimensions(dimensions)
+        inputs = read_prompts(prompts)
+        if any(each.images for each in inputs):
+            raise RequestError("an embedder takes only text", "multi_modal_data")
+        if not inputs:
+            return []
+        passages = encoder.passages([x.content for x in inputs], truncate_prompt_tokens, "prompts")
+        rows = encoder.embeddings(_wait(encoder, passages), dimensions).tolist()
+        return [
+            PoolingRequestOutput(str(next(self._request_ids)), EmbeddingOutput(row), x.token_ids)
+            for row, x in zip(rows, passages, strict=True)
+        ]
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """One output for each document, against the one query or its own."""
+        _, encoder = self._suite.encoder(None, scores=True)
+        job = Scoring(encoder, queries, documents, truncate_prompt_tokens)
+        scores = job.scores(_wait(encoder, job.passages))
+        return [
+            PoolingRequestOutput(str(next(self._request_ids)), ScoringOutput(score), x.token_ids)
+            for score, x in zip(scores, job.passages[-len(scores) :], strict=True)
+        ]
+
+    def get_tokenizer(self) -> PublicTokenizer:
+        return PublicTokenizer(self._suite.tokenizer, self._chat.template)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation config asks for. Applies when no params are passed."""
         return SamplingParams(**self._intake.defaults)
 
     def close(self) -> None:
-        """Stops the engine's thread. The memory is freed with this object."""
-        self._engine.close()
+        """Stops the engine's threads. The memory is freed with this object."""
+        self._suite.close()
 
     def __enter__(self) -> Self:
         return self
@@ -112,35 +161,51 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _params(self, params: Params, prompts: Sequence[Any]) -> Sequence[SamplingParams]:
-        return _one_each(params or self.get_default_sampling_params(), prompts, "sampling_params")
+    @property
+    def _engine(self) -> Engine:
+        return self._suite.engine
+
+    @property
+    def _intake(self) -> Intake:
+        return self._engine.intake
+
+    def _params(self, params: Params, count: int) -> Sequence[SamplingParams]:
+        return one_each(params or self.get_default_sampling_params(), count, "sampling_params")
+
+    def _adapter(self, wanted: LoRARequest | None) -> Adapter | None:
+        if wanted is None:
+            return None
+        if (registry := self._intake.adapters) is None:
+            raise RequestError("lora_request needs LLM(..., enable_lora=True)", "lora_request")
+        return registry.find_or_add(wanted.lora_name, os.fspath(wanted.lora_path))
 
     def _run(
         self,
-        prompts: Sequence[Prompt],
+        inputs: Sequence[Input],
         params: Sequence[SamplingParams],
         priority: Sequence[int] | None,
-        constraints: Sequence[Constraint] | None,
+        lora_request: Adapters,
         show_progress: bool,
     ) -> list[RequestOutput]:
-        """Only chats have `constraints`."""
-        contents = [_content(prompt) for prompt in prompts]
-        priorities = _one_each(priority or 0, prompts, "priority")
+        priorities = one_each(priority or 0, len(inputs), "priority")
+        adapters = one_each(lora_request, len(inputs), "lora_request")
         groups = [
             self._intake.requests(
-                content,
+                each.content,
                 params[i],
-                add_special_tokens=constraints is None,
+                add_special_tokens=each.constraint is None,
                 priority=priorities[i],
-                cache_salt=salt,
-                constraint=constraints[i] if constraints else None,
+                cache_salt=each.cache_salt,
+                constraint=each.constraint,
+                adapter=self._adapter(adapters[i]),
+                images=each.images,
             )
-            for i, (content, salt) in enumerate(contents)
+            for i, each in enumerate(inputs)
         ]
         results = iter(self._collect([x for group in groups for x in group], show_progress))
         return [
-            self._output(content, group[0], [next(results) for _ in group])
-            for (content, _), group in zip(contents, groups, strict=True)
+            self._output(each.content, group[0], [next(results) for _ in group])
+            for each, group in zip(inputs, groups, strict=True)
         ]
 
     def _collect(self, requests: list[Request], show_progress: bool) -> list[Update]:
@@ -187,53 +252,9 @@ class LLM:
         )
 
 
-class PublicTokenizer:
-    """The part of a transformers tokenizer that programs use beside an engine."""
-
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
-        self._tokenizer, self._template = tokenizer, template
-        self.bos_token = tokenizer.named_tokens.get("bos_token")
-        self.eos_token = tokenizer.named_tokens.get("eos_token")
-        self.bos_token_id = tokenizer.token_id(self.bos_token) if self.bos_token else None
-        self.eos_token_id = tokenizer.token_id(self.eos_token) if self.eos_token else None
-
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
-
-    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return self._tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens)
-
-    def apply_chat_template(
-        self,
-        conversation: Messages,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        *,
-        add_generation_prompt: bool = False,
-        continue_final_message: bool = False,
-        tokenize: bool = True,
-        **variables: Any,
-    ) -> str | list[int]:
-        messages: Any = list(conversation)
-        text = self._template.render(
-            Conversation(messages, tools, add_generation_prompt, continue_final_message, variables)
-        )
-        return self.encode(text, add_special_tokens=False) if tokenize else text
-
-
-def _content(prompt: Prompt) -> tuple[str | Sequence[int], str | None]:
-    """A prompt's text or ids, and its cache salt."""
-    if not isinstance(prompt, Mapping):
-        return prompt, None
-    if prompt.get("multi_modal_data"):
-        raise RequestError("this model takes only text", "multi_modal_data")
-    if (content := prompt.get("prompt_token_ids", prompt.get("prompt"))) is None:
-        raise RequestError("a prompt needs the key prompt or prompt_token_ids", "prompt")
-    return content, prompt.get("cache_salt")
-
-
-def _one_each(value: T | Sequence[T], prompts: Sequence[Prompt], name: str) -> Sequence[T]:
-    if not isinstance(value, Sequence):
-        return [value] * len(prompts)
-    if len(value) != len(prompts):
-        raise RequestError(f"{name} has {len(value)} items for {len(prompts)} prompts", name)
-    return value
+def _wait(encoder: Encoder, passages: Sequence[Passage]) -> list[Floats]:
+    future = encoder.submit(passages)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # After Ctrl-C.

@@ -1,0 +1,61 @@
+"""The options of the HTTP server."""
+
+import json
+import os
+from dataclasses import dataclass
+
+from sapwood.core.errors import LoadError
+from sapwood.core.options import Options, amount, option, port
+
+
+def whole(text: str) -> int:
+    if (value := int(text)) < 0:
+        raise ValueError("expected at least 0")
+    return value
+
+
+@dataclass
+class ServerOptions(Options):
+    host: str = option("127.0.0.1", "address to listen on")
+    port: int = option(8000, "port to listen on; 0 takes a free one", parse=port)
+    served_model_name: list[str] | None = option(
+        None, "names that clients use for the model (default: MODEL)", many=True, aliases=("alias",)
+    )
+    api_key: list[str] | None = option(
+        None,
+        "keys, one of which every request must bring (default: those in SAPWOOD_API_KEY, between "
+        "commas, or VLLM_API_KEY)",
+        many=True,
+    )
+    allowed_origins: list[str] | None = option(
+        None, "origins whose pages may call the server, or a JSON list of them", many=True
+    )
+    max_num_queued_reqs: int = option(
+        1024, "most requests that wait to run", parse=whole, aliases=("max-queued-requests",)
+    )
+    shutdown_timeout: float = option(
+        30, "seconds that running requests get to finish, on SIGTERM or Ctrl-C", parse=amount
+    )
+    enable_priority_scheduling: bool = option(False, "run a higher priority first, as SGLang does")
+    api_style: str = option(
+        "vllm", "whose shape the reply of /v1/rerank has", choices=("vllm", "sglang")
+    )
+    disable_log_stats: bool = option(False, "log no periodic status")
+    enable_log_requests: bool = option(
+        False, "log each request's id, route, status and time", aliases=("log-requests",)
+    )
+    capture: str | None = option(None, "a file to record requests in, for `sapwood bench --trace`")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.api_key is None:
+            own = os.environ.get("SAPWOOD_API_KEY", "").split(",")
+            keys = (key.strip() for key in (*own, os.environ.get("VLLM_API_KEY", "")))
+            self.api_key = [key for key in keys if key] or None
+        if not all(key and key == key.strip() for key in self.api_key or ()):
+            raise LoadError("an --api-key is empty, or has a space at one end")
+        if self.allowed_origins and self.allowed_origins[0].startswith("["):
+            try:
+                self.allowed_origins = list(map(str, json.loads(" ".join(self.allowed_origins))))
+            except ValueError:
+                raise LoadError("--allowed-origins is not a valid JSON list") from None

@@ -1,0 +1,1 @@
+"""The offline API, shaped like vLLM's."""

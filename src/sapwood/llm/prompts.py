@@ -1,0 +1,49 @@
+"""The forms in which `LLM` takes its inputs."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple, TypeVar
+
+from sapwood.core.constraints import Constraint
+from sapwood.core.errors import RequestError
+
+T = TypeVar("T")
+# Text, token ids, or a dict: "prompt" or "prompt_token_ids", "cache_salt", "multi_modal_data".
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Input(NamedTuple):
+    content: str | Sequence[int]
+    cache_salt: str | None = None
+    images: Sequence[object] = ()
+    constraint: Constraint | None = None  # Only a chat has one.
+
+
+def read_prompts(prompts: Any) -> list[Input]:
+    """One, or a list."""
+    is_one = isinstance(prompts, str | Mapping) or (
+        len(prompts) and isinstance(prompts[0], Integral)
+    )
+    return [_read(prompt) for prompt in ([prompts] if is_one else prompts)]
+
+
+def one_each(value: T | Sequence[T], count: int, name: str) -> Sequence[T]:
+    if not isinstance(value, Sequence):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(f"{name} has {len(value)} items for {count} prompts", name)
+    return value
+
+
+def _read(prompt: Prompt) -> Input:
+    if not isinstance(prompt, Mapping):
+        return Input(prompt)
+    if (content := prompt.get("prompt_token_ids", prompt.get("prompt"))) is None:
+        raise RequestError("a prompt needs the key prompt or prompt_token_ids", "prompt")
+    media = prompt.get("multi_modal_data") or {}
+    if not isinstance(media, Mapping) or media.keys() - {"image"}:
+        raise RequestError("multi_modal_data may have only the key image", "multi_modal_data")
+    images = media.get("image", [])
+    images = images if isinstance(images, list | tuple) else [images]
+    return Input(content, prompt.get("cache_salt"), images)

@@ -1,0 +1,75 @@
+"""The names by which requests choose a model, an adapter or an encoder."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sapwood.core.errors import LoadError, NotFoundError, RequestError
+from sapwood.engine.adapters.registry import Adapter
+from sapwood.engine.encoders.encoder import Encoder
+from sapwood.engine.suite import Suite
+
+
+class Card(NamedTuple):
+    id: str
+    root: str
+    parent: str | None
+    max_model_len: int
+
+
+class Catalog:
+    def __init__(self, suite: Suite, names: list[str]) -> None:
+        self.names, self._suite = names, suite
+        self.adapters = suite.generator.intake.adapters if suite.generator else None
+        for adapter in self.adapters.all() if self.adapters else ():
+            if self.is_model(adapter.name):
+                raise LoadError(f"an adapter and a model are both called {adapter.name!r}")
+
+    def cards(self) -> Iterator[Card]:
+        source, limit = self._suite.options.model, self._suite.max_tokens
+        yield from (Card(name, source, None, limit) for name in self.names)
+        for name, encoder in self._suite.encoders.items():
+            if name != source:
+                yield Card(name, name, None, encoder.max_tokens)
+        for adapter in self.adapters.all() if self.adapters else ():
+            yield Card(adapter.name, adapter.source, self.names[0], limit)
+
+    def is_model(self, name: str) -> bool:
+        return name in self.names or name in self._suite.encoders
+
+    def generator_name(self, requested: str | None) -> str:
+        """For the reply, having checked that it exists."""
+        self.adapter(requested)
+        return requested or self.names[0]
+
+    def adapter(self, model: str | None, lora_path: str | None = None) -> Adapter | None:
+        """`model` is the base, an adapter or base:adapter. The last two win over `lora_path`."""
+        if not model or model in self.names:
+            return self._adapter(lora_path, "lora_path") if lora_path else None
+        if model in self._suite.encoders:
+            raise RequestError(f"{model} only embeds or reranks; it cannot generate", "model")
+        if self.adapters and not self.adapters.get(model):
+            for name in self.names:
+                if model.startswith(f"{name}:"):
+                    return self._adapter(model[len(name) + 1 :], "model")
+        return self._adapter(model, "model")
+
+    def encoder(self, requested: str | None, *, scores: bool) -> tuple[str, Encoder]:
+        """The main model's names stand for whichever encoder suits the job."""
+        if requested and not self.is_model(requested):
+            raise self._unknown(requested, "model")
+        source, encoder = self._suite.encoder(requested, scores=scores)
+        is_main = source == self._suite.options.model
+        return requested or self.names[0] if is_main else source, encoder
+
+    def _adapter(self, name: str, param: str) -> Adapter:
+        if adapter := self.adapters.get(name) if self.adapters else None:
+            return adapter
+        raise self._unknown(name, param)
+
+    def _unknown(self, name: str, param: str) -> NotFoundError:
+        kind, first = "model" if param == "model" else "adapter", self.names[0]
+        return NotFoundError(
+            f"The {kind} {name!r:.200} does not exist; this server has {first!r}, "
+            "and /v1/models lists all.",
+            param,
+        )

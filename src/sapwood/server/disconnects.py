@@ -1,0 +1,23 @@
+"""Stops work whose client has left."""
+
+import asyncio
+from collections.abc import Coroutine
+
+from starlette.types import Receive
+
+
+async def until_disconnect(receive: Receive, *works: Coroutine[None, None, object]) -> None:
+    """Or until the first of `works` ends."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = [asyncio.create_task(work) for work in (*works, watch())]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()

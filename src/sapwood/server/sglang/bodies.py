@@ -1,0 +1,105 @@
+"""Translates a /generate request."""
+
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from sapwood.core.errors import RequestError
+from sapwood.core.sampling_params import SamplingParams
+from sapwood.server.bodies import Body, GenerationBody, Json, read_body, split_prompts
+
+DEFAULTS = {"max_tokens": 128}
+OTHER_NAMES = {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "sampling_seed": "seed",
+}
+UNSUPPORTED = (
+    *("input_embeds", "audio_data", "video_data", "token_ids_logprob", "session_params"),
+    *("return_hidden_states", "custom_logit_processor"),
+)
+
+
+class Settings(GenerationBody):
+    n: int | None = None
+
+
+class Item(NamedTuple):
+    """One prompt of a batch."""
+
+    prompt: str | list[int]
+    settings: Settings
+    params: SamplingParams
+    images: list[object]
+    rid: str | None
+
+
+class GenerateBody(Body):
+    """In a batch, each field that may be a list has one item for each prompt, or one for all."""
+
+    text: str | list[Any] | None = None
+    input_ids: list[Any] | None = None
+    sampling_params: Any = None
+    image_data: Any = None
+    lora_path: Any = None
+    rid: Any = None
+    cache_salt: Any = None
+    priority: int | None = None
+    stream: bool | None = None
+    return_logprob: bool | None = None
+    logprob_start_len: int | None = Field(None, ge=-1)
+    top_logprobs_num: int | None = Field(None, ge=0, le=20)
+    return_text_in_logprobs: bool | None = None
+
+    def prompts(self) -> list[str | list[int]]:
+        if (self.text is None) == (self.input_ids is None):
+            raise RequestError("send either text or input_ids", "text")
+        for name in UNSUPPORTED:
+            if (self.model_extra or {}).get(name):
+                raise RequestError(f"{name} is not supported", name)
+        return split_prompts(self.input_ids or [] if self.text is None else self.text, self.param)
+
+    @property
+    def param(self) -> str:
+        return "input_ids" if self.text is None else "text"
+
+    @property
+    def is_batch(self) -> bool:
+        given = getattr(self, self.param)
+        return isinstance(given, list) and bool(given) and isinstance(given[0], str | list)
+
+    @property
+    def scores_from(self) -> int | None:
+        """The first prompt token whose logprob is wanted, if any is."""
+        is_wanted = self.return_logprob and self.logprob_start_len not in (None, -1)
+        return self.logprob_start_len if is_wanted else None
+
+    def item(self, prompt: str | list[int], index: int, count: int) -> Item:
+        def own(name: str) -> Any:
+            value = getattr(self, name)
+            if not (self.is_batch and isinstance(value, list)):
+                return value
+            if len(value) != count:
+                raise RequestError(f"{name} has {len(value)} items for {count} prompts", name)
+            return value[index]
+
+        if not isinstance(given := own("sampling_params") or {}, dict):
+            raise RequestError("sampling_params must be an object", "sampling_params")
+        values: Json = {OTHER_NAMES.get(name) or name: value for name, value in given.items()}
+        values |= {"model": self.model, "priority": self.priority}
+        values |= {name: own(name) for name in ("lora_path", "cache_salt")}
+        settings, depth = read_body(Settings, values), self.top_logprobs_num or 0
+        params = settings.sampling_params(
+            {"max_tokens": None} if "max_tokens" in values else DEFAULTS,
+            None,
+            logprobs=depth if self.return_logprob else None,
+            prompt_logprobs=None if self.scores_from is None else depth,
+        )
+        images, rid = own("image_data") or [], own("rid")
+        images = [_url(x) for x in (images if isinstance(images, list) else [images])]
+        return Item(prompt, settings, params, images, rid if isinstance(rid, str) else None)
+
+
+def _url(image: object) -> object:
+    """It may be bare base64."""
+    return f"data:;base64,{image}" if isinstance(image, str) and ":" not in image[:8] else image

@@ -1,0 +1,56 @@
+"""SGLang's /v1/score: how likely a generator finds each of some labels, after each item."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from fastapi import Response
+
+from sapwood.core.errors import RequestError
+from sapwood.core.outputs import Update
+from sapwood.core.sampling_params import SamplingParams
+from sapwood.engine.sampling import checked_ids
+from sapwood.server.bodies import GenerationBody, Json, check_choices, split_prompts
+from sapwood.server.generation import Generation
+from sapwood.server.reply import DataReply
+from sapwood.server.service import Service
+
+
+class LabelsReply(DataReply):
+    def __init__(self, model: str, num_labels: int, softmax: bool) -> None:
+        self._model, self._num_labels, self._softmax = model, num_labels, softmax
+
+    def whole(self, outputs: Sequence[Update]) -> Json:
+        logprobs = np.array([x.logprobs[0].logprob for x in outputs]).reshape(-1, self._num_labels)
+        if self._softmax:
+            logprobs -= np.logaddexp.reduce(logprobs, 1, keepdims=True)
+        return {"object": "scoring", "model": self._model, "scores": np.exp(logprobs).tolist()}
+
+    def chunks(self, update: Update) -> Sequence[Json]:
+        raise TypeError("scores are never streamed")
+
+
+def score_labels(
+    service: Service,
+    model: str | None,
+    query: Any,
+    items: Any,
+    labels: list[Any],
+    *,
+    softmax: bool,
+    item_first: bool,
+) -> Response:
+    """Each label is a reply of one allowed token. They share their prompt through the cache."""
+    name, items = service.catalog.generator_name(model), split_prompts(items, "items")
+    if not (labels := checked_ids(labels, service.intake.vocab_size, "label_token_ids")):
+        raise RequestError("label_token_ids must not be empty", "label_token_ids")
+    check_choices(len(items) * len(labels), "items")
+    if any(type(item) is not type(query) for item in items):
+        raise RequestError("query and items must all be text, or all token ids", "items")
+    body, requests = GenerationBody.model_validate({"model": model}), []
+    for item in items:
+        prompt = item + query if item_first else query + item
+        for label in labels:
+            params = SamplingParams(max_tokens=1, logprobs=0, allowed_token_ids=[label])
+            requests += service.requests(body, prompt, params, "items")
+    return Generation(service, requests, LabelsReply(name, len(labels), softmax), stream=False)

@@ -1,0 +1,82 @@
+"""Writes updates as SGLang does. Each chunk of a stream holds all of its choice so far."""
+
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sapwood.core.batch import Drawn
+from sapwood.core.outputs import Update
+from sapwood.engine.request import Request
+from sapwood.server.bodies import Json
+from sapwood.server.logprobs import LOGPROB_FLOOR
+from sapwood.server.reply import DataReply
+from sapwood.server.sglang.bodies import GenerateBody
+from sapwood.text.tokenizer import Tokenizer
+
+
+class GenerateReply(DataReply):
+    def __init__(
+        self,
+        body: GenerateBody,
+        tokenizer: Tokenizer,
+        requests: Sequence[Request],
+        rids: Sequence[str | None],
+    ) -> None:
+        self._body, self._tokenizer, self._requests = body, tokenizer, requests
+        self._ids = [rid or uuid.uuid4().hex for rid in rids]
+        self._is_list = body.is_batch or len(requests) > 1
+        self._so_far = [Update(index) for index in range(len(requests))]
+        self._began = time.monotonic()
+
+    def whole(self, outputs: Sequence[Update]) -> Any:
+        choices = [self._choice(output) for output in outputs]
+        return choices if self._is_list else choices[0]
+
+    def chunks(self, update: Update) -> Iterator[Json]:
+        (output := self._so_far[update.index]).extend(update)
+        yield self._choice(output) | ({"index": update.index} if self._is_list else {})
+
+    def _choice(self, output: Update) -> Json:
+        request = self._requests[output.index]
+        meta: Json = {
+            "id": self._ids[output.index],
+            "finish_reason": self._finish_reason(output),
+            "prompt_tokens": len(request.prompt.token_ids),
+            "completion_tokens": len(output.token_ids),
+            "cached_tokens": output.num_cached_tokens,
+        }
+        if output.finish_reason:
+            meta["e2e_latency"] = time.monotonic() - self._began
+        if self._body.return_logprob:
+            ids, start = request.prompt.token_ids, self._body.scores_from
+            start = len(ids) - 1 if start is None else min(start, len(ids) - 1)
+            # Its first choice scored the prompt. The first token listed has no score.
+            scores = self._scores(request)[start:]
+            meta["input_token_logprobs"] = [self._entry(ids[start], None), *map(self._own, scores)]
+            meta["output_token_logprobs"] = list(map(self._own, output.logprobs))
+            if self._body.top_logprobs_num:
+                meta["input_top_logprobs"] = [None, *map(self._top, scores)]
+                meta["output_top_logprobs"] = list(map(self._top, output.logprobs))
+        return {"text": output.text, "output_ids": output.token_ids, "meta_info": meta}
+
+    def _scores(self, request: Request) -> list[Drawn]:
+        return next(x for x in self._requests if x.prompt is request.prompt).prompt_logprobs or []
+
+    def _finish_reason(self, output: Update) -> Json | None:
+        if output.finish_reason == "stop":
+            matched = output.token_ids[-1] if output.stop_reason is None else output.stop_reason
+            return {"type": "stop", "matched": matched}
+        if output.finish_reason == "length":
+            return {"type": "length", "length": len(output.token_ids)}
+        return {"type": output.finish_reason} if output.finish_reason else None
+
+    def _entry(self, token_id: int, logprob: float | None) -> list[Any]:
+        text = self._tokenizer.token_text(token_id) if self._body.return_text_in_logprobs else None
+        return [logprob and max(logprob, LOGPROB_FLOOR), token_id, text]
+
+    def _own(self, drawn: Drawn) -> list[Any]:
+        return self._entry(drawn.token_id, drawn.logprob)
+
+    def _top(self, drawn: Drawn) -> list[list[Any]]:
+        return [self._entry(*pair) for pair in drawn.top]
