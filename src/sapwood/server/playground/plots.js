@@ -2,7 +2,7 @@
 "use strict";
 
 const WINDOW_S = 60;
-const [PLOT_WIDTH, PLOT_TOP, PLOT_BOTTOM] = [260, 14, 74]; // As the grid in the page's template.
+const [PLOT_WIDTH, PLOT_TOP, PLOT_BOTTOM] = [260, 14, 114]; // As the grid in the page's template.
 
 class Plot {
   // `series` maps the names of a point's fields to their labels.
