@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18...3.31)
 project(sapwood LANGUAGES CXX)
 
 option(SAPWOOD_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(SAPWOOD_SIMDE "For tests: emulate every x86 instruction beyond AVX2" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -33,6 +34,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/runtime/memory.cpp
   csrc/runtime/ops.cpp
   csrc/runtime/pool.cpp
+  csrc/runtime/processor.cpp
   csrc/runtime/products.cpp
   csrc/runtime/program.cpp
   csrc/runtime/sampler.cpp)
@@ -50,9 +52,22 @@ endfunction()
 
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  target_compile_definitions(_native PRIVATE SAPWOOD_X86)
-  add_kernels(avx2 -mavx2 -mfma -mf16c -mtune=znver2)
-  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mtune=skylake-avx512)
+  set(vnni_256 -mavxvnni)
+  set(vnni_512 -mavx512vnni)
+  if(SAPWOOD_SIMDE)
+    target_compile_definitions(settings INTERFACE SAPWOOD_SIMDE)
+    set(avx512 -Wno-psabi -include ${PROJECT_SOURCE_DIR}/tests/kernels/simde.h)
+    set(vnni_256 ${avx512})
+    set(vnni_512 "")
+  endif()
+  add_kernels(avx2 ${avx2} -mtune=znver2)
+  add_kernels(avx_vnni ${avx2} ${vnni_256} -mtune=skylake)
+  add_kernels(avx512 ${avx2} ${avx512})
+  add_kernels(avx512_vnni ${avx2} ${avx512} ${vnni_512})
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION sapwood/backends/cpu)

@@ -17,32 +17,47 @@ namespace {
 template <class T, size_t kRank>
 using Array = nb::ndarray<const T, nb::ndim<kRank>, nb::c_contig, nb::device::cpu>;
 
-template <class T>
-void read(nb::handle object, const char* name, T& field) {
-  if (!nb::try_cast(object.attr(name), field)) {
-    throw std::invalid_argument(std::string(name) + " has the wrong type or is out of range");
-  }
+// An attribute's name. Making and hashing a string took most of the time of each read.
+template <size_t kSize>
+struct Name {
+  constexpr Name(const char (&literal)[kSize]) { std::copy_n(literal, kSize, text); }
+  char text[kSize];
+};
+
+template <Name kName>
+nb::object attribute(nb::handle object) {
+  static const nb::handle name = PyUnicode_InternFromString(kName.text);
+  return nb::getattr(object, name);
+}
+
+[[noreturn]] void refuse(const char* name) {
+  throw std::invalid_argument(std::string(name) + " has the wrong type or is out of range");
+}
+
+template <Name kName, class T>
+void read(nb::handle object, T& field) {
+  if (!nb::try_cast(attribute<kName>(object), field)) refuse(kName.text);
 }
 
 void append_draws(nb::handle objects, std::vector<Draw>& draws) {
   for (nb::handle object : objects) {
     Draw& draw = draws.emplace_back();
-    read(object, "given_token", draw.given_token);
-    read(object, "num_logprobs", draw.num_logprobs);
-    read(object, "noise_key", draw.noise_key);
-    read(object, "temperature", draw.temperature);
-    read(object, "top_p", draw.top_p);
-    read(object, "min_p", draw.min_p);
-    read(object, "top_k", draw.top_k);
-    read(object, "repetition_penalty", draw.repetition_penalty);
-    read(object, "presence_penalty", draw.presence_penalty);
-    read(object, "frequency_penalty", draw.frequency_penalty);
-    read(object, "history", draw.history);
-    read(object, "num_prompt_tokens", draw.num_prompt_tokens);
-    read(object, "bias", draw.bias);
-    read(object, "banned", draw.banned);
+    read<"given_token">(object, draw.given_token);
+    read<"num_logprobs">(object, draw.num_logprobs);
+    read<"noise_key">(object, draw.noise_key);
+    read<"temperature">(object, draw.temperature);
+    read<"top_p">(object, draw.top_p);
+    read<"min_p">(object, draw.min_p);
+    read<"top_k">(object, draw.top_k);
+    read<"repetition_penalty">(object, draw.repetition_penalty);
+    read<"presence_penalty">(object, draw.presence_penalty);
+    read<"frequency_penalty">(object, draw.frequency_penalty);
+    read<"history">(object, draw.history);
+    read<"num_prompt_tokens">(object, draw.num_prompt_tokens);
+    read<"bias">(object, draw.bias);
+    read<"banned">(object, draw.banned);
     nb::bytes allowed;
-    read(object, "allowed", allowed);
+    read<"allowed">(object, allowed);
     draw.allowed.assign(allowed.c_str(), allowed.c_str() + allowed.size());
   }
 }
@@ -52,16 +67,16 @@ struct Step {
   Step(nb::handle object, bool samples) {
     for (nb::handle item : object) {
       Chunk& chunk = batch.emplace_back();
-      read(item, "token_ids", chunk.token_ids);
-      read(item, "start", chunk.start);
-      read(item, "page_ids", chunk.page_ids);
-      read(item, "adapter", chunk.adapter);
-      read(item, "spans", chunk.spans);
-      for (nb::handle pair : item.attr("given")) {
+      read<"token_ids">(item, chunk.token_ids);
+      read<"start">(item, chunk.start);
+      read<"page_ids">(item, chunk.page_ids);
+      read<"adapter">(item, chunk.adapter);
+      read<"spans">(item, chunk.spans);
+      for (nb::handle pair : attribute<"given">(item)) {
         const auto& rows = arrays.emplace_back(nb::cast<Array<float, 2>>(pair[1]));
         chunk.given.push_back({nb::cast<int>(pair[0]), rows.shape(0), rows.shape(1), rows.data()});
       }
-      const nb::object own = item.attr("draws");
+      const nb::object own = attribute<"draws">(item);
       chunk.num_outputs = int(nb::len(own));
       if (samples) append_draws(own, draws);
     }

@@ -13,7 +13,7 @@ namespace sapwood::SAPWOOD_ISA {
 #ifdef SAPWOOD_SANITIZE
 constexpr bool kIsTuned = false;
 #else
-constexpr bool kIsTuned = kLanes > 4;
+constexpr bool kIsTuned = kLanes > 4 || kHasQuads;
 #endif
 
 // A strip is kLanes rows, and a group is the strips that fit in registers together. A panel is
@@ -45,10 +45,10 @@ struct Quantized {
           store(heads + sizeof(Head) * (i * kLanes + lane),
                 load<Head>(source + Q::kHeadsOffset + sizeof(Head) * i));
         }
-        for (int i = 0; i < kNumWords; ++i) {
-          const uint32_t word = load<uint32_t>(source + Q::kWordsOffset + 4 * i);
-          store(words + 4 * (i * kLanes + lane), Q::rearrange(i, word));
-        }
+        uint32_t own[kNumWords];
+        std::memcpy(own, source + Q::kWordsOffset, sizeof own);
+        Q::rearrange(own);
+        for (int i = 0; i < kNumWords; ++i) store(words + 4 * (i * kLanes + lane), own[i]);
       }
     }
   }
@@ -62,14 +62,18 @@ struct Quantized {
     }
   }
 
-  static SAPWOOD_INLINE void multiply_block(const uint8_t* weights, int block, Codebook codebook,
+  template <int kLevel>
+  static SAPWOOD_INLINE void multiply_block(const Panel& panel, const uint8_t* weights, int block,
                                             const QuantizedBlock* input, int num_tokens,
                                             float* __restrict out) {
     constexpr int kBlockBytes = kStrips * kStripBytes / kUnitBlocks;
-    prefetch(weights, kPrefetchBytes + block * kBlockBytes, kBlockBytes);
+    uintptr_t ahead = reinterpret_cast<uintptr_t>(weights) + panel.fetch_bytes;
+    // Or the compiler gathers a unit's prefetches into one burst, and spills their addresses.
+    asm volatile("" : "+r"(ahead));
+    prefetch<kLevel>(reinterpret_cast<const void*>(ahead), block * kBlockBytes, kBlockBytes);
     Tile tiles[kStrips];
     SAPWOOD_UNROLL for (int s = 0; s < kStrips; ++s) {
-      Q::unpack(weights + s * kStripBytes, block, codebook, tiles[s]);
+      Q::unpack(weights + s * kStripBytes, block, panel.codebook, tiles[s]);
     }
     for (int t = 0; t < num_tokens; ++t) {
       SAPWOOD_UNROLL for (int s = 0; s < kStrips; ++s) {
@@ -79,17 +83,18 @@ struct Quantized {
     }
   }
 
+  template <int kLevel>
   static SAPWOOD_INLINE void multiply_group(const Panel panel, int row, const QuantizedBlock* input,
                                             int num_tokens, float* __restrict out) {
     const uint8_t* weights = panel.data + unit_offset(panel.num_units, row, 0);
     for (int unit = 0; unit < panel.num_units; ++unit, weights += kStrips * kStripBytes) {
       if constexpr (Q::kUnrolls && kIsTuned) {
         SAPWOOD_UNROLL for (int block = 0; block < kUnitBlocks; ++block, input += num_tokens) {
-          multiply_block(weights, block, panel.codebook, input, num_tokens, out);
+          multiply_block<kLevel>(panel, weights, block, input, num_tokens, out);
         }
       } else {
         _Pragma("GCC unroll 1") for (int block = 0; block < kUnitBlocks; ++block) {
-          multiply_block(weights, block, panel.codebook, input, num_tokens, out);
+          multiply_block<kLevel>(panel, weights, block, input, num_tokens, out);
           input += num_tokens;
         }
       }
@@ -101,9 +106,11 @@ struct Quantized {
     std::memset(out, 0, sizeof(float) * num_tokens * kPanelRows);
     for (int row = 0; row < kPanelRows; row += kGroupRows) {
       if (kIsTuned && num_tokens == 1) {  // The same loop, which can now stay in registers.
-        multiply_group(panel, row, blocks, 1, out + row);
+        float sums[kGroupRows] = {};
+        multiply_group<kToL1>(panel, row, blocks, 1, sums);
+        std::memcpy(out + row, sums, sizeof sums);
       } else {
-        multiply_group(panel, row, blocks, num_tokens, out + row);
+        multiply_group<kHasQuads ? kToL2 : kToL1>(panel, row, blocks, num_tokens, out + row);
       }
     }
   }

@@ -25,6 +25,7 @@ inline void quantize_block(const float* x, QuantizedBlock& block) {
   block.half_sums[1] = int16_t((both - block.half_sums[0]) >> 16);
   block.scale = limit / 127;
   block.sum = block.scale * float(block.half_sums[0] + block.half_sums[1]);
+  for (int h = 0; h < 2; ++h) block.half_starts[h] = -128 * block.half_sums[h];
 }
 
 inline void quantize(const float* x, int width, QuantizedBlock* blocks, size_t block_stride) {

@@ -25,17 +25,22 @@ constexpr int kRankGroup = 4;
 struct QuantizedBlock {
   int8_t codes[kBlock];  // -127..127
   float scale;
-  float sum;             // scale * (sum of codes)
-  int16_t half_sums[2];  // sums of codes 0..15 and 16..31
+  float sum;               // scale * (sum of codes)
+  int16_t half_sums[2];    // sums of codes 0..15 and 16..31
+  int32_t half_starts[2];  // -128 * each of those
 };
 
 using Codebook = const uint32_t*;
+
+// A product asks for weights this far ahead of its reads. On Skylake-SP, 2 KiB was 5% slower.
+constexpr int kPrefetchBytes = 6144;
 
 // kPanelRows rows, interleaved.
 struct Panel {
   const uint8_t* data;
   int num_units;
   Codebook codebook;
+  size_t fetch_bytes = kPrefetchBytes;
 };
 
 // How one type of weight is stored, packed and multiplied.

@@ -4,28 +4,6 @@
 
 namespace sapwood {
 
-// clang-format off
-namespace portable { extern const Kernels kKernels; }
-namespace avx2 { extern const Kernels kKernels; }
-namespace avx512 { extern const Kernels kKernels; }
-// clang-format on
-
-std::vector<const Kernels*> supported_kernels() {
-  std::vector<const Kernels*> found;
-#ifdef SAPWOOD_X86
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    found.push_back(&avx512::kKernels);
-  }
-  // F16C is older than either of these, and older compilers cannot ask for it.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    found.push_back(&avx2::kKernels);
-  }
-#endif
-  found.push_back(&portable::kKernels);
-  return found;
-}
-
 namespace {
 
 const Kernels& find_kernels(const std::string& name) {

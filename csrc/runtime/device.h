@@ -2,17 +2,14 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "kernels/table.h"
 #include "runtime/baton.h"
 #include "runtime/memory.h"
 #include "runtime/pool.h"
+#include "runtime/processor.h"
 
 namespace sapwood {
-
-// The kernel sets that this processor can run, fastest first.
-std::vector<const Kernels*> supported_kernels();
 
 // Several programs may share a device. They take turns by holding its baton.
 struct Device {
@@ -28,6 +25,7 @@ struct Device {
   }
 
   const Kernels& kernels;
+  const bool streams_unaided = sapwood::streams_unaided();
   Pool pool;
   Arena arena;
   Baton baton;

@@ -79,10 +79,10 @@ Panel Matrix::pack_mapped(int first_row, int count) const {
 
 void Matrix::multiply(int panel, const void* inputs, int num_tokens, float* out) const {
   const int first_row = panel * kPanelRows;
-  format_.multiply(mapped_.data
-                       ? pack_mapped(first_row, std::min(kPanelRows, num_rows_ - first_row))
-                       : Panel{panel_data(panel), num_units_, codebook_.data()},
-                   inputs, num_tokens, out);
+  Panel weights = mapped_.data ? pack_mapped(first_row, std::min(kPanelRows, num_rows_ - first_row))
+                               : Panel{panel_data(panel), num_units_, codebook_.data()};
+  if (num_tokens == 1 && device_->streams_unaided) weights.fetch_bytes = 0;
+  format_.multiply(weights, inputs, num_tokens, out);
   if (bias_.empty()) return;
   for (int t = 0; t < num_tokens; ++t, out += kPanelRows) {
     device_->kernels.add(out, &bias_[panel * kPanelRows], kPanelRows, out);

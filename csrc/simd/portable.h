@@ -49,6 +49,12 @@ SAPWOOD_INLINE U32 look_up_words(const uint32_t* table, U32 indices) {
 SAPWOOD_INLINE I16 even_bytes(U32 bytes) { return I16(Vector<uint16_t>(bytes) << 8) >> 8; }
 SAPWOOD_INLINE I16 odd_bytes(U32 bytes) { return I16(bytes) >> 8; }
 
+// A set that has quads may leave out dot_bytes and SignedCodes, and supplies these:
+//   add_quads(sums, codes, inputs, step)  adds to each lane the products of its four codes with
+//                                         inputs[4 * step] and the next three.
+//   kSignedZero                           is the code for 0 where codes may be any byte: 128 if
+//                                         add_quads takes them as unsigned, or else 0.
+
 // Multiplies bytes and adds neighbours. Codes are 0..127 and inputs -127..127.
 SAPWOOD_INLINE I16 dot_bytes(U32 codes, U32 inputs) {
   return even_bytes(codes) * even_bytes(inputs) + odd_bytes(codes) * odd_bytes(inputs);

@@ -7,10 +7,15 @@
 #define SAPWOOD_INLINE inline __attribute__((always_inline))
 #define SAPWOOD_UNROLL _Pragma("GCC unroll 32")
 
+#ifndef SAPWOOD_QUADS
+#define SAPWOOD_QUADS false
+#endif
+
 namespace sapwood::SAPWOOD_ISA {
 
 constexpr int kLanes = SAPWOOD_LANES;
 constexpr int kVectorBytes = 4 * kLanes;
+constexpr bool kHasQuads = SAPWOOD_QUADS;  // Whether bytes are multiplied in fours, or in pairs.
 
 template <class T, int kCount>
 struct VectorOf {

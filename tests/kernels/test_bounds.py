@@ -57,7 +57,7 @@ def test_a_bad_chunk_is_refused_and_the_program_goes_on(bad, cause):
 
 def test_mismatched_shapes_are_refused_as_they_are_recorded():
     device = _native.Device("portable", 1)
-    program = _native.Program(device, False)
+    program = _native.Program(device, False, False)
     matrix, other, empty = (_native.Matrix(device, "F32", 8, n, [], []) for n in (32, 12, 32))
     matrix.fill(0, np.zeros((8, 128), np.uint8))
     other.map(np.zeros((8, 48), np.uint8), [])

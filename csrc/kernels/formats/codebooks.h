@@ -104,9 +104,8 @@ struct IQ2_XXS : Grid<66, 512> {
 struct IQ2_XS : Grid<74, 1024> {
   using Tile = HalvedTile<64>;
   static SAPWOOD_INLINE void unpack(const uint8_t* unit, int block, Codebook book, Tile& tile) {
-    tile.scale = half(unit, 0) * 0.125f;
-    tile.set_multipliers(odd(field<4>(unit, 16, 2 * block)),
-                         odd(field<4>(unit, 16, 2 * block + 1)));
+    tile.set_scales(half(unit, 0) * 0.125f, odd(field<4>(unit, 16, 2 * block)),
+                    odd(field<4>(unit, 16, 2 * block + 1)));
     SAPWOOD_UNROLL for (int i = 0; i < kSteps; ++i) {
       const U32 entry = field<16>(unit, 2 * block, i / 2);
       tile.codes[i] = signed_step(book, 2 * (entry & 511) + i % 2, with_parity(entry >> 9), i % 2);
@@ -118,9 +117,8 @@ struct IQ2_XS : Grid<74, 1024> {
 struct IQ2_S : Grid<82, 2048> {
   using Tile = HalvedTile<64>;
   static SAPWOOD_INLINE void unpack(const uint8_t* unit, int block, Codebook book, Tile& tile) {
-    tile.scale = half(unit, 0) * 0.125f;
-    tile.set_multipliers(odd(field<4>(unit, 18, 2 * block)),
-                         odd(field<4>(unit, 18, 2 * block + 1)));
+    tile.set_scales(half(unit, 0) * 0.125f, odd(field<4>(unit, 18, 2 * block)),
+                    odd(field<4>(unit, 18, 2 * block + 1)));
     SAPWOOD_UNROLL for (int i = 0; i < kSteps; ++i) {
       const U32 index = field<8>(unit, block, i / 2) | field<2>(unit, 16, 4 * block + i / 2) << 8;
       tile.codes[i] = signed_step(book, 2 * index + i % 2, word(unit, 8 + block), i);
@@ -145,8 +143,8 @@ struct IQ3_XXS : Grid<98, 256> {
 // Magnitudes are odd, so (15 + value) / 2 is a nibble, and a sign flips all of its bits.
 struct IQ3_S : Grid<110, 512> {
   using Tile = OffsetTile<15>;
-  static uint32_t rearrange(int index, uint32_t bits) {
-    return index >= 18 && index < 26 ? bits_by_step(bits) : bits;
+  static void rearrange(uint32_t* words) {
+    for (int i = 18; i < 26; ++i) words[i] = bits_by_step(words[i]);
   }
   static SAPWOOD_INLINE void unpack(const uint8_t* unit, int block, Codebook book, Tile& tile) {
     const F32 scale = half(unit, 0) * to_float(odd(field<4>(unit, 26, block)));
@@ -175,8 +173,7 @@ struct Ternary : Grid<kBytes, 4096, kHeads> {
 struct IQ1_S : Ternary<50, 1> {
   static SAPWOOD_INLINE void unpack(const uint8_t* unit, int block, Codebook book, Tile& tile) {
     const U32 extra = field<16>(unit, 8, block);
-    tile.scale = half(unit, 0) * 0.125f;
-    tile.set_multipliers(odd(extra >> 12 & 7), odd(extra >> 12 & 7));
+    tile.set_scales(half(unit, 0) * 0.125f, odd(extra >> 12 & 7), odd(extra >> 12 & 7));
     SAPWOOD_UNROLL for (int i = 0; i < kSteps; ++i) {
       const U32 index = field<8>(unit, block, i / 2) | (extra >> i / 2 * 3 & 7) << 8;
       tile.codes[i] = step(book, index, i, extra >> 15);
@@ -192,8 +189,7 @@ struct IQ1_M : Ternary<56, 0> {
     SAPWOOD_UNROLL for (int i = 0; i < 4; ++i) bits |= field<16>(unit, 12, i) >> 12 << 4 * i;
     const auto halves = __builtin_convertvector(bits, Vector<uint16_t, kLanes>);
     const U32 multipliers = field<16>(unit, 12, block / 2) >> block % 2 * 6;
-    tile.scale = load_halves(&halves) * 0.125f;
-    tile.set_multipliers(odd(multipliers & 7), odd(multipliers >> 3 & 7));
+    tile.set_scales(load_halves(&halves) * 0.125f, odd(multipliers & 7), odd(multipliers >> 3 & 7));
     SAPWOOD_UNROLL for (int i = 0; i < kSteps; ++i) {
       const U32 extra = field<4>(unit, 8, 4 * block + i / 2);
       tile.codes[i] = step(book, field<8>(unit, block, i / 2) | (extra & 7) << 8, i, extra >> 3);

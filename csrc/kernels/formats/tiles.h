@@ -4,13 +4,16 @@
 // then each of its 32-bit words. An unpacker therefore reads like scalar code for one row.
 #pragma once
 
-#include "kernels/table.h"
-#include "simd/vector.h"
+#include <type_traits>
+
+#include "kernels/formats/dots.h"
 
 namespace sapwood::SAPWOOD_ISA {
 
-constexpr int kSteps = kBlock / 4;  // A lane multiplies four codes at a time.
 constexpr uint32_t kNibbles = 0x0f0f0f0f;
+// Two tiles at once halve the loads of inputs, but jump about in memory. With quads on Zen 4, that
+// gains 5% in prefill and loses half of the speed in decode.
+constexpr int kUnsignedStrips = kHasQuads ? 1 : kRegisters / 16;
 
 // A tile is one block of kLanes rows. `add_product` sums a block exactly, in integers, and scales
 // it once; `weight` is the value of one column.
@@ -20,36 +23,16 @@ SAPWOOD_INLINE I32 signed_byte_of(U32 word, int index) {
   return I32(word << (24 - 8 * index)) >> 24;
 }
 
-// Sums steps [kFirst, kEnd) in 16 bits for as long as kMaxCode allows, then widens.
-template <int kMaxCode, int kFirst = 0, int kEnd = kSteps, class Codes>
-SAPWOOD_INLINE I32 dot_steps(const Codes* codes, const QuantizedBlock& input,
-                             I16 multiplier = I16{} + 1) {
-  constexpr int kMost = 32767 / (2 * 127 * kMaxCode);
-  constexpr int kChain = kMost >= kEnd - kFirst ? kEnd - kFirst
-                         : kMost >= 4           ? 4
-                         : kMost >= 2           ? 2
-                                                : 1;
-  I32 total{};
-  SAPWOOD_UNROLL for (int chain = kFirst; chain < kEnd; chain += kChain) {
-    I16 sums{};
-    SAPWOOD_UNROLL for (int i = 0; i < kChain; ++i) {
-      sums += dot_bytes(codes[chain + i], splat_word(input.codes + 4 * (chain + i)));
-    }
-    total += dot_shorts(sums, multiplier);
-  }
-  return total;
-}
-
 // weight = scale * code, with codes of -128..127.
 struct SignedTile {
   static constexpr int kStrips = 1;
   U32 words[kSteps];
-  SignedCodes codes[kSteps];
+  Signed codes[kSteps];
   F32 scale;
 
-  SAPWOOD_INLINE void set(int step, U32 word) { codes[step] = signed_codes(words[step] = word); }
+  SAPWOOD_INLINE void set(int step, U32 word) { codes[step] = to_signed(words[step] = word); }
   SAPWOOD_INLINE F32 add_product(const QuantizedBlock& input, F32 sum) const {
-    return mul_add(to_float(dot_steps<128>(codes, input)), scale * input.scale, sum);
+    return mul_add(to_float(dot_signed(codes, input)), scale * input.scale, sum);
   }
   F32 weight(int column) const {
     return scale * to_float(signed_byte_of(words[column / 4], column % 4));
@@ -59,12 +42,12 @@ struct SignedTile {
 // weight = scale * code + offset, with codes of 0..kMaxCode.
 template <int kMaxCode>
 struct OffsetTile {
-  static constexpr int kStrips = kRegisters / 16;
+  static constexpr int kStrips = kUnsignedStrips;
   U32 codes[kSteps];
   F32 scale, offset;
 
   SAPWOOD_INLINE F32 add_product(const QuantizedBlock& input, F32 sum) const {
-    const F32 dot = to_float(dot_steps<kMaxCode>(codes, input));
+    const F32 dot = to_float(dot_block<kMaxCode>(codes, input));
     return mul_add(dot, scale * input.scale, mul_add(offset, splat(input.sum), sum));
   }
   F32 weight(int column) const {
@@ -74,13 +57,14 @@ struct OffsetTile {
 
 // weight = scale * (its half block's multiplier) * (code - kZero), with codes to 2 * kZero.
 template <int kZero>
-struct HalvedTile {
-  static constexpr int kStrips = kRegisters / 16;
+struct TwoMultiplierTile {
+  static constexpr int kStrips = kUnsignedStrips;
   U32 codes[kSteps];
   I16 multipliers[2], zeros;
   F32 scale;
 
-  SAPWOOD_INLINE void set_multipliers(I32 first, I32 second) {
+  SAPWOOD_INLINE void set_scales(F32 common, I32 first, I32 second) {
+    scale = common;
     const U32 low = U32(first) & 0xffff, high = U32(second) << 16;
     multipliers[0] = I16(low | low << 16);
     multipliers[1] = I16(high | high >> 16);
@@ -88,8 +72,8 @@ struct HalvedTile {
   }
   SAPWOOD_INLINE F32 add_product(const QuantizedBlock& input, F32 sum) const {
     const I32 dot = dot_shorts(zeros, I16(splat_word(input.half_sums))) +
-                    dot_steps<2 * kZero, 0, kSteps / 2>(codes, input, multipliers[0]) +
-                    dot_steps<2 * kZero, kSteps / 2>(codes, input, multipliers[1]);
+                    dot_half<2 * kZero>(codes, input, 0, multipliers[0]) +
+                    dot_half<2 * kZero>(codes, input, 1, multipliers[1]);
     return mul_add(to_float(dot), scale * input.scale, sum);
   }
   F32 weight(int column) const {
@@ -100,14 +84,14 @@ struct HalvedTile {
 
 // weight = scale * (its half's multiplier) * code + offset * (its half's count), with small codes.
 struct HalvedOffsetTile {
-  static constexpr int kStrips = kRegisters / 16;
+  static constexpr int kStrips = kUnsignedStrips;
   U32 codes[kSteps];
   I16 multipliers[2], counts;
   F32 scale, offset;
 
   SAPWOOD_INLINE F32 add_product(const QuantizedBlock& input, F32 sum) const {
-    const I32 dot = dot_steps<3, 0, kSteps / 2>(codes, input, multipliers[0]) +
-                    dot_steps<3, kSteps / 2>(codes, input, multipliers[1]);
+    const I32 dot =
+        dot_half<3>(codes, input, 0, multipliers[0]) + dot_half<3>(codes, input, 1, multipliers[1]);
     const F32 shift = to_float(dot_shorts(counts, I16(splat_word(input.half_sums)))) * offset;
     return mul_add(mul_add(to_float(dot), scale, shift), splat(input.scale), sum);
   }
@@ -121,13 +105,16 @@ struct HalvedOffsetTile {
 // weight = (its half block's scale) * (code - kZero), with codes to 2 * kZero.
 template <int kZero>
 struct TwoScaleTile {
-  static constexpr int kStrips = kRegisters / 16;
+  static constexpr int kStrips = kUnsignedStrips;
   U32 codes[kSteps];
   F32 scales[2];
 
+  SAPWOOD_INLINE void set_scales(F32 common, I32 first, I32 second) {
+    scales[0] = common * to_float(first);
+    scales[1] = common * to_float(second);
+  }
   SAPWOOD_INLINE F32 add_product(const QuantizedBlock& input, F32 sum) const {
-    const I32 a = dot_steps<2 * kZero, 0, kSteps / 2>(codes, input) - kZero * input.half_sums[0];
-    const I32 b = dot_steps<2 * kZero, kSteps / 2>(codes, input) - kZero * input.half_sums[1];
+    const I32 a = dot_centred<kZero>(codes, input, 0), b = dot_centred<kZero>(codes, input, 1);
     const F32 both = mul_add(to_float(a), scales[0], to_float(b) * scales[1]);
     return mul_add(both, splat(input.scale), sum);
   }
@@ -135,6 +122,10 @@ struct TwoScaleTile {
     return scales[column / 16] * to_float(byte_of(codes[column / 4], column % 4) - kZero);
   }
 };
+
+// Pairs take a multiplier for nothing as they widen. Quads never widen.
+template <int kZero>
+using HalvedTile = std::conditional_t<kHasQuads, TwoScaleTile<kZero>, TwoMultiplierTile<kZero>>;
 
 // A unit of kBytes for kColumns weights. kHeads cells, at one end of it, are not part of any word.
 template <int kColumns, int kBytes, int kHeads, int kHeadsAt = 0, class HeadCell = uint16_t>
@@ -163,8 +154,8 @@ struct Unit {
     constexpr int kPerWord = 32 / kBits;
     return word(unit, first + index / kPerWord) >> index % kPerWord * kBits & ((1u << kBits) - 1);
   }
-  // A format may reorder the bits of a word as it is packed.
-  static uint32_t rearrange(int, uint32_t bits) { return bits; }
+  // A format may reorder the bits of a unit's words as they are packed.
+  static void rearrange(uint32_t*) {}
 };
 
 // Bit 4i + b goes to bit i of byte b, where one shift finds the bits of a step.
