@@ -1,1 +1,1 @@
-"""Several replicas behind one endpoint, on Ray Serve."""
+"""Replicas on Ray Serve, behind one endpoint. The gateway and its policy import no Ray."""

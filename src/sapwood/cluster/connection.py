@@ -1,0 +1,70 @@
+"""Joins a Ray cluster, or starts one that serves only this process."""
+
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from sapwood.core.errors import LoadError, first_line
+
+OBJECT_STORE_BYTES = 1 << 30  # Only large bodies pass through it. Ray would take 30% of memory.
+
+
+def prepare(address: str | None) -> None:
+    """Ray reads its settings as it is imported, so this comes first."""
+    if find_spec("ray") is None:
+        raise LoadError('replicas need Ray: run `pip install ".[cluster]"` in Sapwood\'s folder')
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # It takes replicas' status lines for repeats.
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+    if address is None:
+        # Despite its name, on Linux this keeps Ray's own services on loopback. Serve's replicas
+        # still listen on every interface, hence the token.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Of Ray, by Ray.
+
+
+@contextmanager
+def connect(address: str | None) -> Iterator[tuple[dict[str, float], dict[str, str]]]:
+    """Yields the cluster's resources, and variables that replicas must set."""
+    import ray
+
+    with ExitStack() as stack:
+        environment = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        try:
+            if address is None:
+                environment["HOME"] = str(Path.home())
+                with _home_in(stack.enter_context(tempfile.TemporaryDirectory())):
+                    # With no CPUs to offer it starts no idle workers. Replicas ask for none.
+                    ray.init(
+                        "local",
+                        num_cpus=0,
+                        object_store_memory=OBJECT_STORE_BYTES,
+                        include_dashboard=False,
+                        logging_level=logging.ERROR,
+                    )
+            else:
+                ray.init(address, logging_level=logging.ERROR)
+        except Exception as error:  # It raises many kinds, the plain one included.
+            what = f"join Ray at {address}" if address else "start Ray"
+            raise LoadError(f"cannot {what}: {first_line(error)}") from None
+        stack.callback(ray.shutdown)
+        yield ray.cluster_resources(), environment
+
+
+@contextmanager
+def _home_in(folder: str) -> Iterator[None]:
+    """Ray asks cloud metadata addresses where it is running, unless it finds this file."""
+    (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}\n")
+    home = str(Path.home())
+    os.environ |= {"PYTHONUSERBASE": site.getuserbase(), "HOME": folder}
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = home

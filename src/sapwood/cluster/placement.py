@@ -1,0 +1,71 @@
+"""What each replica asks Ray for, and how replicas on one machine divide it."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from sapwood.backends import machine
+from sapwood.backends.choice import resolve
+from sapwood.core.cluster_options import ClusterOptions
+from sapwood.core.errors import LoadError
+from sapwood.core.options import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str
+    num_cpus: int = 0
+    num_gpus: int = 0
+    num_sharing: int | None = 1  # Replicas on a machine. None: as many as have room for threads.
+    is_alone: bool = False  # Ray must keep other replicas off its machine.
+
+    def fit(self, engine: EngineOptions, rank: int) -> EngineOptions:
+        """The options of one replica, on the machine where it runs."""
+        # With one seed, replicas would draw the same replies to the same prompts.
+        seed = None if engine.seed is None else engine.seed + rank
+        engine = replace(engine, device=self.device, seed=seed)
+        num_cores = machine.default_threads()
+        num_sharing = self.num_sharing or num_cores // self.num_cpus
+        if self.device != "cpu" or num_sharing < 2:
+            return engine
+        # Memory is taken only as it is used, so each would otherwise count on the same half.
+        share = machine.available_bytes() // 2 // num_sharing
+        return replace(
+            engine,
+            threads=engine.threads or max(1, num_cores // num_sharing),
+            kv_cache_memory_bytes=engine.kv_cache_memory_bytes or share,
+        )
+
+
+def place(
+    engine: EngineOptions, cluster: ClusterOptions, offered: Mapping[str, float]
+) -> Placement:
+    """`offered` is the resources of all Ray's machines."""
+    is_local, most, size = (
+        cluster.ray_address is None,
+        cluster.bounds[2],
+        engine.tensor_parallel_size,
+    )
+    num_gpus, device = int(offered.get("GPU", 0)), engine.device
+    if device == "auto" and is_local:
+        device = resolve(EngineOptions(engine.model, backend=engine.backend)).device
+    elif device == "auto":
+        device = "cuda" if num_gpus and engine.backend != "native" else "cpu"
+
+    if device == "cuda":
+        if is_local and most * size > num_gpus:
+            flag = "--max-replicas" if cluster.max_replicas else "--data-parallel-size"
+            raise LoadError(f"{flag} {most} needs {most * size} GPUs, and there are {num_gpus}")
+        is_sized = engine.hicache_ratio or engine.hicache_size or engine.kv_offloading_size
+        if engine.enable_hierarchical_cache and not is_sized:
+            logger.warning("each replica's host tier may take half of memory: set --hicache-size")
+        return Placement(device, num_gpus=size)
+    if is_local:
+        if most * (engine.threads or 1) > (num_cores := machine.default_threads()):
+            logger.warning("%d replicas have more threads than the %d cores here", most, num_cores)
+        return Placement(device, num_sharing=most)
+    if engine.threads:
+        return Placement(device, num_cpus=engine.threads, num_sharing=None)
+    return Placement(device, num_cpus=1, is_alone=True)

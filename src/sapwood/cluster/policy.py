@@ -1,0 +1,94 @@
+"""Chooses a replica for each request."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from sapwood.cluster.clues import Clues
+from sapwood.cluster.prefixes import BLOCK_CHARS, Prefixes, blocks_of, passage_after
+
+MAX_RESPONSES = 200_000
+# How many more requests than the least busy one a replica may have and still be chosen.
+MAX_SLACK = 8  # For what it holds: one for each block that it saves, up to this.
+PLACEMENT_SLACK = 2  # For having the most room.
+
+
+class Choice(NamedTuple):
+    replica: str
+    reason: str
+
+
+class Policy:
+    """`loads` has the replicas that may be chosen, each with its count of open requests."""
+
+    def __init__(self, *, follows_prefixes: bool = True) -> None:
+        self._follows_prefixes = follows_prefixes
+        self._prefixes = Prefixes()
+        self._owners: OrderedDict[str, str] = OrderedDict()  # Of responses, least recent first.
+        self._num_chars_given: dict[str, int] = {}
+        self._last_turns: Counter[str] = Counter()
+        self._num_turns = 0
+
+    def owner(self, clues: Clues) -> str | None:
+        """Only one replica has a stored response, so that one is chosen however busy it is."""
+        return self._owners.get(clues.response_id or "")
+
+    def choose(self, clues: Clues, loads: Mapping[str, int]) -> Choice:
+        if (owner := self.owner(clues)) and owner in loads:
+            return Choice(owner, "response")
+        if not self._follows_prefixes:
+            return Choice(min(loads, key=self._last_turns.__getitem__), "round_robin")
+
+        blocks = list(blocks_of(clues))
+        match = self._prefixes.match(blocks, loads)
+        has_passage = passage_after(match.num_chars, blocks) > 0
+        # Such as a system prompt before many documents. Following it would pile them on one cache.
+        is_common_opening = has_passage and match.num_chars_below > match.num_chars
+        reason = "new"
+        if match.holders and not is_common_opening:
+            holder = min(match.holders, key=loads.__getitem__)
+            if _has_room(holder, loads, min(MAX_SLACK, match.num_chars // BLOCK_CHARS)):
+                is_adapter_alone = clues.adapter and match.num_chars == blocks[0].end
+                return Choice(holder, "adapter" if is_adapter_alone else "prefix")
+            reason = "overload"
+        elif has_passage:
+            roomy = [x for x in loads if _has_room(x, loads, PLACEMENT_SLACK)]
+            return Choice(min(roomy, key=lambda x: (self._given(x), loads[x])), reason)
+        return Choice(min(loads, key=lambda x: (loads[x], self._last_turns[x])), reason)
+
+    def note_sent(self, clues: Clues, replica: str) -> None:
+        """Before it is answered, so that requests that arrive together go together."""
+        self._num_turns += 1
+        self._last_turns[replica] = self._num_turns
+        if clues.response_id and self.owner(clues):  # Its text is only the end of its prompt.
+            self._owners.move_to_end(clues.response_id)
+        elif self._follows_prefixes:
+            num_new = self._prefixes.add(list(blocks_of(clues)), replica)
+            self._num_chars_given[replica] = self._given(replica) + num_new
+
+    def note_response(self, response_id: str, replica: str) -> None:
+        self._owners[response_id] = replica
+        if len(self._owners) > MAX_RESPONSES:
+            self._owners.popitem(last=False)
+
+    def welcome(self, replica: str) -> None:
+        """It starts level with the emptiest, or all new text would go to it for a long time."""
+        self._num_chars_given.setdefault(replica, min(self._num_chars_given.values(), default=0))
+
+    def forget(self, replica: str) -> None:
+        self._prefixes.forget(replica)
+        self._num_chars_given.pop(replica, None)
+        self._last_turns.pop(replica, None)
+
+    def forget_prefixes(self) -> None:
+        self._prefixes = Prefixes()
+        self._num_chars_given = dict.fromkeys(self._num_chars_given, 0)
+
+    def _given(self, replica: str) -> int:
+        return self._num_chars_given.get(replica, 0)
+
+
+def _has_room(replica: str, loads: Mapping[str, int], slack: int) -> bool:
+    """Busy replicas differ by more through chance alone, so the slack grows with the load."""
+    least = min(loads.values())
+    return loads[replica] <= least + least // 2 + slack

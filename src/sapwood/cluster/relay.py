@@ -1,0 +1,90 @@
+"""Writes a replica's reply to the client, and aborts it if the client leaves or stops reading."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from starlette.types import Receive, Scope, Send
+
+from sapwood.cluster.calls import Piece, ReplicaLostError
+from sapwood.core.errors import BusyError
+from sapwood.server.errors import anthropic_error_body, encode, error_body, unavailable
+
+logger = logging.getLogger(__name__)
+
+MAX_UNSENT_BYTES = 8 << 20
+
+
+class Relay:
+    """Ray cannot slow a replica to a reader's pace, so what is unsent is counted here."""
+
+    def __init__(self, reply: AsyncGenerator[Piece, None], scope: Scope) -> None:
+        self._reply, self._scope = reply, scope
+        self._unsent: asyncio.Queue[Piece] = asyncio.Queue()
+        self._num_unsent_bytes = 0
+
+    async def run(self, receive: Receive, send: Send) -> None:
+        works = self._read(), self._write(send), _disconnect(receive)
+        reading, writing, leaving = tasks = list(map(asyncio.create_task, works))
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if reading.done() and reading.result():
+                await asyncio.wait([writing, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if writing.done():
+                writing.result()
+                await reading  # A background response runs on, and is still its replica's load.
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _read(self) -> bool:
+        """False if the client is too slow."""
+        last = None
+        try:
+            async with aclosing(self._reply) as pieces:
+                async for last in pieces:
+                    if self._num_unsent_bytes > MAX_UNSENT_BYTES:
+                        logger.warning("dropped a client that was too far behind its stream")
+                        return False
+                    self._num_unsent_bytes += len(last.body)
+                    self._unsent.put_nowait(last)
+        except ReplicaLostError as error:
+            message = f"the request failed: {error}"
+            ending = _last_event if last else _refusal
+            self._unsent.put_nowait(ending(self._scope, message))
+        return True
+
+    async def _write(self, send: Send) -> None:
+        while True:
+            piece = await self._unsent.get()
+            if piece.status:
+                head = {"status": piece.status, "headers": piece.headers}
+                await send({"type": "http.response.start", **head})
+            rest = {"body": piece.body, "more_body": not piece.is_last}
+            await send({"type": "http.response.body", **rest})
+            self._num_unsent_bytes -= len(piece.body)
+            if piece.is_last:
+                return
+
+
+def _refusal(scope: Scope, message: str) -> Piece:
+    response = unavailable(scope, BusyError(message))
+    return Piece(bytes(response.body), True, 503, response.raw_headers)
+
+
+def _last_event(scope: Scope, message: str) -> Piece:
+    if scope["path"] == "/v1/messages":
+        event = anthropic_error_body(503, message)
+    elif scope["path"] == "/v1/responses":
+        # OpenAI's client raises an exception only for an event that has `error`.
+        event = {"type": "error", "code": "server_error", "message": message, "param": None}
+        event |= error_body(503, message)
+    else:
+        return Piece(b"data: %b\n\ndata: [DONE]\n\n" % encode(error_body(503, message)), True)
+    return Piece(b"event: error\ndata: %b\n\n" % encode(event), True)
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,89 @@
+"""The options, and what each replica gets of a machine."""
+
+import pytest
+
+from sapwood.backends import machine
+from sapwood.cli.flags import read_flags
+from sapwood.cli.main import parse
+from sapwood.cluster import connection
+from sapwood.cluster.placement import place
+from sapwood.core.cluster_options import ClusterOptions
+from sapwood.core.errors import LoadError
+from sapwood.core.options import EngineOptions
+
+
+def options(line):
+    arguments = parse(["serve", "m", *line.split()])
+    return read_flags(arguments, EngineOptions), read_flags(arguments, ClusterOptions)
+
+
+@pytest.mark.parametrize(
+    ("line", "bounds", "is_wanted"),
+    [
+        ("-dp 1", (1, 1, 1), False),
+        ("--dp-size 3", (3, 3, 3), True),
+        ("--ray-address auto", (1, 1, 1), True),
+        ("--max-replicas 4", (1, 1, 4), True),
+        ("--min-replicas 2 --max-replicas 4", (2, 2, 4), True),
+        ("--dp 3 --min-replicas 1", (1, 3, 3), True),
+    ],
+)
+def test_bounds(line, bounds, is_wanted):
+    cluster = options(line)[1]
+    assert (cluster.bounds, cluster.is_wanted) == (bounds, is_wanted)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("--min-replicas 0", "--min-replicas '0' is not valid"),
+        ("--min-replicas 3 --max-replicas 2", "--min-replicas 3 is above --max-replicas 2"),
+        ("--dp 3 --max-replicas 2", "--data-parallel-size 3 is above --max-replicas 2"),
+        ("--dp 2 --min-replicas 3", "--data-parallel-size 2 is below --min-replicas 3"),
+        ("--dp 2 --autoscaling-config {}", "needs --max-replicas"),
+        ("--routing round_robin", "needs several replicas"),
+        ("--ray-address ray://head:10001", "cannot stream"),
+    ],
+)
+def test_refusals(line, cause):
+    with pytest.raises(LoadError, match=cause):
+        options(line)
+
+
+def test_without_ray_the_extra_is_named(monkeypatch):
+    monkeypatch.setattr(connection, "find_spec", lambda name: None)
+    with pytest.raises(LoadError, match=r"\[cluster\]"):
+        connection.prepare(None)
+
+
+@pytest.mark.parametrize(
+    ("line", "num_gpus", "asks", "threads", "cache_bytes"),
+    [
+        ("--device cpu --dp 4", 0, (0, 0, False), 4, 8000),
+        ("--device cpu --dp 2 --max-replicas 8", 0, (0, 0, False), 2, 4000),
+        ("--device cpu --dp 4 --threads 3 --kv-cache-memory-bytes 5", 0, (0, 0, False), 3, 5),
+        ("--dp 4 --ray-address auto", 0, (1, 0, True), None, None),
+        ("--dp 4 --ray-address auto --threads 8", 0, (8, 0, False), 8, 16000),
+        ("--dp 4 --ray-address auto --tp 2", 1, (0, 2, False), None, None),
+        ("--device cuda --dp 2 --tp 2", 4, (0, 2, False), None, None),
+    ],
+)
+def test_shares_of_a_machine(monkeypatch, line, num_gpus, asks, threads, cache_bytes):
+    monkeypatch.setattr(machine, "default_threads", lambda: 16)
+    monkeypatch.setattr(machine, "available_bytes", lambda: 64000)
+    engine, cluster = options(line)
+    placement = place(engine, cluster, {"GPU": num_gpus})
+    assert (placement.num_cpus, placement.num_gpus, placement.is_alone) == asks
+    own = placement.fit(engine, 0)
+    assert (own.threads, own.kv_cache_memory_bytes) == (threads, cache_bytes)
+    assert own.device == ("cuda" if num_gpus else "cpu")
+
+
+def test_too_few_gpus_are_refused_and_not_waited_for():
+    with pytest.raises(LoadError, match="--data-parallel-size 3 needs 6 GPUs, and there are 4"):
+        place(*options("--device cuda --dp 3 --tp 2"), {"GPU": 4})
+
+
+def test_replicas_do_not_draw_the_same_replies():
+    engine, cluster = options("--device cpu --dp 2 --seed 7")
+    assert [place(engine, cluster, {}).fit(engine, rank).seed for rank in range(2)] == [7, 8]
