@@ -6,6 +6,10 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Tests run side by side, and PyTorch's threads would spin on each other's cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from sapwood.cli.flags import read_flags
-from sapwood.cli.main import build_parser
+from sapwood.cli.main import parse
 from sapwood.core.options import EngineOptions
 from tests.support.http import call, read_port
 from tests.support.runs import edited_copy
@@ -74,7 +74,7 @@ def test_start_up_errors_are_one_line(tiny, tmp_path):
     ],
 )
 def test_flags(flags, expected):
-    arguments = build_parser().parse_args(["serve", "m", *flags.split()])
+    arguments = parse(["serve", "m", *flags.split()])
     assert read_flags(arguments, EngineOptions) == EngineOptions("m", **expected)
 
 

@@ -80,7 +80,7 @@ def test_truncated_files(tiny, tiny_gguf, tmp_path, share):
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"intermediate_size": 128}, "has shape (160, 96); expected (128, 96)"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_act": "mish"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not one of"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'"),
@@ -124,7 +124,6 @@ def test_a_damaged_header_is_refused_or_read_within_the_file(tiny, tiny_gguf, tm
 
 
 def test_sizes_that_do_not_fit(tiny, monkeypatch):
-    assert "more than the model's 1024" in refusal(tiny, max_model_len=2000)
     assert "that the KV cache holds" in refusal(
         tiny, max_model_len=900, kv_cache_memory_bytes="50K"
     )

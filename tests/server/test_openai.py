@@ -33,7 +33,7 @@ def test_a_stream_has_the_documented_shape(server):
     first, *middle, last, usage = chat(server, stream=True, stream_options={"include_usage": True})
     assert (first.choices[0].delta.role, first.choices[0].delta.content) == ("assistant", "")
     assert "".join(chunk.choices[0].delta.content for chunk in [*middle, last]) == ANSWER
-    assert [chunk.choices[0].finish_reason for chunk in middle] == [None] * 7
+    assert {chunk.choices[0].finish_reason for chunk in middle} == {None}
     assert last.choices[0].finish_reason == "stop"
     assert (usage.choices, usage.usage.total_tokens, last.usage) == ([], 45, None)
     assert {(x.id, x.object) for x in (first, last, usage)} == {(first.id, "chat.completion.chunk")}

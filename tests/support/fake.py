@@ -9,7 +9,7 @@ from sapwood.core.batch import Drawn
 from sapwood.core.options import EngineOptions
 from sapwood.core.outputs import Update
 from sapwood.engine.intake import Intake
-from sapwood.engine.loading import make_stepper
+from sapwood.engine.loading import load, make_stepper
 from sapwood.text.tokenizer import NoTokenizer
 
 
@@ -111,3 +111,17 @@ def fake_engine(num_pages=64, max_num_batched_tokens=512, runs_ahead=False, **op
         defaults={},
     )
     return Driver(intake, make_stepper(executor, EngineOptions("fake", **options)))
+
+
+def real_engine(model, *, always_drafts=False, **options):
+    options = {"device": "cpu", "kv_cache_memory_bytes": "16M", **options}
+    driver = Driver(*load(EngineOptions(str(model), **options)))
+    if always_drafts:
+        draft_always(driver.stepper.governor)
+    return driver
+
+
+def draft_always(governor):
+    """Whatever it costs, so that a test does not depend on the clock."""
+    governor._price = lambda *_: -1
+    governor._worth_asking = lambda drafts, *_: drafts

@@ -7,21 +7,26 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 
-def begin(port, path, body=None):
+def begin(port, path, body=None, method=None, headers=None):
     connection = HTTPConnection("127.0.0.1", port, timeout=120)
     data = body if body is None or isinstance(body, bytes) else json.dumps(body)
-    method = "GET" if body is None else "POST"
-    connection.request(method, path, data, {"Content-Type": "application/json"})
+    method = method or ("GET" if body is None else "POST")
+    connection.request(method, path, data, {"Content-Type": "application/json", **(headers or {})})
     return connection
 
 
-def call(port, path, body=None):
-    """The status, and the body: parsed if it is JSON."""
-    with closing(begin(port, path, body)) as connection:
+def exchange(*arguments, **options):
+    """The response, and its body: parsed if it is JSON."""
+    with closing(begin(*arguments, **options)) as connection:
         response = connection.getresponse()
         text = response.read().decode()
     is_json = response.getheader("content-type") == "application/json"
-    return response.status, json.loads(text) if is_json else text
+    return response, json.loads(text) if is_json else text
+
+
+def call(*arguments, **options):
+    response, body = exchange(*arguments, **options)
+    return response.status, body
 
 
 def read_port(server):

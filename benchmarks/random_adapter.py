@@ -1,0 +1,35 @@
+"""Writes a PEFT adapter of random weights on every projection of a Llama."""
+
+import json
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from sapwood.core.options import EngineOptions
+from sapwood.engine.opening import open_checkpoint
+
+
+def write_adapters(model, folder, count, rank=16):
+    """Returns them as `--lora-modules` takes them. Each is named by its number."""
+    config, rng = open_checkpoint(EngineOptions(str(model)))[1].config, np.random.default_rng(0)
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    kv_width = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    shapes = {f"self_attn.{x}": (width, kv_width if x in "kv" else width) for x in "qkvo"}
+    shapes |= {"mlp.gate": (width, inner), "mlp.up": (width, inner), "mlp.down": (inner, width)}
+    values = rng.normal(0, 0.02, 1 << 22).astype(np.float16)
+
+    def take(*shape):
+        start = rng.integers(len(values) // 2)
+        return values[start : start + shape[0] * shape[1]].reshape(shape)
+
+    for index in range(count):
+        tensors = {}
+        for layer in range(config["num_hidden_layers"]):
+            for part, (inputs, outputs) in shapes.items():
+                name = f"base_model.model.model.layers.{layer}.{part}_proj.lora"
+                tensors[f"{name}_A.weight"] = take(rank, inputs)
+                tensors[f"{name}_B.weight"] = take(outputs, rank)
+        (own := folder / str(index)).mkdir()
+        save_file(tensors, own / "adapter_model.safetensors")
+        (own / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))
+    return [f"{index}={folder / str(index)}" for index in range(count)]

@@ -1,0 +1,81 @@
+"""Decoding speed with each drafter, over the speed without: median (range).
+
+    python -m benchmarks.speculation MODEL --draft DRAFT
+
+Prompts are in speculation.yaml. A reply is cut where it begins to repeat itself, and what the suffix
+drafter has learned is wiped before each one. Every drafter must give the same tokens.
+"""
+
+import statistics
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import yaml
+
+from benchmarks.peer import make_parser
+from sapwood import SamplingParams
+from sapwood.chat.conversation import Conversation
+from sapwood.chat.turn import Chat
+from sapwood.core.options import EngineOptions
+from sapwood.engine.loading import load
+from sapwood.engine.speculation.lookup import LookupDrafter
+
+LOOP_TOKENS = 12
+
+
+def decode(engine, prompts, lengths, temperature):
+    """The seconds after every stream's first token, and the replies."""
+    (intake, stepper), requests = engine, []
+    governor, stepper.governor = stepper.governor, None
+    if governor and isinstance(governor.drafter, LookupDrafter):
+        governor.drafter.clear()
+    for seed, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
+        params = SamplingParams(temperature=temperature, seed=seed, max_tokens=length)
+        requests += intake.requests(prompt, params, add_special_tokens=False)
+        stepper.scheduler.add(requests[-1])
+    while not all(request.is_streaming for request in requests):
+        stepper.step()
+    began, stepper.governor = time.perf_counter(), governor
+    while stepper.has_work:
+        stepper.step()
+    return time.perf_counter() - began, [x.tokens[len(x.prompt.token_ids) :] for x in requests]
+
+
+def before_loop(tokens):
+    runs = [tuple(tokens[i : i + LOOP_TOKENS]) for i in range(len(tokens) - LOOP_TOKENS + 1)]
+    return next((i for i, run in enumerate(runs) if run in runs[:i]), len(tokens))
+
+
+def main():
+    parser = make_parser(__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--draft", required=True)
+    parser.add_argument("--only", nargs="+", help="names of workloads")
+    args = parser.parse_args()
+    configs = {"off": "off", "suffix": {"method": "suffix"}, "draft": {"model": args.draft}}
+    common = {"device": "cpu", "threads": args.threads, "kv_cache_memory_bytes": "1G"}
+    engines = {k: load(EngineOptions(args.model, speculative_config=v, **common)) for k, v in configs.items()}
+    chat = Chat(engines["off"][0].tokenizer, EngineOptions(args.model))
+    for name, work in yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text()).items():
+        if args.only and name not in args.only:
+            continue
+        prompts = [chat.prompt(Conversation([{"role": "user", "content": x}])) for x in work["prompts"]]
+        groups = [prompts] if work.get("together") else [[prompt] for prompt in prompts]
+        seconds = defaultdict(lambda: [0.0] * args.runs)
+        for group in groups:
+            replies = decode(engines["off"], group, [work["tokens"]] * len(group), work["temperature"])[1]
+            lengths = list(map(before_loop, replies))
+            for run in range(args.runs):
+                for kind in ("off", *work["drafters"]):
+                    spent, got = decode(engines[kind], group, lengths, work["temperature"])
+                    seconds[kind][run] += spent
+                    assert got == [x[:n] for x, n in zip(replies, lengths, strict=True)]
+        for kind in work["drafters"]:
+            gains = sorted(a / b for a, b in zip(seconds["off"], seconds[kind], strict=True))
+            figure = f"{statistics.median(gains):.2f}x ({gains[0]:.2f}-{gains[-1]:.2f})"
+            print(f"| {name} | {kind} | {figure} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""Too many requests, slow clients, and stopping."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
+
+import pytest
+
+from benchmarks import soak
+from sapwood.server import generation, limits
+from tests.support.http import begin, call, exchange, read_port, wait_until
+from tests.support.server import Running
+
+TEXT = "/v1/completions"
+LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+
+
+def test_a_full_queue_refuses_at_once_and_what_it_took_completes(tiny):
+    with Running(tiny, max_num_seqs=1, max_num_queued_reqs=2) as server, ThreadPoolExecutor(9) as pool:
+        executor, may_run = server.engine.stepper.executor, threading.Event()
+        launch = executor.launch
+        executor.launch = lambda batch: may_run.wait(60) and launch(batch)
+        body = {"prompt": "a", "stream": True}
+        replies = as_completed(pool.submit(exchange, server.port, TEXT, body) for _ in range(9))
+        refused = [next(replies).result()[0] for _ in range(6)]
+        assert call(server.port, "/health")[0] == 200
+        assert 'requests_refused_total{engine="0",model_name="m"} 6' in call(server.port, "/metrics")[1]
+        may_run.set()
+        assert {(x.status, x.getheader("retry-after")) for x in refused} == {(503, "1")}
+        assert [x.result()[1].endswith("[DONE]\n\n") for x in replies] == [True] * 3
+        assert call(server.port, TEXT, {"prompt": ["a"] * 9})[0] == 200  # A body passes whole.
+        wait_until(lambda: server.service.gate.num_inside == 0)
+
+
+def test_nesting_is_limited_but_brackets_in_strings_are_not(tiny_server):
+    def nested(depth):
+        return b'{"prompt": "\\\\", "x": %b1%b}' % (b"[" * depth, b"]" * depth)
+
+    assert call(tiny_server.port, TEXT, nested(255))[0] == 200
+    status, reply = call(tiny_server.port, TEXT, nested(256))
+    assert (status, "limit of 256" in reply["error"]["message"]) == (400, True)
+    assert call(tiny_server.port, TEXT, {"prompt": '"' + "[" * 300})[0] == 200
+
+
+def raw(port, head_length, body):
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.connect(("127.0.0.1", port))
+    head = f"POST {TEXT} HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+    connection.sendall(f"{head}Content-Length: {head_length}\r\n\r\n{body}".encode())
+    return connection
+
+
+def test_a_body_that_never_comes_loses_its_place(tiny_server, monkeypatch):
+    monkeypatch.setattr(limits, "PATIENCE_S", 0.1)
+    with raw(tiny_server.port, 100, "{") as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 408")
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value"), [(limits, "PATIENCE_S", 0.5), (generation, "MAX_UNREAD_UPDATES", 500)]
+)
+def test_a_client_that_does_not_read_is_dropped(tiny_server, monkeypatch, module, name, value):
+    monkeypatch.setattr(module, name, value)
+    body, metrics = json.dumps(LONG | {"n": 128, "logprobs": 20}), tiny_server.service.metrics
+    with raw(tiny_server.port, len(body), body):
+        wait_until(lambda: metrics.num_generated and not tiny_server.service.gate.num_inside)
+        wait_until(lambda: not tiny_server.engine.stepper.is_busy)
+        assert metrics.num_generated < 100 * 1000
+
+
+def test_sigterm_lets_running_requests_finish(smollm):
+    command = [sys.executable, "-m", "sapwood", "serve", smollm, "--port", "0", "--device", "cpu"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port, _ = read_port(server)
+            with closing(begin(port, TEXT, LONG | {"max_tokens": 40, "seed": 1})) as connection:
+                (response := connection.getresponse()).readline()
+                server.send_signal(signal.SIGTERM)
+                *_, last, done, _ = response.read().decode().split("\n\n")
+            assert server.wait(60) == 0
+        finally:
+            server.kill()
+    assert ('"finish_reason":"length"' in last, done) == (True, "data: [DONE]")
+
+
+def test_a_short_soak(tiny):
+    report = soak.run(tiny, seconds=4, num_clients=30)
+    assert report.faults == []
+    assert min(report.counts[kind] for kind in ("same as alone", "hung up", "refused as bad")) > 0

@@ -1,0 +1,113 @@
+"""A wrong head is merely rejected, so equal output shows nothing of how one is wired."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from sapwood import LoadError, SamplingParams
+from tests.support.fake import real_engine
+from tests.support.heads import Eagle, make_head
+from tests.support.runs import edited_copy, random_ids
+from tests.support.tiny import VOCAB_SIZE, save_model
+
+METHODS = ["eagle", "eagle3", "mtp"]
+GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
+
+
+@torch.no_grad()
+def reference_logits(head, tokens, drafted):
+    ids = torch.tensor([tokens])
+    states, next_ids = head.states(ids[:, :-1]), ids[:, 1:]
+    own, logits = head.step(states, next_ids)
+    for token_id in drafted:
+        states = torch.cat([states, own[:, -1:]], 1)
+        next_ids = torch.cat([next_ids, torch.tensor([[token_id]])], 1)
+        own, logits = head.step(states, next_ids)
+    return logits[0, -1].numpy()
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("method", METHODS)
+def test_draft_logits_match_pytorch(fitted, method, backend):
+    _, head, model, config = fitted(method)
+    engine = real_engine(
+        model,
+        always_drafts=True,
+        backend=backend,
+        max_num_batched_tokens=48,
+        speculative_config=config | {"num_speculative_tokens": 3},
+    )
+    drafter, seen = engine.stepper.governor.drafter, []
+    guess, launch = drafter.guess, drafter.executor.launch
+
+    def noting_guess(drafts):
+        seen.append([list(drafts[0].request.tokens), list(drafts[0].token_ids)])
+        return guess(drafts)
+
+    def noting_launch(batch):
+        if batch[0].draws:
+            seen[-1].append(drafter.executor.logits(batch)[0].copy())
+        return launch(batch)
+
+    drafter.guess, drafter.executor.launch = noting_guess, noting_launch
+    engine.run(random_ids(100), SamplingParams(temperature=0, max_tokens=8, ignore_eos=True))
+    seen = [each for each in seen if len(each) == 3]
+    assert {len(drafted) for _, drafted, _ in seen} == {0, 1, 2}
+    for tokens, drafted, logits in seen:
+        expected = reference_logits(head, tokens, drafted)
+        assert expected[expected > -1e3].std() > 0.5
+        np.testing.assert_allclose(logits, expected, atol=0.03, rtol=0.01)
+
+
+def acceptance(model, config):
+    config = config | {"num_speculative_tokens": 1}
+    engine = real_engine(model, always_drafts=True, speculative_config=config)
+    for seed in range(12):
+        engine.add(random_ids(4, seed), GREEDY)
+    engine.finish()
+    governor = engine.stepper.governor
+    assert governor.num_drafted > 100
+    return governor.num_accepted / governor.num_drafted
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_fitted_head_is_accepted_far_above_chance(fitted, method, tmp_path):
+    target, head, model, config = fitted(method)
+    unfitted = type(head)(target).save(model.parent / "target", tmp_path)
+    rate, control = acceptance(model, config), acceptance(*unfitted)
+    print(f"accepted {rate:.0%}; an unfitted head, {control:.0%}")
+    assert rate > max(30 / VOCAB_SIZE, 2 * control)
+
+
+def test_a_draft_for_another_model_is_refused_with_both_sizes(tiny, tmp_path):
+    _, config = make_head(Eagle, tmp_path / "a")[1].save(tmp_path / "a", tmp_path / "head")
+    wide = save_model(tmp_path / "wide", "llama", hidden_size=192)
+    wordy = save_model(tmp_path / "wordy", "llama", vocab_size=400)
+    for model, wanted, cause in [
+        (wide, config, "hidden size is 96, and the model's is 192"),
+        (wordy, config, "vocabulary is 333, and the model's is 400"),
+        (tiny, {"model": str(wordy)}, "vocabulary is 400, and the model's is 333"),
+        (tiny, {"method": "mtp"}, "no multi-token prediction layer"),
+        (tiny, {"method": "eagle3", "model": str(wide)}, "not an EAGLE head"),
+        (tiny, {"method": "medusa"}, "'medusa' is not one of"),
+        (tiny, {"method": "draft_model"}, "needs a model"),
+        (tiny, {"method": "ngram", "num_speculative_tokens": 0}, "positive integer"),
+    ]:
+        with pytest.raises(LoadError, match=cause):
+            real_engine(model, speculative_config=wanted)
+
+
+def test_a_draft_whose_tokens_are_spelled_otherwise_is_refused(smollm, tmp_path):
+    tokenizer = json.loads((smollm / "tokenizer.json").read_text())["model"]
+    names = list(tokenizer["vocab"])
+    swapped = dict(zip(names[:300] + names[:299:-1], tokenizer["vocab"].values(), strict=True))
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / "a").mkdir(exist_ok=True)
+        (tmp_path / "a" / name).write_bytes((smollm / name).read_bytes())
+    other = edited_copy(
+        tmp_path / "a", tmp_path / "b", "tokenizer.json", model=tokenizer | {"vocab": swapped}
+    )
+    with pytest.raises(LoadError, match="another vocabulary: its token"):
+        real_engine(tmp_path / "a", load_format="dummy", speculative_config={"model": str(other)})

@@ -1,0 +1,90 @@
+"""Launch lines and config files written for vLLM, SGLang and llama-server."""
+
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from sapwood import LoadError
+from sapwood.cli.flags import read_flags
+from sapwood.cli.main import parse
+from sapwood.core.options import EngineOptions
+from sapwood.core.server_options import ServerOptions
+from tests.support.http import call, read_port
+from tests.support.runs import open_llm
+
+
+def read(line):
+    arguments = parse(["serve", *shlex.split(line)])
+    return read_flags(arguments, EngineOptions), read_flags(arguments, ServerOptions)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("m --max-model-len 8K", "--model m --max_model_len=8192", "--model-path m --context-length 8192", "-m m -c 8192", "--model-p m --context-l 8192"),
+        ("m --no-enable-prefix-caching", "--disable-radix-cache m"),
+        ("m --max-num-seqs 4 --served-model-name x --kv-cache-dtype q8_0", "-hf m -np 4 -a x -ctk q8_0"),
+        ("m --generation-config vllm --seed 1", "m --sampling-defaults openai --random-seed 1"),
+        ("m -tp 2 --enforce-eager", "m --tp-size 2 --disable-decode-cuda-graph -pp 1"),
+        ("m --api-key a b --max-num-queued-reqs 3", "m --api-key a --api_key b --max-queued-requests 3"),
+        (
+            """m --speculative-config '{"method": "ngram", "prompt_lookup_max": 4}'""",
+            "m --speculative-config.method ngram --speculative_config.prompt_lookup_max=4",
+        ),
+    ],
+)
+def test_each_spelling_means_the_same(lines):
+    assert all(read(line) == read(lines[0]) != read("m") for line in lines)
+
+
+def test_tuning_flags_warn_once_and_others_are_refused(caplog, tiny):
+    assert read("--trust-remote-code m --block-size 32 -ngl 99 --enable-metrics") == read("m")
+    assert [x.getMessage().split()[0] for x in caplog.records] == [
+        *("--block-size", "--enable-metrics", "--n-gpu-layers", "--trust-remote-code")
+    ]
+    for flag in ("--pipeline-parallel-size 2", "--logprobs-mode processed_logprobs", "--ssl-keyfile k"):
+        with pytest.raises(LoadError, match=f"{flag.split()[0]} is not supported"):
+            read(f"m {flag}")
+    for line in ("m --made-up", "--port 1", "m --model other"):
+        with pytest.raises(SystemExit):
+            read(line)
+    with open_llm(tiny, trust_remote_code=True, context_length=64, override_generation_config={"top_k": 3}) as llm:
+        assert (llm._intake.max_model_len, llm.get_default_sampling_params().top_k) == (64, 3)
+    with pytest.raises(LoadError, match="no option 'made_up'"):
+        open_llm(tiny, made_up=1)
+
+
+def test_a_config_file_yields_to_the_line(tmp_path):
+    (file := tmp_path / "a.yaml").write_text(
+        "\ufeffversion: 1\r\nmodel: m\nport: 1\nmax_model_len: 8k\nenable-prefix-caching: false\n"
+        "served-model-name: [a, b]\napi-key: old\nspeculative-config: off\ntrust-remote-code: true\n"
+        "hf-overrides: {rope_theta: 5}\nlora-modules: {x: y}\n"
+    )
+    same = "--max-model-len 8000 --no-enable-prefix-caching --served-model-name a b --api-key new"
+    same += " --speculative-config off --hf-overrides.rope_theta 5 --lora-modules x=y"
+    assert read(f"--config {file} --port 2 --api-key new") == read(f"m --port 2 {same}")
+    assert read(f"other --config {file}")[0].model == "other"
+    for text, cause in [("a: [", "not valid YAML"), ("- a", "must map"), ("version: 2", "version 2")]:
+        file.write_text(text)
+        with pytest.raises(LoadError, match=cause):
+            read(f"m --config {file}")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sapwood serve --model {} --max-model-len 8192 --enable-prefix-caching",
+        "sapwood.launch_server --model-path {} --context-length 8192",
+    ],
+)
+def test_the_usual_lines_serve_a_model_with_a_shorter_context(tiny, line):
+    words = [*shlex.split(line.format(tiny)), "--host", "127.0.0.1", "--port", "0", "--device", "cpu"]
+    with subprocess.Popen([sys.executable, "-m", *words], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port, log = read_port(server)
+            assert call(port, "/generate", {"text": "hi"})[0] == 200
+        finally:
+            server.kill()
+    assert "--max-model-len 8192 is cut to the model's 1024 tokens" in log
