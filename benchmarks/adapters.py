@@ -66,12 +66,16 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         modules = write_adapters(args.model, Path(folder), NUM_ADAPTERS + args.runs)
         plain = {"device": "cpu", "speculative_config": "off"}
-        engine = load(EngineOptions(args.model, threads=args.threads, lora_modules=modules, **plain))
+        engine = load(
+            EngineOptions(args.model, threads=args.threads, lora_modules=modules, **plain)
+        )
         weights = list(itertools.accumulate(1 / rank for rank in range(1, NUM_ADAPTERS + 1)))
         kinds = {
             "The base model": lambda: [None] * 48,
             "8 adapters": lambda: list(range(8)) * 6,
-            "200, by Zipf's law": lambda: rng.choices(range(NUM_ADAPTERS), cum_weights=weights, k=48),
+            "200, by Zipf's law": lambda: rng.choices(
+                range(NUM_ADAPTERS), cum_weights=weights, k=48
+            ),
         }
         rates, losses = {name: [] for name in kinds}, []
         for run in range(args.runs):
@@ -81,7 +85,9 @@ def main():
     for name, values in rates.items():
         share = statistics.median(values) / statistics.median(rates["The base model"])
         print(f"| {name} | {summary(values)} | {share:.0%} |")
-    print(f"{engine[1].slots.num_loads} loads. A cold one costs the others {summary(losses)} steps.")
+    print(
+        f"{engine[1].slots.num_loads} loads. A cold one costs the others {summary(losses)} steps."
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Embedding beside sentence-transformers, and a second question about an image: median (range).
 
-    python -m benchmarks.rag [--only embedding|image]
+python -m benchmarks.rag [--only embedding|image]
 """
 
 import random

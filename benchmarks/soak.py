@@ -46,7 +46,9 @@ def send(port, body, path="/v1/completions", patience_s=None):
     """With `patience_s`, it hangs up after that long."""
     with closing(HTTPConnection("127.0.0.1", port, timeout=HANG_S)) as connection:
         data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("POST" if body else "GET", path, data, {"Content-Type": "application/json"})
+        connection.request(
+            "POST" if body else "GET", path, data, {"Content-Type": "application/json"}
+        )
         if patience_s is not None:
             time.sleep(patience_s)
             return None
@@ -97,7 +99,10 @@ def run(model, seconds, num_clients):
     flags += ["--max-queued-requests", num_clients * 3 // 4, "--lora-modules"]
     with (
         tempfile.TemporaryDirectory() as folder,
-        serving([*SAPWOOD, model, *flags, *write_adapters(model, Path(folder), 4)]) as (port, server),
+        serving([*SAPWOOD, model, *flags, *write_adapters(model, Path(folder), 4)]) as (
+            port,
+            server,
+        ),
         ThreadPoolExecutor(num_clients) as pool,
     ):
         jobs = [make_job(rng) for _ in range(60)]

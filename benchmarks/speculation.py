@@ -55,16 +55,23 @@ def main():
     args = parser.parse_args()
     configs = {"off": "off", "suffix": {"method": "suffix"}, "draft": {"model": args.draft}}
     common = {"device": "cpu", "threads": args.threads, "kv_cache_memory_bytes": "1G"}
-    engines = {k: load(EngineOptions(args.model, speculative_config=v, **common)) for k, v in configs.items()}
+    engines = {
+        k: load(EngineOptions(args.model, speculative_config=v, **common))
+        for k, v in configs.items()
+    }
     chat = Chat(engines["off"][0].tokenizer, EngineOptions(args.model))
     for name, work in yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text()).items():
         if args.only and name not in args.only:
             continue
-        prompts = [chat.prompt(Conversation([{"role": "user", "content": x}])) for x in work["prompts"]]
+        prompts = [
+            chat.prompt(Conversation([{"role": "user", "content": x}])) for x in work["prompts"]
+        ]
         groups = [prompts] if work.get("together") else [[prompt] for prompt in prompts]
         seconds = defaultdict(lambda: [0.0] * args.runs)
         for group in groups:
-            replies = decode(engines["off"], group, [work["tokens"]] * len(group), work["temperature"])[1]
+            replies = decode(
+                engines["off"], group, [work["tokens"]] * len(group), work["temperature"]
+            )[1]
             lengths = list(map(before_loop, replies))
             for run in range(args.runs):
                 for kind in ("off", *work["drafters"]):

@@ -23,12 +23,24 @@ def read(line):
 @pytest.mark.parametrize(
     "lines",
     [
-        ("m --max-model-len 8K", "--model m --max_model_len=8192", "--model-path m --context-length 8192", "-m m -c 8192", "--model-p m --context-l 8192"),
+        (
+            "m --max-model-len 8K",
+            "--model m --max_model_len=8192",
+            "--model-path m --context-length 8192",
+            "-m m -c 8192",
+            "--model-p m --context-l 8192",
+        ),
         ("m --no-enable-prefix-caching", "--disable-radix-cache m"),
-        ("m --max-num-seqs 4 --served-model-name x --kv-cache-dtype q8_0", "-hf m -np 4 -a x -ctk q8_0"),
+        (
+            "m --max-num-seqs 4 --served-model-name x --kv-cache-dtype q8_0",
+            "-hf m -np 4 -a x -ctk q8_0",
+        ),
         ("m --generation-config vllm --seed 1", "m --sampling-defaults openai --random-seed 1"),
         ("m -tp 2 --enforce-eager", "m --tp-size 2 --disable-decode-cuda-graph -pp 1"),
-        ("m --api-key a b --max-num-queued-reqs 3", "m --api-key a --api_key b --max-queued-requests 3"),
+        (
+            "m --api-key a b --max-num-queued-reqs 3",
+            "m --api-key a --api_key b --max-queued-requests 3",
+        ),
         (
             """m --speculative-config '{"method": "ngram", "prompt_lookup_max": 4}'""",
             "m --speculative-config.method ngram --speculative_config.prompt_lookup_max=4",
@@ -44,13 +56,19 @@ def test_tuning_flags_warn_once_and_others_are_refused(caplog, tiny):
     assert [x.getMessage().split()[0] for x in caplog.records] == [
         *("--block-size", "--enable-metrics", "--n-gpu-layers", "--trust-remote-code")
     ]
-    for flag in ("--pipeline-parallel-size 2", "--logprobs-mode processed_logprobs", "--ssl-keyfile k"):
+    for flag in (
+        "--pipeline-parallel-size 2",
+        "--logprobs-mode processed_logprobs",
+        "--ssl-keyfile k",
+    ):
         with pytest.raises(LoadError, match=f"{flag.split()[0]} is not supported"):
             read(f"m {flag}")
     for line in ("m --made-up", "--port 1", "m --model other"):
         with pytest.raises(SystemExit):
             read(line)
-    with open_llm(tiny, trust_remote_code=True, context_length=64, override_generation_config={"top_k": 3}) as llm:
+    with open_llm(
+        tiny, trust_remote_code=True, context_length=64, override_generation_config={"top_k": 3}
+    ) as llm:
         assert (llm._intake.max_model_len, llm.get_default_sampling_params().top_k) == (64, 3)
     with pytest.raises(LoadError, match="no option 'made_up'"):
         open_llm(tiny, made_up=1)
@@ -66,7 +84,11 @@ def test_a_config_file_yields_to_the_line(tmp_path):
     same += " --speculative-config off --hf-overrides.rope_theta 5 --lora-modules x=y"
     assert read(f"--config {file} --port 2 --api-key new") == read(f"m --port 2 {same}")
     assert read(f"other --config {file}")[0].model == "other"
-    for text, cause in [("a: [", "not valid YAML"), ("- a", "must map"), ("version: 2", "version 2")]:
+    for text, cause in [
+        ("a: [", "not valid YAML"),
+        ("- a", "must map"),
+        ("version: 2", "version 2"),
+    ]:
         file.write_text(text)
         with pytest.raises(LoadError, match=cause):
             read(f"m --config {file}")
@@ -80,8 +102,18 @@ def test_a_config_file_yields_to_the_line(tmp_path):
     ],
 )
 def test_the_usual_lines_serve_a_model_with_a_shorter_context(tiny, line):
-    words = [*shlex.split(line.format(tiny)), "--host", "127.0.0.1", "--port", "0", "--device", "cpu"]
-    with subprocess.Popen([sys.executable, "-m", *words], stderr=subprocess.PIPE, text=True) as server:
+    words = [
+        *shlex.split(line.format(tiny)),
+        "--host",
+        "127.0.0.1",
+        "--port",
+        "0",
+        "--device",
+        "cpu",
+    ]
+    with subprocess.Popen(
+        [sys.executable, "-m", *words], stderr=subprocess.PIPE, text=True
+    ) as server:
         try:
             port, log = read_port(server)
             assert call(port, "/generate", {"text": "hi"})[0] == 200

@@ -14,15 +14,21 @@ from tests.support.jobs import random_job, results
 from tests.support.runs import edited_copy, open_llm, random_ids
 from tests.support.server import Running
 
-SCHEMA = StructuredOutputsParams(json={"type": "array", "items": {"type": "boolean"}, "minItems": 9})
+SCHEMA = StructuredOutputsParams(
+    json={"type": "array", "items": {"type": "boolean"}, "minItems": 9}
+)
 ASK = {"prompt": random_ids(40), "max_tokens": 8, "temperature": 0, "logprobs": 1}
 
 
 @pytest.mark.parametrize("num_slots", [1, 2, 8])
-def test_in_a_mixed_batch_each_request_has_the_bits_that_it_has_alone(tiny_gguf, modules, num_slots):
+def test_in_a_mixed_batch_each_request_has_the_bits_that_it_has_alone(
+    tiny_gguf, modules, num_slots
+):
     rng = random.Random(num_slots)
     jobs = [random_job(rng, 30) for _ in range(12)]
-    jobs += [([5, 6], SamplingParams(seed=1, max_tokens=30, logprobs=1, structured_outputs=SCHEMA))] * 4
+    jobs += [
+        ([5, 6], SamplingParams(seed=1, max_tokens=30, logprobs=1, structured_outputs=SCHEMA))
+    ] * 4
     jobs[:3] = [([7, 8], SamplingParams(seed=1, allowed_token_ids=[7, 8], logprobs=1))] * 3
     names = [*"abc", *rng.choices("abc-", k=9), *"abc-"]
     plain = {"speculative_config": "off", "enable_prefix_caching": False, "threads": 1}
@@ -87,7 +93,9 @@ def test_the_cache_and_its_storage_know_an_adapter_by_its_content(tiny, shelf, t
     def count_cached(*paths):
         with open_llm(tiny, enable_lora=True, cache_storage=str(tmp_path / "kv")) as llm:
             wanted = [path and LoRARequest("name", 1, path) for path in paths]
-            return [llm.generate(random_ids(65), lora_request=x)[0].num_cached_tokens for x in wanted]
+            return [
+                llm.generate(random_ids(65), lora_request=x)[0].num_cached_tokens for x in wanted
+            ]
 
     assert count_cached(shelf / "a", None, same, scaled) == [0, 0, 64, 0]
     assert count_cached(shelf / "b", same) == [0, 64]
@@ -105,9 +113,14 @@ def test_each_way_to_choose_one(tiny, modules):
         chosen = ask(server, model="a")
         assert chosen == ask(server, model="m:a") == ask(server, model="m", lora_path="a")
         assert ask(server, model="m") != chosen != ask(server, model="b")
-        assert ask(server, model="z") == ask(server, model="m:z") == ask(server, lora_path="z") == 404
+        assert (
+            ask(server, model="z") == ask(server, model="m:z") == ask(server, lora_path="z") == 404
+        )
         messages = [{"role": "user", "content": "hi"}]
-        assert server.anthropic.messages.create(model="a", max_tokens=1, messages=messages).model == "a"
+        assert (
+            server.anthropic.messages.create(model="a", max_tokens=1, messages=messages).model
+            == "a"
+        )
         status, reply = call(server.port, "/v1/unload_lora_adapter", {"lora_name": "a"})
         assert (status, "--lora-dir" in reply["error"]["message"]) == (403, True)
         held = [call(server.port, "/cache/explain", ASK | {"model": x})[1] for x in "ac"]
@@ -132,7 +145,11 @@ def test_loading_and_unloading_below_one_folder(tiny, shelf, tmp_path):
         for outside in (shelf / "a", "link", "../inside/../none", "a\0"):
             status, reply = load("y", outside)
             assert (status, "below --lora-dir" in reply["error"]["message"]) == (400, True)
-        done = {"success": True, "error_message": "", "loaded_adapters": {"x": str(folder / "b"), "y": "a"}}
+        done = {
+            "success": True,
+            "error_message": "",
+            "loaded_adapters": {"x": str(folder / "b"), "y": "a"},
+        }
         assert load("y", "a", "/load_lora_adapter") == (200, done)
         assert load("y", "a", "/load_lora_adapter")[1]["success"] is False
 

@@ -19,7 +19,13 @@ from tests.support.runs import open_llm
 from tests.support.tiny import SHAPE, save_model, train_tokenizer
 
 LONG = (Path(__file__).parents[2] / "LICENSE").read_text()[:4000]
-TEXTS = ["Sapwood carries water.", "", "  Das Splintholz leitet Wasser. 边材输送水分 🌲", LONG[:400], LONG]
+TEXTS = [
+    "Sapwood carries water.",
+    "",
+    "  Das Splintholz leitet Wasser. 边材输送水分 🌲",
+    LONG[:400],
+    LONG,
+]
 SHORT = ["the quick brown fox", "a", "stop to wonder whether the system will answer " * 3]
 
 
@@ -31,7 +37,9 @@ def cosines(a, b):
     return (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
 
 
-@pytest.mark.parametrize("name", [EMBEDDER, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"])
+@pytest.mark.parametrize(
+    "name", [EMBEDDER, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"]
+)
 def test_published_embedders(name):
     expected = SentenceTransformer(str(locate(name)), device="cpu").encode(TEXTS)
     with open_llm(name) as llm:
@@ -48,7 +56,9 @@ def test_published_embedders(name):
 
 def test_a_published_reranker():
     query = "What does sapwood do?"
-    expected = CrossEncoder(str(locate(RERANKER)), device="cpu").predict([(query, x) for x in TEXTS])
+    expected = CrossEncoder(str(locate(RERANKER)), device="cpu").predict(
+        [(query, x) for x in TEXTS]
+    )
     with open_llm(RERANKER) as llm:
         got = [x.outputs.score for x in llm.score(query, TEXTS, truncate_prompt_tokens=-1)]
     print(f"largest error {np.abs(got - expected).max():.5f}")
@@ -58,14 +68,21 @@ def test_a_published_reranker():
 def declare(folder, pooling, *more):
     kinds = ["Transformer", "Pooling", *more]
     modules = [
-        {"idx": i, "name": str(i), "path": f"{i}_{x}" if i else "", "type": f"sentence_transformers.models.{x}"}
+        {
+            "idx": i,
+            "name": str(i),
+            "path": f"{i}_{x}" if i else "",
+            "type": f"sentence_transformers.models.{x}",
+        }
         for i, x in enumerate(kinds)
     ]
     (folder / "modules.json").write_text(json.dumps(modules))
     for module in modules[1:]:
         (folder / module["path"]).mkdir()
     flags = {"pooling_mode_mean_tokens": False, f"pooling_mode_{pooling}": True}
-    (folder / "1_Pooling/config.json").write_text(json.dumps({"word_embedding_dimension": 96} | flags))
+    (folder / "1_Pooling/config.json").write_text(
+        json.dumps({"word_embedding_dimension": 96} | flags)
+    )
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<|endoftext|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"model_max_length": 200}))
     return folder
@@ -93,7 +110,9 @@ def test_tiny_embedders_on_each_backend(tmp_path, pooling):
     expected = np.stack([reference.encode(text) for text in SHORT])
     for backend in ("native", "torch", "triton")[: 2 + (pooling == "mean_tokens")]:
         with open_llm(tmp_path, backend=backend, max_model_len=64) as llm:
-            np.testing.assert_allclose(embed(llm, SHORT), expected, atol=0.01 * expected.std() + 0.002)
+            np.testing.assert_allclose(
+                embed(llm, SHORT), expected, atol=0.01 * expected.std() + 0.002
+            )
 
 
 def test_a_tiny_roberta_reranker(tmp_path):

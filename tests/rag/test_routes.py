@@ -41,7 +41,11 @@ def test_rerank_and_score(three):
 
     _, reply = call(three.port, "/v1/rerank", {"query": QUERY, "documents": DOCUMENTS, "top_n": 2})
     best, second = reply["results"]
-    assert (best["index"], best["document"], reply["model"]) == (1, {"text": DOCUMENTS[1]}, RERANKER)
+    assert (best["index"], best["document"], reply["model"]) == (
+        1,
+        {"text": DOCUMENTS[1]},
+        RERANKER,
+    )
     own = scores(text_1=QUERY, text_2=DOCUMENTS)
     assert own == scores(queries=[QUERY] * 3, documents=DOCUMENTS)
     assert sorted(own)[:0:-1] == [best["relevance_score"], second["relevance_score"]]
@@ -50,13 +54,24 @@ def test_rerank_and_score(three):
 
 def test_bad_requests(three):
     for path, body, status, param in [
-        *(("/v1/embeddings", {"input": x}, 400, "input") for x in ([], [[]], [1.5], [[10**6]], ["a", 1], "\ud83d", ["a"] * 9000, "a" * 10**6)),
+        *(
+            ("/v1/embeddings", {"input": x}, 400, "input")
+            for x in ([], [[]], [1.5], [[10**6]], ["a", 1], "\ud83d", ["a"] * 9000, "a" * 10**6)
+        ),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, 400, "dimensions"),
-        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 0}, 400, "truncate_prompt_tokens"),
+        (
+            "/v1/embeddings",
+            {"input": "a", "truncate_prompt_tokens": 0},
+            400,
+            "truncate_prompt_tokens",
+        ),
         ("/v1/embeddings", {"input": "a", "model": RERANKER}, 400, "model"),
         ("/v1/embeddings", {"input": "a", "model": "other"}, 404, "model"),
         ("/v1/completions", {"prompt": "a", "model": EMBEDDER}, 400, "model"),
-        *(("/v1/rerank", {"query": "a", "documents": x}, 400, "documents") for x in ([], [5], [{}])),
+        *(
+            ("/v1/rerank", {"query": "a", "documents": x}, 400, "documents")
+            for x in ([], [5], [{}])
+        ),
         ("/v1/score", {"text_1": ["a", "b"], "text_2": DOCUMENTS}, 400, "documents"),
     ]:
         got, reply = call(three.port, path, body)

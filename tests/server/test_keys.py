@@ -9,9 +9,9 @@ import pytest
 
 from sapwood import LoadError
 from sapwood.core.options import EngineOptions
-from sapwood.server.status import public_settings
 from sapwood.core.server_options import ServerOptions
 from sapwood.server.listening import bind
+from sapwood.server.status import public_settings
 from tests.support.http import call, exchange
 from tests.support.runs import random_ids
 from tests.support.server import Running
@@ -74,7 +74,9 @@ def test_secrets_and_prompts_stay_out_of_the_log_and_the_settings(tiny, caplog):
     caplog.set_level(logging.INFO, "sapwood")
     with Running(tiny, api_key=["key-4711"], enable_log_requests=True) as server:
         headers = {"x-api-key": "key-4711", "X-Request-Id": "trace-7"}
-        response, _ = exchange(server.port, "/v1/completions", {"prompt": "my diary"}, headers=headers)
+        response, _ = exchange(
+            server.port, "/v1/completions", {"prompt": "my diary"}, headers=headers
+        )
         info = call(server.port, "/server_info", headers=headers)[1]
         odd, _ = exchange(server.port, "/%0Aforged", headers={"X-Request-Id": "a b<"})
     assert response.getheader("x-request-id") == "trace-7"
@@ -94,7 +96,8 @@ def test_keys_come_from_the_environment_too(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("host", "key", "warns"), [("0.0.0.0", None, True), ("0.0.0.0", ["k"], False), ("localhost", None, False)]
+    ("host", "key", "warns"),
+    [("0.0.0.0", None, True), ("0.0.0.0", ["k"], False), ("localhost", None, False)],
 )
 def test_binding_beyond_loopback_with_no_key_warns(caplog, host, key, warns):
     bind(ServerOptions(host=host, port=0, api_key=key)).close()  # It never listens.

@@ -21,7 +21,10 @@ LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
 
 
 def test_a_full_queue_refuses_at_once_and_what_it_took_completes(tiny):
-    with Running(tiny, max_num_seqs=1, max_num_queued_reqs=2) as server, ThreadPoolExecutor(9) as pool:
+    with (
+        Running(tiny, max_num_seqs=1, max_num_queued_reqs=2) as server,
+        ThreadPoolExecutor(9) as pool,
+    ):
         executor, may_run = server.engine.stepper.executor, threading.Event()
         launch = executor.launch
         executor.launch = lambda batch: may_run.wait(60) and launch(batch)
@@ -29,7 +32,10 @@ def test_a_full_queue_refuses_at_once_and_what_it_took_completes(tiny):
         replies = as_completed(pool.submit(exchange, server.port, TEXT, body) for _ in range(9))
         refused = [next(replies).result()[0] for _ in range(6)]
         assert call(server.port, "/health")[0] == 200
-        assert 'requests_refused_total{engine="0",model_name="m"} 6' in call(server.port, "/metrics")[1]
+        assert (
+            'requests_refused_total{engine="0",model_name="m"} 6'
+            in call(server.port, "/metrics")[1]
+        )
         may_run.set()
         assert {(x.status, x.getheader("retry-after")) for x in refused} == {(503, "1")}
         assert [x.result()[1].endswith("[DONE]\n\n") for x in replies] == [True] * 3
@@ -63,7 +69,8 @@ def test_a_body_that_never_comes_loses_its_place(tiny_server, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "value"), [(limits, "PATIENCE_S", 0.5), (generation, "MAX_UNREAD_UPDATES", 500)]
+    ("module", "name", "value"),
+    [(limits, "PATIENCE_S", 0.5), (generation, "MAX_UNREAD_UPDATES", 500)],
 )
 def test_a_client_that_does_not_read_is_dropped(tiny_server, monkeypatch, module, name, value):
     monkeypatch.setattr(module, name, value)

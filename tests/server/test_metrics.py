@@ -22,7 +22,9 @@ def read(server):
     assert {(x.labels["model_name"], x.labels["engine"]) for x in samples} == {("m", "0")}
 
     def value(name, **labels):
-        [found] = (x.value for x in samples if x.name == name and labels.items() <= x.labels.items())
+        [found] = (
+            x.value for x in samples if x.name == name and labels.items() <= x.labels.items()
+        )
         return found
 
     return value
@@ -40,7 +42,9 @@ def test_counts_agree_with_usage(tiny, tmp_path, monkeypatch, caplog):
         value = read(server)
         wait_until(lambda: "drafted tokens accepted" in caplog.text)
     assert value("vllm:prompt_tokens_total") == value("vllm:prefix_cache_queries_total") == 195
-    assert value("vllm:generation_tokens_total") == value("vllm:request_generation_tokens_sum") == 60
+    assert (
+        value("vllm:generation_tokens_total") == value("vllm:request_generation_tokens_sum") == 60
+    )
     assert value("vllm:prefix_cache_hits_total") == 64
     assert value("sapwood:prefix_cache_tier_hits_total", tier="device") == 64
     assert value("vllm:request_success_total", finished_reason="length") == 3

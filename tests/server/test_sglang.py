@@ -25,7 +25,9 @@ def test_generate_with_logprobs(server):
     assert PROMPT + reply["text"] == expected.text
     assert (meta["id"], meta["prompt_tokens"], meta["completion_tokens"]) == ("r", 5, 6)
     assert meta["finish_reason"] == {"type": "length", "length": 6}
-    logprobs, ids, texts = zip(*meta["input_token_logprobs"], *meta["output_token_logprobs"], strict=True)
+    logprobs, ids, texts = zip(
+        *meta["input_token_logprobs"], *meta["output_token_logprobs"], strict=True
+    )
     assert [*logprobs] == expected.logprobs.token_logprobs
     assert ([*texts], [*ids[5:]]) == (expected.logprobs.tokens, reply["output_ids"])
     assert [len(top) for top in meta["output_top_logprobs"]] == [2] * 6
@@ -46,10 +48,18 @@ def test_batches_constraints_and_cumulative_streams(server):
 
 
 def test_label_scores(server):
-    labels = [call(server.port, "/tokenize", {"prompt": x})[1]["tokens"][0] for x in (" Paris", " Rome")]
-    body = {"query": "The capital of", "items": [" France is", " Italy is"], "label_token_ids": labels}
+    labels = [
+        call(server.port, "/tokenize", {"prompt": x})[1]["tokens"][0] for x in (" Paris", " Rome")
+    ]
+    body = {
+        "query": "The capital of",
+        "items": [" France is", " Italy is"],
+        "label_token_ids": labels,
+    }
     france, italy = call(server.port, "/v1/score", body)[1]["scores"]
-    [[logprob, *_], *_] = generate(server, text=PROMPT, return_logprob=True)["meta_info"]["output_token_logprobs"]
+    [[logprob, *_], *_] = generate(server, text=PROMPT, return_logprob=True)["meta_info"][
+        "output_token_logprobs"
+    ]
     assert france[0] == pytest.approx(math.exp(logprob))
     assert italy[1] > italy[0]
     rows = call(server.port, "/v1/score", body | {"apply_softmax": True})[1]["scores"]

@@ -99,7 +99,9 @@ def test_a_real_model_quoting_and_calling_tools(smollm):
             choices = []
             for tools in (None, [{"type": "function", "function": tool}]):
                 for temperature in (0, 1):
-                    params = SamplingParams(temperature=temperature, seed=3, max_tokens=30, logprobs=2)
+                    params = SamplingParams(
+                        temperature=temperature, seed=3, max_tokens=30, logprobs=2
+                    )
                     how = "required" if tools else "auto"
                     [choice] = llm.chat(messages, params, tools=tools, tool_choice=how)[0].outputs
                     choices.append((choice.token_ids, choice.logprobs, choice.finish_reason))

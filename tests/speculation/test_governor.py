@@ -95,9 +95,15 @@ def test_earlier_outputs_are_bounded(tiny, monkeypatch):
     [
         ({"speculative_config": "off"}, Settings("off")),
         ({"speculative_config": '{"method": "suffix"}'}, Settings("suffix")),
-        ({"speculative_algorithm": "ngram", "speculative_num_draft_tokens": 5}, Settings("ngram", num_speculative_tokens=4)),
+        (
+            {"speculative_algorithm": "ngram", "speculative_num_draft_tokens": 5},
+            Settings("ngram", num_speculative_tokens=4),
+        ),
         ({"speculative_algorithm": "NEXTN"}, Settings("mtp")),
-        ({"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": "d"}, Settings("draft_model", "d")),
+        (
+            {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": "d"},
+            Settings("draft_model", "d"),
+        ),
     ],
 )
 def test_both_engines_ways_to_ask(options, expected):

@@ -11,7 +11,9 @@ from tests.support.tiny import reference_model
 def save_adapter(base, folder, seed=0, size=0.3, **settings):
     """Returns the reference model with it applied."""
     torch.manual_seed(seed)
-    config = peft.LoraConfig(**{"r": 8, "lora_alpha": 12, "target_modules": "all-linear"} | settings)
+    config = peft.LoraConfig(
+        **{"r": 8, "lora_alpha": 12, "target_modules": "all-linear"} | settings
+    )
     model = peft.get_peft_model(reference_model(base), config)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
@@ -22,7 +24,10 @@ def save_adapter(base, folder, seed=0, size=0.3, **settings):
 
 def convert_adapter(folder, out, alpha=12, num_heads=(6, 2)):
     """As llama.cpp stores one for a Llama: Q's and K's rows are in the model file's order."""
-    writer, names = gguf.GGUFWriter(out, "llama"), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+    writer, names = (
+        gguf.GGUFWriter(out, "llama"),
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2),
+    )
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", alpha)

@@ -1,6 +1,5 @@
 """EAGLE, EAGLE-3 and MiMo's predictor in plain PyTorch, with the names of their checkpoints."""
 
-import copy
 import json
 
 import torch
@@ -38,7 +37,9 @@ class Layer(nn.Module):
         mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = residual + self.self_attn.o_proj(mixed.transpose(1, 2).flatten(2))
         y = self.post_attention_layernorm(x)
-        return x + self.mlp.down_proj(nn.functional.silu(self.mlp.gate_proj(y)) * self.mlp.up_proj(y))
+        return x + self.mlp.down_proj(
+            nn.functional.silu(self.mlp.gate_proj(y)) * self.mlp.up_proj(y)
+        )
 
 
 def norm(config):

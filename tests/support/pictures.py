@@ -15,7 +15,11 @@ from tests.support.tiny import SHAPE, TEMPLATE, train_tokenizer
 
 TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 TOWER |= {"num_attention_heads": 2, "image_size": 64, "patch_size": 8}
-GEMMA_TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+GEMMA_TOKENS = {
+    "boi_token": "<start_of_image>",
+    "eoi_token": "<end_of_image>",
+    "image_token": "<image_soft_token>",
+}
 PARTS = (
     "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
     "{{ p.text if p.type == 'text' else 'MARKER' }}{% endfor %}{% endif %}"
@@ -51,9 +55,15 @@ def asking(text, *urls):
 def save_gemma(folder):
     """Returns transformers' model and processor."""
     torch.manual_seed(0)
-    text = SHAPE | GEMMA | {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+    text = (
+        SHAPE
+        | GEMMA
+        | {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+    )
     ids = {"boi_token_index": 330, "eoi_token_index": 331, "image_token_index": 332}
-    config = transformers.Gemma3Config(text_config=text, vision_config=TOWER, mm_tokens_per_image=16, **ids)
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=TOWER, mm_tokens_per_image=16, **ids
+    )
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():

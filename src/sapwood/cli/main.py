@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from sapwood.cli import bench, cost
+from sapwood.cli import bench, cost, doctor
 from sapwood.cli.flags import add_flags, add_foreign_flags, read_flags
 from sapwood.cli.spellings import config_flags, plain_flags
 from sapwood.core.cluster_options import ClusterOptions
@@ -16,7 +16,7 @@ from sapwood.core.foreign import restate
 from sapwood.core.options import ChatOptions, EngineOptions, Options
 from sapwood.core.server_options import ServerOptions
 
-TOOLS = {"bench": bench, "cost": cost}
+TOOLS = {"bench": bench, "cost": cost, "doctor": doctor}
 MODEL_COMMANDS: dict[str, tuple[str, dict[str, type[Options]]]] = {
     "serve": ("serve a model over HTTP", {"server": ServerOptions, "replicas": ClusterOptions}),
     "chat": ("talk to a model in the terminal", {"chat": ChatOptions}),

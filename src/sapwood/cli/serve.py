@@ -4,7 +4,6 @@ import gc
 import logging
 import signal
 import sys
-from importlib import import_module
 
 from sapwood.core.cluster_options import ClusterOptions
 from sapwood.core.options import EngineOptions
@@ -18,7 +17,9 @@ def serve(engine: EngineOptions, server: ServerOptions, cluster: ClusterOptions)
     # The server passes SIGTERM on once it has drained, and the engine must still close.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     if cluster.is_wanted:
-        import_module("sapwood.cluster.serve").serve(engine, server, cluster)
+        from sapwood.cluster.serve import serve as serve_replicas
+
+        serve_replicas(engine, server, cluster)
         return
     with listening.bind(server) as bound, open_service(engine, server) as service:
         gc.freeze()  # What exists now lives for good; scanning it again would stall a step.

@@ -9,6 +9,7 @@ from sapwood.server.capture import Capture
 from sapwood.server.guard import Guard
 from sapwood.server.limits import Limits
 from sapwood.server.openai import routes as openai
+from sapwood.server.playground import routes as playground
 from sapwood.server.request_ids import RequestIds
 from sapwood.server.responses import routes as responses
 from sapwood.server.service import Service
@@ -26,6 +27,7 @@ def create_app(service: Service) -> FastAPI:
     errors.install_handlers(app)
     for module in ROUTES:
         module.add_routes(app, service)
+    playground.add_routes(app)
 
     # A request passes through these from last to first.
     if service.capture:
