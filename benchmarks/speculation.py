@@ -2,8 +2,8 @@
 
     python -m benchmarks.speculation MODEL --draft DRAFT
 
-Prompts are in speculation.yaml. A reply is cut where it begins to repeat itself, and what the suffix
-drafter has learned is wiped before each one. Every drafter must give the same tokens.
+Prompts are in speculation.yaml. A reply is cut where it begins to repeat itself, and what the
+suffix drafter has learned is wiped before each one. Every drafter must give the same tokens.
 """
 
 import statistics

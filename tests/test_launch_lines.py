@@ -77,8 +77,8 @@ def test_tuning_flags_warn_once_and_others_are_refused(caplog, tiny):
 def test_a_config_file_yields_to_the_line(tmp_path):
     (file := tmp_path / "a.yaml").write_text(
         "\ufeffversion: 1\r\nmodel: m\nport: 1\nmax_model_len: 8k\nenable-prefix-caching: false\n"
-        "served-model-name: [a, b]\napi-key: old\nspeculative-config: off\ntrust-remote-code: true\n"
-        "hf-overrides: {rope_theta: 5}\nlora-modules: {x: y}\n"
+        "served-model-name: [a, b]\napi-key: old\nspeculative-config: off\n"
+        "trust-remote-code: true\nhf-overrides: {rope_theta: 5}\nlora-modules: {x: y}\n"
     )
     same = "--max-model-len 8000 --no-enable-prefix-caching --served-model-name a b --api-key new"
     same += " --speculative-config off --hf-overrides.rope_theta 5 --lora-modules x=y"
