@@ -41,6 +41,7 @@ class Mock:
     key: str | None = None
     models: tuple = ("base",)  # The others are adapters of the first.
     template_tokens: int = 0
+    max_tokens: int = 1 << 30  # It cuts a longer reply short.
     has_usage: bool = True
     has_cache: bool = False
     absorbs_backlog: bool = False  # Delays count from when the kernel had the request.
@@ -115,7 +116,8 @@ class Mock:
             if not writer.is_closing():
                 writer.write(b"%x\r\n%s\r\n" % (len(data), data))
 
-        began, body, num_tokens = time.perf_counter(), served.body, served.body["max_tokens"]
+        began, body = time.perf_counter(), served.body
+        num_tokens = min(body["max_tokens"], self.max_tokens)
         if self.absorbs_backlog:
             began -= _seconds_since_data(writer)
         writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")

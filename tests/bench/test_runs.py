@@ -49,6 +49,12 @@ def test_cold_reuses_nothing_and_warm_only_what_is_shared(bench, workload):
             assert all(160 < x.cached_tokens < x.prompt_tokens - 70 for x in mock.served[-6:])
 
 
+def test_no_run_repeats_anothers_questions(bench):
+    with Mock() as mock:
+        bench(mock.url, "--requests 2 --output-tokens 2 --concurrency 1,2")
+    assert len({x.body["messages"][1]["content"] for x in mock.served}) == 8
+
+
 def test_prompts_that_a_server_has_seen_are_noticed(bench):
     flags = f"{SMALL} --cache as-is"
     with Mock(has_cache=True) as mock:
@@ -67,6 +73,7 @@ def test_an_open_loop_counts_the_wait_in_a_queue(bench):
     with Mock(0.03, slots=1) as mock:
         [run] = bench(mock.url, SMALL, "--requests", 9, "--rate", 1, "--burst", 9)["runs"]
     assert run["ttft_s"]["p50"] >= 5 * 0.03
+    assert run["goodput_per_s"] <= run["offered_per_s"] == 1
 
 
 def test_agents_take_turns_on_adapters_and_broken_outputs_fail(bench):
@@ -97,6 +104,21 @@ def test_servers_get_the_same_requests_and_other_templates_are_noticed(bench):
     [warning] = [x for x in results["warnings"] if "counts differ" in x]
     assert "Prompt" in warning
     assert " on z)" in warning
+
+
+def test_replies_that_are_cut_short_are_noticed(bench):
+    with Mock() as whole, Mock(max_tokens=3) as short:
+        results = bench([whole.url, short.url], SMALL, "--label", "whole,short")
+    assert [run["output_tokens"] for run in results["runs"]] == [16, 12]
+    assert [x.split()[0] for x in results["warnings"] if "ignore_eos" in x] == ["short"]
+    assert "Output token counts differ" in str(results["warnings"])
+
+
+def test_a_price_that_no_limit_was_found_for_is_noticed(bench):
+    with Mock() as idle, Mock(faults={5: "503"}) as full:
+        flags = f"{SMALL} --concurrency 1,2 --price-per-hour 1 --label idle,full"
+        warnings = bench([idle.url, full.url], flags)["warnings"]
+    assert [x.split()[0] for x in warnings if "may cost less" in x] == ["idle"]
 
 
 def test_without_usage_no_tokens_are_invented(bench):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from sapwood.bench.calls import Call, Json
 from sapwood.bench.client import Outcome
 from sapwood.bench.results import Run
 
@@ -16,7 +17,12 @@ def token_counts(outcomes: Sequence[Outcome]) -> Counts:
     return {x.index: (x.reply.prompt_tokens, x.reply.output_tokens) for x in done}
 
 
-def doubts(run: Run, counts: Counts) -> Iterator[str]:
+def doubts(run: Run, calls: Sequence[Call], counts: Counts) -> Iterator[str]:
+    if any(_is_short(calls[index].body, output) for index, (_, output) in counts.items()):
+        yield (
+            f"{run.server} ended replies before max_tokens despite ignore_eos, and so did less "
+            "work: it ignores that field, or its context is too small."
+        )
     if any(output is None for _, output in counts.values()):
         yield f"{run.server} sent replies without usage: they add no tokens and miss a tpot target."
     if run.cache == "cold" and (run.cached_tokens or 0) > (run.prompt_tokens or 0) / 2:
@@ -33,6 +39,11 @@ def doubts(run: Run, counts: Counts) -> Iterator[str]:
         yield f"This client was short of CPU while it measured {run.server}: see client_lag_p99_s."
 
 
+def _is_short(body: Json, output_tokens: int | None) -> bool:
+    limit = body.get("max_tokens") if body.get("ignore_eos") else None
+    return isinstance(limit, int) and output_tokens is not None and output_tokens < limit
+
+
 def differences(names: tuple[str, str], first: Counts, second: Counts) -> Iterator[tuple[str, str]]:
     """Compares the requests that both servers completed. Yields a topic and a warning."""
     for column, topic in enumerate(("prompt", "output")):
@@ -45,3 +56,9 @@ def differences(names: tuple[str, str], first: Counts, second: Counts) -> Iterat
             yield topic, f"Prompt token counts differ ({means}): their templates or tokenizers do."
         if topic == "output" and max(one, other) > MAX_OUTPUT_RATIO * min(one, other):
             yield topic, f"Output token counts differ ({means}): they did unequal work."
+
+
+def untried_loads(runs: Sequence[Run]) -> Iterator[str]:
+    pushed = {(run.server, run.cache) for run in runs if not run.holds}
+    for server in dict.fromkeys(x.server for x in runs if (x.server, x.cache) not in pushed):
+        yield f"{server} held every load tried, and may cost less than shown: use --find-capacity."

@@ -26,10 +26,18 @@ def percentiles(values: Iterable[float]) -> Percentiles:
     return Percentiles(p50=at(0.5), p95=at(0.95), p99=at(0.99))
 
 
-def summarise(outcomes: Sequence[Outcome], target: Target, *, must_be_steady: bool) -> Figures:
+def summarise(
+    outcomes: Sequence[Outcome],
+    target: Target,
+    offered_per_s: float | None = None,
+    *,
+    must_be_steady: bool,
+) -> Figures:
     done = [x for x in outcomes if not x.failure]
     good = [x for x in done if _meets(x, target)]
     duration_s = max(x.ended for x in outcomes) - min(x.due for x in outcomes)
+    if offered_per_s:  # The lull after the last arrivals counts, or goodput could pass the load.
+        duration_s = max(duration_s, len(outcomes) / offered_per_s)
     output_tokens, good_tokens = _total(done, "output_tokens"), _total(good, "output_tokens")
     missed = None
     if (len(outcomes) - len(done)) / len(outcomes) > target.max_error_rate:

@@ -50,8 +50,7 @@ class Bench:
         if options.trace:
             self._calls = read_trace(options.trace, self._warn)[: options.requests]
         else:
-            num_requests = options.requests or (100 if options.find_capacity else 32)
-            self._calls = workloads.build(options, num_requests)
+            self._calls = workloads.build(options)
 
     def run(self) -> Results:
         """Servers take turns at each load, so that drifting noise falls on all of them."""
@@ -68,12 +67,14 @@ class Bench:
                             self._measure(label, cache, load)
         except KeyboardInterrupt:
             self.results.interrupted = True
+        if self._options.price_per_hour or self._options.peak_rate:
+            self.results.warnings += fairness.untried_loads(self.results.runs)
         return self.results
 
     def _caches(self, *, is_repeated: bool) -> list[str]:
         default = ["warm" if is_repeated else "as-is"] if self._options.trace else ["cold", "warm"]
         caches = list(dict.fromkeys(self._options.cache or default))
-        if "as-is" in caches and is_repeated:
+        if self._options.trace and "as-is" in caches and is_repeated:
             self._warn("as-is repeats the same prompts, so later runs may find them all cached.")
         return caches
 
@@ -119,7 +120,8 @@ class Bench:
     def _measure(self, label: str, cache: str, load: Load, *, is_trial: bool = False) -> Run:
         server, options = self._servers[label], self._options
         rng = Random(f"{self._nonce} {cache} {load}")
-        primers, calls = prefixes.prepare([server.fit(x) for x in self._calls], cache, rng)
+        calls = self._calls if options.trace else workloads.build(options, f"{cache} {load}")
+        primers, calls = prefixes.prepare([server.fit(x) for x in calls], cache, rng)
         with progress(f"{label}, {cache}, {load}", len(calls)) as advance:
             primers = [server.fit(x) for x in primers]
             primer = Driver(server.address, primers, options.timeout, lambda _: None)
@@ -143,21 +145,23 @@ class Bench:
         for outcome in driver.outcomes:
             body = driver.calls[outcome.index].body
             outcome.failure = outcome.failure or judge(body, outcome.reply, self._check)
+        rate = load.rate(driver.calls)
+        figures = summarise(driver.outcomes, self.results.target, rate, must_be_steady=is_trial)
         run = Run(
             server=label,
             workload=self.results.workload,
             cache=cache,
             arrivals=load.arrivals,
             load=load.level,
-            offered_per_s=load.rate(driver.calls),
+            offered_per_s=rate,
             interrupted=len(driver.outcomes) < len(driver.calls),
             abandoned=driver.num_sent - len(driver.outcomes),
             client_lag_p99_s=percentiles(driver.lags_s).p99,
-            **dict(summarise(driver.outcomes, self.results.target, must_be_steady=is_trial)),
+            **dict(figures),
         )
         self.results.runs.append(run)
         counts = fairness.token_counts(driver.outcomes)
-        for doubt in fairness.doubts(run, counts):
+        for doubt in fairness.doubts(run, driver.calls, counts):
             self._warn(doubt)
         first, first_counts = self._counts.setdefault((cache, load), (label, counts))
         for topic, warning in fairness.differences((first, label), first_counts, counts):

@@ -64,9 +64,11 @@ DECISION = {
 }
 
 
-def build(options: BenchOptions, num_requests: int) -> list[Call]:
+def build(options: BenchOptions, run_name: str = "") -> list[Call]:
+    """Each run has its own text: a server that drafts from past replies would gain by a repeat."""
+    num_requests = options.requests or (100 if options.find_capacity else 32)
     name = options.workload or "chat"
-    shape, rng = SHAPES[name], Random(f"{name} {options.seed}")
+    shape, rng = SHAPES[name], Random(f"{name} {options.seed} {run_name}")
     system = f"{shape.role}\n{_prose(rng, options.shared_tokens or shape.shared_tokens)}"
     input_tokens = options.input_tokens or shape.input_tokens
 
