@@ -39,6 +39,9 @@ nanobind_add_module(_native NOMINSIZE
   csrc/runtime/program.cpp
   csrc/runtime/sampler.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
+# As one file, the runtime builds in half the time.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(csrc/bindings.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Compiles the kernels for one instruction set. Nothing else is built with its flags.
 function(add_kernels isa)
@@ -58,6 +61,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(vnni_512 -mavx512vnni)
   if(SAPWOOD_SIMDE)
     target_compile_definitions(settings INTERFACE SAPWOOD_SIMDE)
+    target_compile_options(settings INTERFACE -O1)
     set(avx512 -Wno-psabi -include ${PROJECT_SOURCE_DIR}/tests/kernels/simde.h)
     set(vnni_256 ${avx512})
     set(vnni_512 "")

@@ -17,7 +17,8 @@ class QueryTile {
   using Cell = typename Cells::Cell;
 
  public:
-  // Each of a span's tiles fetches its share of the next pages, a little for each dimension.
+  // Each of a span's tiles fetches its share of the next pages, keys as it scores and values as it
+  // weighs, so that memory is busy throughout.
   QueryTile(const Span& span, int first, int index, int num_tiles)
       : span_(span),
         first_(first),
@@ -47,7 +48,7 @@ class QueryTile {
 
  private:
   static constexpr int kWide = 4 * kQueries <= kRegisters * 3 / 4 ? 4 : 2;
-  static constexpr size_t kDimensionBytes = 2 * kPageTokens * sizeof(Cell);  // In a page.
+  static constexpr size_t kDimensionBytes = kPageTokens * sizeof(Cell);  // In a page.
 
   float* partial(int q) const {
     return span_.partials + (first_ + q) * (span_.padded_dim + kMaxLanes);
@@ -77,7 +78,7 @@ class QueryTile {
     }
     F32 sums[kQueries][kVectors] = {};
     for (size_t d = 0, at = fetch_start_; d < dim; ++d, at += fetch_step_) {
-      SAPWOOD_UNROLL for (int i = 0; i < kPages; ++i) prefetch<kToL2>(next[i], at, kLineBytes);
+      SAPWOOD_UNROLL for (int i = 0; i < kPages; ++i) prefetch<kToL2>(next[i], at, 1);
       add_outer_product(
           sums, [&](int v) { return Cells::load(keys[v] + d * kPageTokens); },
           [&](int q) { return queries[q * dim + d]; });
@@ -129,7 +130,11 @@ class QueryTile {
       const Cell* values =
           page(key) + span_.dim * kPageTokens + key % kPageTokens * padded_dim + first_dim;
       const size_t page_end = min<size_t>(end_, (key / kPageTokens + 1) * kPageTokens);
-      for (; key < page_end; ++key, values += padded_dim) {
+      const uint8_t* next = span_.next_pages[key / kPageTokens] + span_.dim * kDimensionBytes;
+      size_t at = fetch_start_ + first_dim * fetch_step_;
+      const size_t step = kVectors * kLanes * fetch_step_ / kPageTokens;
+      for (; key < page_end; ++key, values += padded_dim, at += step) {
+        prefetch<kToL2>(next, at, kVectors * kLanes * sizeof(Cell));
         add_outer_product(
             sums, [&](int v) { return Cells::load(values + v * kLanes); },
             [&](int q) { return scores_[q][key]; });
@@ -152,6 +157,8 @@ class QueryTile {
 template <class Cells>
 void attend(const Span& span) {
   const int num_tiles = (span.num_queries + kTileQueries - 1) / kTileQueries;
+  // Each page is another miss in the TLB. Asked for together, their walks overlap.
+  for (const uint8_t* page : span.next_pages) prefetch<kToL2>(page, 0, 1);
   for (int tile = 0; tile < num_tiles; ++tile) {
     const int first = tile * span.num_queries / num_tiles;
     const int end = (tile + 1) * span.num_queries / num_tiles;

@@ -1,35 +1,68 @@
 // Arithmetic on one token's row.
 #pragma once
 
+#include <utility>
+
 #include "kernels/table.h"
 #include "simd/vector.h"
 
 namespace sapwood::SAPWOOD_ISA {
 
-inline void quantize_block(const float* x, QuantizedBlock& block) {
-  // Magnitudes are compared as integers, so that a NaN wins and reaches the scale.
-  I32 largest{};
-  SAPWOOD_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
-    largest = max(largest, load<I32>(x + i) & 0x7fffffff);
+// Lane i of the result combines the lanes of vector(i). The order differs from `reduce`'s.
+template <int kCount = kLanes, class GetVector, class Combine>
+SAPWOOD_INLINE I32 reduce_each(GetVector vector, Combine combine, int first = 0) {
+  if constexpr (kCount == 1) {
+    return vector(first);
+  } else {
+    const I32 a = reduce_each<kCount / 2>(vector, combine, first);
+    const I32 b = reduce_each<kCount / 2>(vector, combine, first + kCount / 2);
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      return combine(__builtin_shufflevector(a, b, (2 * kLane)...),
+                     __builtin_shufflevector(a, b, (2 * kLane + 1)...));
+    }(std::make_integer_sequence<int, kLanes>());
   }
-  const float limit = __builtin_bit_cast(float, max_lanes<int32_t>(largest));
-  const float inverse = limit > 0x1p-100f ? 127 / limit : 0;
-  U32 sums{};  // The first half's sum in the low 16 bits, the second's above it.
-  SAPWOOD_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
-    const U32 codes = U32(load<F32>(x + i) * inverse + kRounder) - U32(splat(kRounder));
-    store(block.codes + i, __builtin_convertvector(codes, Vector<uint8_t, kLanes>));
-    sums += i < kBlock / 2 ? codes : codes << 16;
-  }
-  const uint32_t both = sum_lanes<uint32_t>(sums);
-  block.half_sums[0] = int16_t(both);
-  block.half_sums[1] = int16_t((both - block.half_sums[0]) >> 16);
-  block.scale = limit / 127;
-  block.sum = block.scale * float(block.half_sums[0] + block.half_sums[1]);
-  for (int h = 0; h < 2; ++h) block.half_starts[h] = -128 * block.half_sums[h];
 }
 
-inline void quantize(const float* x, int width, QuantizedBlock* blocks, size_t block_stride) {
-  for (int i = 0; i < width / kBlock; ++i) quantize_block(x + i * kBlock, blocks[i * block_stride]);
+// Up to kLanes blocks at once, so that what each needs only one of fills a vector.
+inline void quantize_blocks(const float* x, int count, QuantizedBlock* blocks, size_t stride) {
+  I32 parts[kLanes];
+  const auto part = [&](int b) { return parts[min(b, count - 1)]; };
+  for (int b = 0; b < count; ++b) {
+    // Magnitudes are compared as integers, so that a NaN wins and reaches the scale.
+    I32 largest{};
+    SAPWOOD_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+      largest = max(largest, load<I32>(x + b * kBlock + i) & 0x7fffffff);
+    }
+    parts[b] = largest;
+  }
+  const F32 limits = F32(reduce_each(part, [](I32 a, I32 b) { return max(a, b); }));
+  const F32 inverses = limits > 0x1p-100f ? 127.0f / limits : F32{}, scales = limits / 127.0f;
+  for (int b = 0; b < count; ++b) {
+    U32 sums{};  // The first half's sum in the low 16 bits, the second's above it.
+    SAPWOOD_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+      const U32 codes =
+          U32(load<F32>(x + b * kBlock + i) * inverses[b] + kRounder) - U32(splat(kRounder));
+      store(blocks[b * stride].codes + i, __builtin_convertvector(codes, Vector<uint8_t, kLanes>));
+      sums += i < kBlock / 2 ? codes : codes << 16;
+    }
+    parts[b] = I32(sums);
+  }
+  const U32 both = U32(reduce_each(part, [](I32 a, I32 b) { return I32(U32(a) + U32(b)); }));
+  const I32 first = I32(both << 16) >> 16, second = I32(both - U32(first)) >> 16;
+  const F32 totals = scales * to_float(first + second);
+  for (int b = 0; b < count; ++b) {
+    QuantizedBlock& block = blocks[b * stride];
+    block.scale = scales[b];
+    block.sum = totals[b];
+    block.half_starts[0] = -128 * (block.half_sums[0] = int16_t(first[b]));
+    block.half_starts[1] = -128 * (block.half_sums[1] = int16_t(second[b]));
+  }
+}
+
+inline void quantize(const float* x, int width, QuantizedBlock* blocks, size_t stride) {
+  for (int b = 0; b < width / kBlock; b += kLanes) {
+    quantize_blocks(x + b * kBlock, min(kLanes, width / kBlock - b), blocks + b * stride, stride);
+  }
 }
 
 inline void rms_norm(const float* x, const float* weight, int width, float eps, float* out) {

@@ -74,7 +74,7 @@ struct Span {
   // One head's part of each page: keys [dim][token], then values [token][padded_dim], then, if the
   // format has them, FP32 scales [key or value][token].
   const uint8_t* pages[kSpanPages];
-  const uint8_t* next_pages[kSpanPages];  // To fetch meanwhile: one for each of `pages`.
+  const uint8_t* next_pages[kSpanPages];  // To fetch meanwhile.
   int dim, padded_dim;
   float soft_cap;  // Of scores; 0 for none.
   int num_queries;

@@ -112,6 +112,24 @@ class Attention::Task {
     return tokens_[t].reach >= base && first_key(layer_, position) < base + kSpanTokens;
   }
 
+  // A guess at what this thread reads next: this span for the group's next token, or else the
+  // group's next span, or else the next task's first.
+  void find_next_pages(int span_index, int end_token, const uint8_t** pages) const {
+    const Member* token = &tokens_[end_token % group.num_tokens];
+    int head = head_;
+    if (end_token == group.num_tokens && ++span_index == group.end_span) {
+      const bool wraps = &group == &owner_.groups_.back();
+      const Group& next = wraps ? owner_.groups_[0] : (&group)[1];
+      head = (head + wraps) % layer_.kv.num_heads;
+      token = &owner_.members_[next.first];
+      span_index = next.first_span;
+    }
+    for (int i = 0; i < kSpanPages; ++i) {
+      const int index = std::min(span_index * kSpanPages + i, token->reach / kPageTokens);
+      pages[i] = owner_.cache_.head(token->page_ids[index], layer_.kv, head);
+    }
+  }
+
   void attend_together(int span_index, int first_token, int end_token, float* partials) {
     const KvLayer& kv = layer_.kv;
     const int base = span_index * kSpanTokens, size = layer_.group_size, first = first_token * size;
@@ -135,10 +153,9 @@ class Attention::Task {
               .partials = partials + first * record_};
     const int* page_ids = tokens_[first_token].page_ids + span_index * kSpanPages;
     for (int i = 0; i < ceil_div(num_keys, kPageTokens); ++i) {
-      const bool has_next = base + kSpanTokens + i * kPageTokens <= tokens_[first_token].reach;
       span.pages[i] = owner_.cache_.head(page_ids[i], kv, head_);
-      span.next_pages[i] = owner_.cache_.head(page_ids[i + has_next * kSpanPages], kv, head_);
     }
+    find_next_pages(span_index, end_token, span.next_pages);
     owner_.cache_.format.attend(span);
   }
 

@@ -32,10 +32,24 @@ void Staged::reset(std::span<const MatrixRef> matrices, std::span<const int> gro
   if (has_floats_) floats_.reserve<float>(count * kBlock);
 }
 
-void Staged::put(const Kernels& kernels, int token, int first_block, const float* x, int width) {
+size_t Staged::place(int token, int block) const {
   const Tile& tile = tiles_[tile_of_[token]];
-  const size_t stride = tile.count;
-  size_t at = size_t(tile.first) * num_blocks_ + first_block * stride + (token - tile.first);
+  return size_t(tile.first) * num_blocks_ + size_t(block) * tile.count + (token - tile.first);
+}
+
+void Staged::put_block(const Kernels& kernels, int first, int count, int block, const float* x) {
+  for (int token = first, end; token < first + count; token = end) {
+    const Tile& tile = tiles_[tile_of_[token]];
+    end = std::min(first + count, tile.first + tile.count);
+    put(kernels, x + (token - first) * kBlock, (end - token) * kBlock, place(token, block), 1);
+  }
+}
+
+void Staged::put_token(const Kernels& kernels, int token, const float* x, int width) {
+  put(kernels, x, width, place(token, 0), tiles_[tile_of_[token]].count);
+}
+
+void Staged::put(const Kernels& kernels, const float* x, int width, size_t at, size_t stride) {
   if (has_quantized_) kernels.quantize(x, width, quantized_.data<QuantizedBlock>() + at, stride);
   if (!has_floats_) return;
   for (int i = 0; i < width; i += kBlock, at += stride) {
@@ -60,7 +74,7 @@ void Products::stage(const float* x, std::span<const int> rows, std::span<const 
   input_.reset(matrices, group_sizes);
   device_.for_rows(input_.num_tokens(), [&](int token) {
     const size_t row = rows.empty() ? token : rows[token];
-    input_.put(device_.kernels, token, 0, x + row * width, width);
+    input_.put_token(device_.kernels, token, x + row * width, width);
   });
 }
 
@@ -71,8 +85,14 @@ void Products::multiply(const Staged& staged, const Staged::Tile& tile, const Ma
   low_rank_.expand(which, panel, tile.first, tile.count, sums[0]);
   const size_t width = matrix.num_rows(), first_row = panel * kPanelRows;
   for (int t = 0; t < tile.count; ++t) {
-    std::memcpy(out + (tile.first + t) * width + first_row, sums[t],
-                std::min<size_t>(kPanelRows, width - first_row) * sizeof(float));
+    float* target = out + (tile.first + t) * width + first_row;
+    if (width - first_row >= 2 * kPanelRows) {
+      // A long prompt's activations outgrow the cache, so this asks for the next panel's lines.
+      for (int i = 0; i < kPanelRows; i += 16) __builtin_prefetch(target + kPanelRows + i, 0, 2);
+      std::memcpy(target, sums[t], sizeof sums[t]);
+    } else {
+      std::copy_n(sums[t], std::min<size_t>(kPanelRows, width - first_row), target);
+    }
   }
 }
 
@@ -112,11 +132,10 @@ void Products::mlps(const float* x, std::span<const int> rows, std::span<const i
     }
     device_.kernels.activate(mlps.nonlinearity, sums[0], is_gated ? sums[1] : nullptr,
                              tile.count * kPanelRows);
-    for (int t = 0; t < tile.count; ++t) {
-      const float* block = sums[0] + t * kPanelRows;
-      hidden_.put(device_.kernels, tile.first + t, item % wide, block, kBlock);
-      if (plain)
-        std::copy_n(block, kBlock, plain + (tile.first + t) * stride + item % wide * kBlock);
+    hidden_.put_block(device_.kernels, tile.first, tile.count, item % wide, sums[0]);
+    for (int t = 0; plain && t < tile.count; ++t) {
+      std::copy_n(sums[0] + t * kBlock, kBlock,
+                  plain + (tile.first + t) * stride + item % wide * kBlock);
     }
   });
   low_rank_.shrink(adapters, plain, stride, mlps.downs);

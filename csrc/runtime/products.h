@@ -17,13 +17,18 @@ class Staged {
   // Prepares to hold the input of `matrices`, in whichever forms they take. Tokens come in groups
   // of these sizes, and no tile spans two.
   void reset(std::span<const MatrixRef> matrices, std::span<const int> group_sizes);
-  void put(const Kernels& kernels, int token, int first_block, const float* x, int width);
+  void put_token(const Kernels& kernels, int token, const float* x, int width);
+  // One block of `count` tokens, as a product yields it.
+  void put_block(const Kernels& kernels, int first, int count, int block, const float* x);
   const void* inputs(const Matrix& matrix, const Tile& tile) const;
 
   std::span<const Tile> tiles() const { return tiles_; }
   int num_tokens() const { return int(tile_of_.size()); }
 
  private:
+  size_t place(int token, int block) const;
+  void put(const Kernels& kernels, const float* x, int width, size_t at, size_t stride);
+
   Region quantized_, floats_;
   bool has_quantized_ = false, has_floats_ = false;
   int num_blocks_ = 0;

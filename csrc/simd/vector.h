@@ -93,12 +93,22 @@ SAPWOOD_INLINE F32 from_e4m3(I32 bits) {
 template <int kScalars, int kVectors, class GetVector, class GetScalar>
 SAPWOOD_INLINE void add_outer_product(F32 (&sums)[kScalars][kVectors], GetVector vector,
                                       GetScalar scalar) {
-  F32 vectors[kVectors];
-  SAPWOOD_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = vector(v);
-  SAPWOOD_UNROLL for (int t = 0; t < kScalars; ++t) {
-    const F32 factor = splat(scalar(t));
+  if constexpr (kScalars * kVectors + kVectors >= kRegisters) {  // Only the scalars fit.
+    F32 factors[kScalars];
+    SAPWOOD_UNROLL for (int t = 0; t < kScalars; ++t) factors[t] = splat(scalar(t));
     SAPWOOD_UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[t][v] = mul_add(vectors[v], factor, sums[t][v]);
+      const F32 own = vector(v);
+      SAPWOOD_UNROLL for (int t = 0; t < kScalars; ++t) sums[t][v] =
+          mul_add(own, factors[t], sums[t][v]);
+    }
+  } else {
+    F32 vectors[kVectors];
+    SAPWOOD_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = vector(v);
+    SAPWOOD_UNROLL for (int t = 0; t < kScalars; ++t) {
+      const F32 factor = splat(scalar(t));
+      SAPWOOD_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[t][v] = mul_add(vectors[v], factor, sums[t][v]);
+      }
     }
   }
 }
