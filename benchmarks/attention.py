@@ -6,14 +6,11 @@ The model is only attention, with SmolLM2-360M's heads and layers. The ceiling i
 but FP32 multiply-adds, compiled for this machine and run between the steps. Median (range).
 """
 
-import ctypes
-import subprocess
-import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from benchmarks.ceilings import multiply_adds
 from benchmarks.peer import make_parser, ratio, summary
 from sapwood.backends.cpu import _native
 from sapwood.backends.cpu.recorder import Recorder
@@ -23,45 +20,10 @@ from sapwood.core.weight import Weight
 HEADS, KV_HEADS, DIM, LAYERS = 15, 5, 64, 32
 PREFIX_TOKENS, OWN_TOKENS, NUM_STREAMS = 3000, 24, 16
 PAGE = _native.PAGE_TOKENS
-LOOP = """
-#ifdef __AVX512F__
-#define LANES 16
-#else
-#define LANES 8
-#endif
-typedef float V __attribute__((vector_size(4 * LANES)));
-extern "C" double run(float* x) {
-  V sums[12], a = x[0] - V{}, b = x[1] - V{};
-  for (int j = 0; j < 12; ++j) sums[j] = x[j] - V{};
-  for (int i = 0; i < 10000000; ++i)
-    _Pragma("GCC unroll 12") for (int j = 0; j < 12; ++j) sums[j] = sums[j] * a + b;
-  for (int j = 0; j < 12; ++j) x[j] = sums[j][j % LANES];
-  return 10000000.0 * 12 * LANES;
-}
-"""
 
 
-def compile_loop():
-    with tempfile.TemporaryDirectory() as folder:
-        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-xc++", "-"]
-        subprocess.run(["c++", *flags, "-o", f"{folder}/loop.so"], input=LOOP.encode(), check=True)
-        run = ctypes.CDLL(f"{folder}/loop.so").run
-    run.restype = ctypes.c_double
-    return run
-
-
-def ceiling(loop, threads):
-    def rate(_):
-        began = time.perf_counter()
-        return loop((ctypes.c_float * 12)(0.5, 1)) / (time.perf_counter() - began) / 1e9
-
-    time.sleep(0.005)  # Until our own threads have stopped spinning.
-    with ThreadPoolExecutor(threads) as pool:
-        return sum(pool.map(rate, range(threads)))
-
-
-def make_step(threads, int8_cache, shares):
-    ops = Recorder(_native.Device(_native.instruction_sets()[0], threads), int8_cache=int8_cache)
+def make_step(device, int8_cache, shares):
+    ops = Recorder(device, int8_cache=int8_cache)
     rng = np.random.default_rng(0)
 
     def table(heads):
@@ -92,13 +54,16 @@ def make_step(threads, int8_cache, shares):
 
 
 def main():
-    args, loop = make_parser(__doc__).parse_args(), compile_loop()
+    parser = make_parser(__doc__)
+    parser.add_argument("--instruction-set", default=_native.instruction_sets()[0])
+    args = parser.parse_args()
+    device = _native.Device(args.instruction_set, args.threads)
     steps = {
-        "One prefix": make_step(args.threads, False, True),
-        "One prefix, 8-bit cache": make_step(args.threads, True, True),
-        "A copy for each stream": make_step(args.threads, False, False),
+        "One prefix": make_step(device, False, True),
+        "One prefix, 8-bit cache": make_step(device, True, True),
+        "A copy for each stream": make_step(device, False, False),
     }
-    steps["Ceiling"] = lambda: ceiling(loop, args.threads)
+    steps["Ceiling"] = lambda: multiply_adds(args.threads)
     rates = {name: [] for name in steps}
     for _ in range(10 * args.runs):
         for name, step in steps.items():

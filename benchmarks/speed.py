@@ -1,24 +1,28 @@
 """Prefill and one-stream decode beside llama-bench, in tokens a second: median (range).
 
-    python -m benchmarks.speed LLAMA_VENV FILE.gguf [FILE.gguf ...]
+    python -m benchmarks.speed LLAMA_VENV FILE.gguf [FILE.gguf ...] [--ik IK_BUILD/bin]
 
 Runs alternate, each in a new process. Sapwood is timed through `LLM.generate`, scheduling, sampling
-and detokenising included; llama-bench times the model alone.
+and detokenising included; llama-bench times the model alone. The ratio is to the faster peer. A
+plain read of 1 GB, timed in each run, is the ceiling for decoding: a token reads the whole file.
 """
 
 import json
 import random
+import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
+from benchmarks.ceilings import plain_read
 from benchmarks.peer import LlamaCpp, make_parser, output_of, ratio, summary
 from sapwood import LLM, SamplingParams
 
 NEW_TOKENS = 64
 
 
-def time_sapwood(file, threads, instruction_set, prompt_tokens):
+def time_sapwood(instruction_set, file, threads, prompt_tokens):
     options = {"device": "cpu", "threads": threads, "instruction_set": instruction_set}
     with LLM(file, enable_prefix_caching=False, **options) as llm:
 
@@ -33,30 +37,45 @@ def time_sapwood(file, threads, instruction_set, prompt_tokens):
         return prompt_tokens / seconds(prompt_tokens, 1), NEW_TOKENS / seconds(1, NEW_TOKENS)
 
 
-def time_llama(llama, file, threads, prompt_tokens):
+def time_peer(bench, environment, file, threads, prompt_tokens):
     sizes = ["-p", prompt_tokens, "-n", NEW_TOKENS]
-    command = [llama.tool("llama-bench"), "-m", file, "-t", threads, *sizes, "-r", 1, "-o", "json"]
-    return [row["avg_ts"] for row in json.loads(output_of(command, llama.environment))]
+    command = [*bench, "-m", file, "-t", threads, *sizes, "-r", 1, "-o", "json"]
+    return [row["avg_ts"] for row in json.loads(output_of(command, environment))]
+
+
+def time_in_new_process(*arguments):
+    with ProcessPoolExecutor(1) as process:
+        return process.submit(time_sapwood, *arguments).result()
 
 
 def main():
     parser = make_parser(__doc__)
     parser.add_argument("llama", type=LlamaCpp)
     parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--ik", type=Path, help="the folder of ik_llama.cpp's llama-bench")
     parser.add_argument("--instruction-set", default="auto")
     parser.add_argument("--prompt-tokens", type=int, default=512)
     args = parser.parse_args()
-    print("| File | | Sapwood | llama.cpp | Ratio |\n|---|---|---|---|---|")
+    engines = {
+        "Sapwood": partial(time_in_new_process, args.instruction_set),
+        "llama.cpp": partial(time_peer, [args.llama.tool("llama-bench")], args.llama.environment),
+    }
+    if args.ik:
+        engines["ik_llama.cpp"] = partial(time_peer, [args.ik / "llama-bench", "-rtr", 1], None)
+    print("| File | |", " | ".join(engines), "| Ratio |\n" + "|---" * (len(engines) + 3) + "|")
     for file in args.files:
-        ours, theirs = [], []
+        runs, reads = {name: [] for name in engines}, []
         for _ in range(args.runs):
-            with ProcessPoolExecutor(1) as process:
-                settings = args.threads, args.instruction_set, args.prompt_tokens
-                ours.append(process.submit(time_sapwood, file, *settings).result())
-            theirs.append(time_llama(args.llama, file, args.threads, args.prompt_tokens))
+            reads.append(plain_read(args.threads))
+            for name, measure in engines.items():
+                runs[name].append(measure(file, args.threads, args.prompt_tokens))
         for i, phase in enumerate(("prefill", "decode")):
-            a, b = [run[i] for run in ours], [run[i] for run in theirs]
-            print(f"| {file.stem} | {phase} | {summary(a)} | {summary(b)} | {ratio(a, b)} |")
+            ours, *peers = ([run[i] for run in each] for each in runs.values())
+            cells = *map(summary, (ours, *peers)), ratio(ours, max(peers, key=statistics.median))
+            print(f"| {file.stem} | {phase} |", " | ".join(cells), "|")
+        ours = [decode * file.stat().st_size / 1e9 for _, decode in runs["Sapwood"]]
+        cells = summary(ours), f"plain read: {summary(reads)}", *[""] * bool(args.ik)
+        print(f"| {file.stem} | decode, GB/s |", " | ".join(cells), f"| {ratio(ours, reads)} |")
 
 
 if __name__ == "__main__":
