@@ -62,9 +62,10 @@ def cold_load(intake, stepper, name, rng):
 def main():
     parser = make_parser(__doc__)
     parser.add_argument("model")
+    parser.add_argument("--dtype", default="float16", choices=["float16", "float32"])
     args, rng = parser.parse_args(), random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
-        modules = write_adapters(args.model, Path(folder), NUM_ADAPTERS + args.runs)
+        modules = write_adapters(args.model, Path(folder), NUM_ADAPTERS + args.runs, 16, args.dtype)
         plain = {"device": "cpu", "speculative_config": "off"}
         engine = load(
             EngineOptions(args.model, threads=args.threads, lora_modules=modules, **plain)

@@ -9,14 +9,14 @@ from sapwood.core.options import EngineOptions
 from sapwood.engine.opening import open_checkpoint
 
 
-def write_adapters(model, folder, count, rank=16):
+def write_adapters(model, folder, count, rank=16, dtype="float16"):
     """Returns them as `--lora-modules` takes them. Each is named by its number."""
     config, rng = open_checkpoint(EngineOptions(str(model)))[1].config, np.random.default_rng(0)
     width, inner = config["hidden_size"], config["intermediate_size"]
     kv_width = width // config["num_attention_heads"] * config["num_key_value_heads"]
     shapes = {f"self_attn.{x}": (width, kv_width if x in "kv" else width) for x in "qkvo"}
     shapes |= {"mlp.gate": (width, inner), "mlp.up": (width, inner), "mlp.down": (inner, width)}
-    values = rng.normal(0, 0.02, 1 << 22).astype(np.float16)
+    values = rng.normal(0, 0.02, 1 << 22).astype(dtype)
 
     def take(*shape):
         start = rng.integers(len(values) // 2)

@@ -143,13 +143,13 @@ nb::list sample(Device& device, Array<float, 2> logits, nb::handle objects) {
   return to_python(holding(run, device.baton));
 }
 
-using TermArrays = std::tuple<MatrixRef, Array<float, 2>, Array<float, 2>>;
+using TermArrays = std::tuple<MatrixRef, TermType, float, Array<uint8_t, 2>, Array<uint8_t, 2>>;
 
 void make_adapter(Adapter* place, const std::vector<TermArrays>& terms) {
   std::vector<Adapter::Source> sources;
-  for (const auto& [matrix, a, b] : terms) {
+  for (const auto& [matrix, type, scale, a, b] : terms) {
     sources.push_back(
-        {matrix, {a.data(), a.shape(0), a.shape(1)}, {b.data(), b.shape(0), b.shape(1)}});
+        {matrix, type, scale, a.shape(0), {a.data(), a.size()}, {b.data(), b.size()}});
   }
   nb::gil_scoped_release release;
   new (place) Adapter(sources);
@@ -221,6 +221,10 @@ NB_MODULE(_native, module) {
       .value("silu", Nonlinearity::kSilu)
       .value("gelu_tanh", Nonlinearity::kGeluTanh)
       .value("gelu", Nonlinearity::kGelu);
+  nb::enum_<TermType>(module, "TermType")
+      .value("F32", TermType::kF32)
+      .value("F16", TermType::kF16)
+      .value("BF16", TermType::kBF16);
   nb::class_<Adapter>(module, "Adapter").def("__init__", make_adapter);
   nb::class_<Mlps>(module, "Mlps")
       .def(nb::init<std::vector<MatrixRef>, std::vector<MatrixRef>, Nonlinearity>());

@@ -6,51 +6,78 @@
 
 namespace sapwood::SAPWOOD_ISA {
 
-template <int kTokens>
-void shrink_tile(const float* a, int width, const float* const* inputs, float* const* outs,
-                 int first_rank) {
+// An adapter stays in its file's type, since a step of decoding is bound by reading it.
+template <TermType kType>
+SAPWOOD_INLINE F32 load_term(const uint8_t* terms, size_t index) {
+  if constexpr (kType == TermType::kF32) return load<F32>(terms + 4 * index);
+  if constexpr (kType == TermType::kF16) return load_halves(terms + 2 * index);
+  return F32(__builtin_convertvector(load<Vector<uint16_t, kLanes>>(terms + 2 * index), U32) << 16);
+}
+
+template <TermType kType, int kTokens>
+void shrink_tile(const uint8_t* a, float scale, int width, const float* const* inputs,
+                 float* const* outs, int first_rank) {
+  constexpr int kBytes = term_bytes(kType);
   F32 sums[kTokens][kRankGroup] = {};
   for (size_t i = 0; i < size_t(width); i += kLanes) {
-    const float* own = a + i / kMaxLanes * kMaxLanes * kRankGroup + i % kMaxLanes;
-    prefetch(a + i * kRankGroup, kPrefetchBytes / 2, kRankGroup * kVectorBytes);
-    SAPWOOD_UNROLL for (int t = 0; t < kTokens; ++t) {
-      const F32 x = load_up_to(inputs[t] + i, int(width - i));
-      SAPWOOD_UNROLL for (int r = 0; r < kRankGroup; ++r) {
-        sums[t][r] = mul_add(load<F32>(own + r * kMaxLanes), x, sums[t][r]);
+    const size_t at = i / kMaxLanes * kMaxLanes * kRankGroup + i % kMaxLanes;
+    prefetch(a + i * kRankGroup * kBytes, kPrefetchBytes / 2, kRankGroup * kLanes * kBytes);
+    F32 x[kTokens];
+    SAPWOOD_UNROLL for (int t = 0; t < kTokens; ++t) x[t] =
+        load_up_to(inputs[t] + i, int(width - i));
+    SAPWOOD_UNROLL for (int r = 0; r < kRankGroup; ++r) {
+      const F32 weights = load_term<kType>(a, at + r * kMaxLanes);
+      SAPWOOD_UNROLL for (int t = 0; t < kTokens; ++t) {
+        sums[t][r] = mul_add(weights, x[t], sums[t][r]);
       }
     }
   }
   SAPWOOD_UNROLL for (int t = 0; t < kTokens; ++t) {
     SAPWOOD_UNROLL for (int r = 0; r < kRankGroup; ++r) {
-      outs[t][first_rank + r] = sum_lanes<float>(sums[t][r]);
+      outs[t][first_rank + r] = scale * sum_lanes<float>(sums[t][r]);
     }
   }
 }
 
-inline void shrink(const float* a, int rank, int width, const float* const* inputs, int num_tokens,
-                   float* const* outs) {
+template <TermType kType>
+void shrink(const uint8_t* a, float scale, int rank, int width, const float* const* inputs,
+            int num_tokens, float* const* outs) {
   constexpr int kTileTokens = kRegisters / 8;
-  const size_t padded = (width + kMaxLanes - 1) / kMaxLanes * kMaxLanes;
+  const size_t row_bytes = (width + kMaxLanes - 1) / kMaxLanes * kMaxLanes * term_bytes(kType);
   for (int r = 0; r < rank; r += kRankGroup) {
     for (int t = 0; t < num_tokens; t += kTileTokens) {
       with_constant<kTileTokens>(num_tokens - t, [&]<int kTokens>() {
-        shrink_tile<kTokens>(a + r * padded, width, inputs + t, outs + t, r);
+        shrink_tile<kType, kTokens>(a + r * row_bytes, scale, width, inputs + t, outs + t, r);
       });
     }
   }
 }
 
-inline void expand(const float* b, int rank, const float* shrunk, float* sums) {
-  constexpr int kVectors = kPanelRows / kLanes, kRowBytes = kPanelRows * sizeof(float);
-  F32 terms[1][kVectors] = {};
-  for (int r = 0; r < rank; ++r, b += kPanelRows) {
-    prefetch<kToL2>(b, rank * kRowBytes, kRowBytes);  // The next panel's.
-    add_outer_product(
-        terms, [&](int v) { return load<F32>(b + v * kLanes); }, [&](int) { return shrunk[r]; });
-  }
-  SAPWOOD_UNROLL for (int v = 0; v < kVectors; ++v) {
-    store(sums + v * kLanes, load<F32>(sums + v * kLanes) + terms[0][v]);
+template <TermType kType>
+void expand(const uint8_t* b, int rank, const float* const* shrunk, int num_tokens,
+            float* const* sums) {
+  constexpr int kVectors = kPanelRows / kLanes, kRowBytes = kPanelRows * term_bytes(kType);
+  constexpr int kTileTokens = kVectors < 8 ? 8 / kVectors : 1;
+  for (int first = 0; first < num_tokens; first += kTileTokens) {
+    with_constant<kTileTokens>(num_tokens - first, [&]<int kTokens>() {
+      F32 terms[kTokens][kVectors] = {};
+      for (int r = 0; r < rank; ++r) {
+        prefetch<kToL2>(b, (rank + r) * kRowBytes, kRowBytes);  // The next panel's.
+        add_outer_product(
+            terms, [&](int v) { return load_term<kType>(b, r * kPanelRows + v * kLanes); },
+            [&](int t) { return shrunk[first + t][r]; });
+      }
+      SAPWOOD_UNROLL for (int t = 0; t < kTokens; ++t) {
+        SAPWOOD_UNROLL for (int v = 0; v < kVectors; ++v) {
+          float* place = sums[first + t] + v * kLanes;
+          store(place, load<F32>(place) + terms[t][v]);
+        }
+      }
+    });
   }
 }
+
+template <TermType kType>
+constexpr TermFormat kTermFormat{shrink<kType>, expand<kType>};
 
 }  // namespace sapwood::SAPWOOD_ISA

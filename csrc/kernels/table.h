@@ -21,6 +21,18 @@ constexpr int kMaxLanes = 16;
 // An adapter's rank is padded to a multiple of this.
 constexpr int kRankGroup = 4;
 
+enum class TermType { kF32, kF16, kBF16 };
+consteval int term_bytes(TermType type) { return type == TermType::kF32 ? 4 : 2; }
+
+// a is [rank / kRankGroup][column / kMaxLanes][kRankGroup][kMaxLanes], and b is one panel's
+// [rank][kPanelRows].
+struct TermFormat {
+  void (*shrink)(const uint8_t* a, float scale, int rank, int width, const float* const* inputs,
+                 int num_tokens, float* const* outs);
+  void (*expand)(const uint8_t* b, int rank, const float* const* shrunk, int num_tokens,
+                 float* const* sums);
+};
+
 // One token's block for a product with quantised weights.
 struct QuantizedBlock {
   int8_t codes[kBlock];  // -127..127
@@ -108,11 +120,7 @@ struct Kernels {
   void (*add_scaled)(const float* x, float factor, const float* base, int width, float* out);
   void (*cap)(const float* x, float limit, int width, float* out);
 
-  // Adapters. a: [rank / kRankGroup][column / kMaxLanes][kRankGroup][kMaxLanes], and one panel of
-  // b: [rank][kPanelRows].
-  void (*shrink)(const float* a, int rank, int width, const float* const* inputs, int num_tokens,
-                 float* const* outs);
-  void (*expand)(const float* b, int rank, const float* shrunk, float* sums);
+  TermFormat terms[3];  // Of adapters, by TermType.
 
   // Attention.
   CacheFormat caches[2];  // FP16, and 8 bits.

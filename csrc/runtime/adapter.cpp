@@ -1,6 +1,7 @@
 #include "runtime/adapter.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace sapwood {
 namespace {
@@ -8,31 +9,33 @@ namespace {
 constexpr size_t kMaxRank = 4096;
 constexpr int kItemRows = 24;
 
-size_t padded_rank(const Adapter::Source& source) {
-  return round_up<size_t>(source.a.num_rows, kRankGroup);
+size_t cell_bytes(TermType type) { return type == TermType::kF32 ? 4 : 2; }
+size_t padded_width(const Matrix& matrix) {
+  return round_up<size_t>(matrix.num_columns(), kMaxLanes);
 }
-size_t padded_width(const Adapter::Source& source) {
-  return round_up<size_t>(source.a.num_columns, kMaxLanes);
-}
-size_t padded_height(const Adapter::Source& source) {
-  return round_up<size_t>(source.b.num_rows, kPanelRows);
-}
+size_t padded_height(const Matrix& matrix) { return size_t(matrix.num_panels()) * kPanelRows; }
 
-void pack_a(const Floats& a, size_t width, float* packed) {
-  for (size_t r = 0; r < a.num_rows; ++r) {
-    float* row = packed + r / kRankGroup * kRankGroup * width + r % kRankGroup * kMaxLanes;
-    for (size_t i = 0; i < a.num_columns; i += kMaxLanes) {
-      std::copy_n(a.data + r * a.num_columns + i, std::min<size_t>(kMaxLanes, a.num_columns - i),
-                  row + i * kRankGroup);
+// Into zeroed memory. The source need not be aligned.
+template <size_t kBytes>
+void pack(const Adapter::Source& source, size_t rank, uint8_t* a, uint8_t* b) {
+  const size_t width = source.matrix->num_columns(), height = source.matrix->num_rows();
+  const size_t padded = padded_width(*source.matrix);
+  for (size_t r = 0; r < source.rank; ++r) {
+    const uint8_t* from = source.a.data() + r * width * kBytes;
+    uint8_t* to = a + (r / kRankGroup * kRankGroup * padded + r % kRankGroup * kMaxLanes) * kBytes;
+    size_t i = 0;
+    for (; i + kMaxLanes <= width; i += kMaxLanes) {
+      std::memcpy(to + i * kRankGroup * kBytes, from + i * kBytes, kMaxLanes * kBytes);
     }
+    if (i < width)
+      std::memcpy(to + i * kRankGroup * kBytes, from + i * kBytes, (width - i) * kBytes);
   }
-}
-
-void pack_b(const Floats& b, size_t rank, float* packed) {
-  for (size_t row = 0; row < b.num_rows; ++row) {
-    float* lane = packed + row / kPanelRows * rank * kPanelRows + row % kPanelRows;
-    for (size_t r = 0; r < b.num_columns; ++r) {
-      lane[r * kPanelRows] = b.data[row * b.num_columns + r];
+  const size_t own_rank = source.rank;
+  for (size_t row = 0; row < height; ++row) {
+    const uint8_t* from = source.b.data() + row * own_rank * kBytes;
+    uint8_t* to = b + (row / kPanelRows * rank * kPanelRows + row % kPanelRows) * kBytes;
+    for (size_t r = 0; r < own_rank; ++r) {
+      std::memcpy(to + r * kPanelRows * kBytes, from + r * kBytes, kBytes);
     }
   }
 }
@@ -41,22 +44,22 @@ void pack_b(const Floats& b, size_t rank, float* packed) {
 
 Adapter::Adapter(std::span<const Source> sources) {
   size_t total = 0;
-  for (const Source& source : sources) {
-    const auto& [matrix, a, b] = source;
-    require(matrix && a.num_columns == size_t(matrix->num_columns()) &&
-                b.num_rows == size_t(matrix->num_rows()) && a.num_rows == b.num_columns &&
-                a.num_rows >= 1 && a.num_rows <= kMaxRank,
+  for (const auto& [matrix, type, scale, rank, a, b] : sources) {
+    const size_t bytes = cell_bytes(type);
+    require(matrix && rank >= 1 && rank <= kMaxRank &&
+                a.size() == rank * matrix->num_columns() * bytes &&
+                b.size() == rank * matrix->num_rows() * bytes,
             "a term does not match its matrix");
-    total += padded_rank(source) * (padded_width(source) + padded_height(source));
+    total += round_up<size_t>(rank, kRankGroup) * bytes *
+             (padded_width(*matrix) + padded_height(*matrix));
   }
-  float* next = memory_.reserve<float>(total);
+  uint8_t* next = memory_.reserve<uint8_t>(total);
   for (const Source& source : sources) {
-    const size_t rank = padded_rank(source);
-    float *a = next, *b = a + rank * padded_width(source);
-    next = b + rank * padded_height(source);
-    pack_a(source.a, padded_width(source), a);
-    pack_b(source.b, rank, b);
-    terms_[source.matrix.get()] = {source.matrix, int(rank), a, b};
+    const size_t rank = round_up<size_t>(source.rank, kRankGroup), bytes = cell_bytes(source.type);
+    uint8_t *a = next, *b = a + rank * padded_width(*source.matrix) * bytes;
+    next = b + rank * padded_height(*source.matrix) * bytes;
+    (bytes == 4 ? pack<4> : pack<2>)(source, rank, a, b);
+    terms_[source.matrix.get()] = {source.matrix, source.type, source.scale, int(rank), a, b};
     max_rank_ = std::max(max_rank_, int(rank));
   }
 }
@@ -112,18 +115,30 @@ void LowRank::shrink(const Grouping& grouping, const float* x, size_t stride,
       inputs[i] = x + rows[first + i] * stride;
       outs[i] = shrunk(which, rows[first + i]);
     }
-    device_.kernels.shrink(term.a, term.rank, term.matrix->num_columns(), inputs, count, outs);
+    device_.kernels.terms[int(term.type)].shrink(term.a, term.scale, term.rank,
+                                                 term.matrix->num_columns(), inputs, count, outs);
   });
 }
 
 void LowRank::expand(int which, int panel, int first_token, int num_tokens, float* sums) const {
   if (items_.empty()) return;
-  for (int t = 0; t < num_tokens; ++t) {
-    const int group = grouping_->group_of[first_token + t];
-    if (group < 0) continue;
-    if (const Adapter::Term* term = terms_[which * grouping_->groups.size() + group]) {
-      device_.kernels.expand(term->b + size_t(panel) * term->rank * kPanelRows, term->rank,
-                             shrunk(which, first_token + t), sums + t * kPanelRows);
+  const auto& groups = grouping_->groups;
+  for (size_t group = 0; group < groups.size(); ++group) {
+    const Adapter::Term* term = terms_[which * groups.size() + group];
+    if (!term) continue;
+    const uint8_t* b = term->b + size_t(panel) * term->rank * kPanelRows * cell_bytes(term->type);
+    const std::vector<int>& rows = groups[group].rows;
+    auto row = std::ranges::lower_bound(rows, first_token);
+    const auto has_more = [&] { return row != rows.end() && *row < first_token + num_tokens; };
+    while (has_more()) {
+      const float* inputs[kItemRows];
+      float* outs[kItemRows];
+      int count = 0;
+      for (; count < kItemRows && has_more(); ++count, ++row) {
+        inputs[count] = shrunk(which, *row);
+        outs[count] = sums + (*row - first_token) * kPanelRows;
+      }
+      device_.kernels.terms[int(term->type)].expand(b, term->rank, inputs, count, outs);
     }
   }
 }

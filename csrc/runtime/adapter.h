@@ -9,22 +9,21 @@
 
 namespace sapwood {
 
-// FP32 values in rows.
-struct Floats {
-  const float* data;
-  size_t num_rows, num_columns;
-};
-
 class Adapter {
  public:
   struct Source {
     MatrixRef matrix;
-    Floats a, b;  // [rank][input] and [output][rank]
+    TermType type;
+    float scale;
+    size_t rank;
+    std::span<const uint8_t> a, b;  // [rank][input] and [output][rank]
   };
   struct Term {
     MatrixRef matrix;  // Kept alive, since its address is the key.
-    int rank;          // Padded with zeros.
-    const float *a, *b;
+    TermType type;
+    float scale;
+    int rank;  // Padded with zeros.
+    const uint8_t *a, *b;
   };
 
   // Packs copies, without the device's threads.

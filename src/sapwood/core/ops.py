@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from sapwood.core.batch import Chunk, Drawn
-from sapwood.core.weight import Floats, Weight
+from sapwood.core.weight import Bytes, Floats, Weight
 
 Tensor = TypeVar("Tensor")
 Activation = Literal["silu", "gelu_tanh", "gelu"]
@@ -20,8 +20,16 @@ class Site:
     rows: tuple[int, ...] | None = None
 
 
-# An adapter adds x @ A.T @ B.T to each of these layers. A is [rank, input]; B is [output, rank].
-Terms = Mapping[Site, tuple[Floats, Floats]]
+class Term(NamedTuple):
+    """An adapter adds scale * x @ A.T @ B.T to a layer. The arrays may lie in its mapped file."""
+
+    a: Bytes  # [rank, input]
+    b: Bytes  # [output, rank]
+    dtype: str  # F32, F16 or BF16
+    scale: float
+
+
+Terms = Mapping[Site, Term]
 
 
 class Linear(NamedTuple):

@@ -47,6 +47,10 @@ class Weight:
             self.data[stored[0] : stored[-1] + 1] if is_run else self.data[stored]
         )
 
+    def whole(self) -> Bytes:
+        is_plain = self.order is None and self.compute is None and self.data.flags.c_contiguous
+        return self.data if is_plain else self.read(np.arange(self.shape[0]))
+
     def pieces(self, num_rows: int) -> Iterator[tuple[int, Bytes]]:
         """Yields (first row, rows) for a matrix, holding one piece of the file at a time."""
         for first in range(0, self.shape[0], num_rows):
@@ -75,7 +79,7 @@ class Weight:
         """The values of a small matrix."""
         if self.dtype not in ("F32", "F16", "BF16"):
             raise LoadError(f"tensor {self.name} has type {self.dtype}; it must be floats")
-        return as_floats(self.read(np.arange(self.shape[0])), self.dtype)
+        return as_floats(self.whole(), self.dtype)
 
     def floats(self) -> NDArray[np.float32]:
         """The values of a vector."""

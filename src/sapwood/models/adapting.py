@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Linear, Site, Terms
+from sapwood.core.ops import Linear, Site, Term, Terms
 from sapwood.core.weight import Indices
 from sapwood.models.from_gguf import restate_weights
 from sapwood.weights.gguf import is_gguf, read_gguf
@@ -41,15 +41,15 @@ class Fitter:
         return pairs
 
     def terms(self, pairs: Mapping[str, Pair]) -> Terms:
-        """Copies, with each scale folded into A."""
         terms = {}
         for module, pair in pairs.items():
-            a, b = pair.a.matrix() * np.float32(pair.scale), np.array(pair.b.matrix())
-            if not (np.isfinite(a).all() and np.isfinite(b).all()):
-                raise LoadError(f"{module} holds values that are not finite")
-            for site, _, columns in self._parts[module]:
-                own = a if columns is None else np.ascontiguousarray(a[:, columns])
-                terms[site] = own, b if site.rows is None else b[list(site.rows)]
+            a, b, dtype = pair.a.whole(), pair.b.whole(), pair.a.dtype
+            if pair.b.dtype != dtype:
+                a, b, dtype = pair.a.matrix().view(np.uint8), pair.b.matrix().view(np.uint8), "F32"
+            for site, width, columns in self._parts[module]:
+                cells = a if columns is None else a.reshape(len(a), width, -1).take(columns, 1)
+                rows = b if site.rows is None else b[list(site.rows)]
+                terms[site] = Term(cells.reshape(len(a), -1), rows, dtype, pair.scale)
         return terms
 
     def _read_gguf(self, path: Path) -> dict[str, Pair]:

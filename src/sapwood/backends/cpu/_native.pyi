@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sapwood.core.batch import Chunk, Draw
-from sapwood.core.weight import Floats
+from sapwood.core.weight import Bytes, Floats
 
 PAGE_TOKENS: int
 PANEL_ROWS: int
@@ -39,8 +39,13 @@ class Nonlinearity(Enum):
     gelu_tanh = 1
     gelu = 2
 
+class TermType(Enum):
+    F32 = 0
+    F16 = 1
+    BF16 = 2
+
 class Adapter:
-    def __init__(self, terms: list[tuple[Matrix, Floats, Floats]], /) -> None: ...
+    def __init__(self, terms: list[tuple[Matrix, TermType, float, Bytes, Bytes]], /) -> None: ...
 
 class Mlps:
     def __init__(

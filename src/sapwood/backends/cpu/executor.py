@@ -85,7 +85,10 @@ class CpuExecutor:
         return lambda: rows
 
     def prepare_adapter(self, terms: Terms) -> _native.Adapter:
-        return _native.Adapter([(self._sites[site], a, b) for site, (a, b) in terms.items()])
+        types = _native.TermType
+        return _native.Adapter(
+            [(self._sites[site], types[x.dtype], x.scale, x.a, x.b) for site, x in terms.items()]
+        )
 
     def set_adapter(self, slot: int, prepared: _native.Adapter) -> None:
         self._program.set_adapter(slot, prepared)

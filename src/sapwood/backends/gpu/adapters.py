@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sapwood.core.ops import Site, Terms
+from sapwood.core.weight import as_floats
 
 RANK_TILE = 16
 
@@ -51,12 +52,13 @@ class Adapters:
     def prepare(self, terms: Terms) -> tuple[Tensor, int]:
         """A slot's contents in host memory, and its rank."""
         host = torch.zeros(1, self._size, dtype=self._slots.dtype, pin_memory=self._slots.is_cuda)
-        for site, (a, b) in terms.items():
+        for site, term in terms.items():
+            a, b = as_floats(term.a, term.dtype) * term.scale, as_floats(term.b, term.dtype)
             _, rows, columns = place = self._places[site]
             parts = a[:, columns.start : columns.stop], b[rows.start : rows.stop].T
             for view, part in zip(self._views(host, place), parts, strict=True):
                 view[0, : len(a)] = torch.from_numpy(np.array(part))
-        return host[0], max(len(a) for a, _ in terms.values())
+        return host[0], max(len(term.a) for term in terms.values())
 
     def set(self, slot: int, prepared: tuple[Tensor, int]) -> None:
         self._slots[slot].copy_(prepared[0], non_blocking=True)

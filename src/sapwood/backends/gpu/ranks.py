@@ -102,7 +102,8 @@ class RanksExecutor:
         return self.ranks.receive
 
     def prepare_adapter(self, terms: Terms) -> Terms:
-        return terms
+        """Out of their file, which may change while they wait."""
+        return {site: x._replace(a=x.a.copy(), b=x.b.copy()) for site, x in terms.items()}
 
     def set_adapter(self, slot: int, prepared: Terms) -> None:
         self.ranks.send("set_adapter", slot, prepared)

@@ -1,6 +1,5 @@
 """Which adapters the backend holds. The engine's thread never waits for one to load."""
 
-import hashlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -111,8 +110,11 @@ class Slots:
 
 
 def _digest(terms: Terms) -> str:
-    digest = hashlib.sha256()
-    for site, (a, b) in sorted(terms.items(), key=lambda x: (x[0].module, x[0].rows or ())):
-        for part in (f"{site.module} {a.shape} {b.shape}".encode(), a.data, b.data):
-            digest.update(part)
+    from xxhash import xxh3_128
+
+    digest = xxh3_128()
+    for site, term in sorted(terms.items(), key=lambda x: (x[0].module, x[0].rows or ())):
+        digest.update(f"{site.module} {term.dtype} {term.scale} {term.a.shape}".encode())
+        digest.update(term.a.data)
+        digest.update(term.b.data)
     return digest.hexdigest()
