@@ -33,13 +33,15 @@ class Island:
         self._link, theirs = socket.socketpair()
         with theirs:
             command = ["unshare", "-n" if is_root else "-rn", sys.executable, "-I", __file__]
-            self._holder = subprocess.Popen(command, stdin=theirs, stderr=subprocess.PIPE)
+            command.append(str(Path("/proc/self/ns/net").stat().st_ino))
+            self._holder = subprocess.Popen(
+                command, stdin=theirs, stderr=subprocess.PIPE, start_new_session=True
+            )
         with self._holder.stderr as errors:
             if not self._link.recv(1):
                 self._link.close()
                 self._holder.wait()
                 raise NoNamespaceError(f"cannot make a network namespace: {errors.read().decode()}")
-        self._name = _network_of(self._holder.pid)
         self._enter = ["nsenter", "-t", str(self._holder.pid), "-n"]
         self._enter += [] if is_root else ["-U", "--preserve-credentials"]
         self._lock = threading.Lock()
@@ -78,26 +80,25 @@ class Island:
 
     def processes(self):
         """The command line of each process in it, by id."""
-        found = {}
-        for folder in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                if _network_of(folder.name) == self._name:
-                    found[int(folder.name)] = (folder / "cmdline").read_text().replace("\0", " ")
-        del found[self._holder.pid]
-        return found
+        return _beside(self._holder.pid)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
-        while left := self.processes():
-            for pid in left:
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
         self._link.close()
-        for process in (*self._started, self._holder):
+        for process in (self._holder, *self._started):
             process.wait()
         shutil.rmtree(self.home, ignore_errors=True)
+
+
+def _beside(holder):
+    found, network = {}, _network_of(holder)
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if _network_of(folder.name) == network and int(folder.name) != holder:
+                found[int(folder.name)] = (folder / "cmdline").read_text().replace("\0", " ")
+    return found
 
 
 def _network_of(pid):
@@ -105,6 +106,9 @@ def _network_of(pid):
 
 
 def _hold():
+    """Until its maker closes the link or dies. Then it ends all that was started inside."""
+    if int(sys.argv[1]) == Path("/proc/self/ns/net").stat().st_ino:
+        sys.exit("it is still in its maker's network")
     if (names := [name for _, name in socket.if_nameindex()]) != ["lo"]:
         sys.exit(f"it has more than loopback: {names}")
     with socket.socket() as any_socket:
@@ -114,6 +118,10 @@ def _hold():
     while link.recv(1):
         with socket.socket() as made:
             socket.send_fds(link, [b"!"], [made.fileno()])
+    while left := _beside(os.getpid()):
+        for pid in left:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":

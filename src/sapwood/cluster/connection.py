@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import site
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from sapwood.core.errors import LoadError, first_line
 
+CONNECT_TIMEOUT_S = 10
 OBJECT_STORE_BYTES = 1 << 30  # Only large bodies pass through it. Ray would take 30% of memory.
 
 
@@ -22,6 +24,7 @@ def prepare(address: str | None) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # It takes replicas' status lines for repeats.
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Or Serve's threads start it again at the exit.
     if address is None:
         # Despite its name, on Linux this keeps Ray's own services on loopback. Serve's replicas
         # still listen on every interface, hence the token.
@@ -50,12 +53,20 @@ def connect(address: str | None) -> Iterator[tuple[dict[str, float], dict[str, s
                         logging_level=logging.ERROR,
                     )
             else:
+                _knock(address)
                 ray.init(address, logging_level=logging.ERROR)
         except Exception as error:  # It raises many kinds, the plain one included.
             what = f"join Ray at {address}" if address else "start Ray"
             raise LoadError(f"cannot {what}: {first_line(error)}") from None
         stack.callback(ray.shutdown)
         yield ray.cluster_resources(), environment
+
+
+def _knock(address: str) -> None:
+    """Ray would try a wrong address for many minutes."""
+    host, _, port = address.rpartition(":")
+    if port.isdigit():
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_TIMEOUT_S).close()
 
 
 @contextmanager

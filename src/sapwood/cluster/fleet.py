@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from pydantic import ValidationError
@@ -48,6 +48,9 @@ class RayFleet:
         finally:
             if is_open:
                 reply.cancel()
+
+    def close(self) -> None:
+        self._handle.shutdown()
 
 
 def scaling(cluster: ClusterOptions) -> dict[str, Any]:
@@ -94,7 +97,8 @@ def deploy(
             handle = serve.run(deployment.bind(*arguments), name=name, route_prefix=None)
         except RuntimeError as error:
             raise LoadError(_cause(name, error)) from None
-        yield RayFleet(name, handle)
+        with closing(RayFleet(name, handle)) as fleet:
+            yield fleet
     finally:
         serve.delete(name)
 
