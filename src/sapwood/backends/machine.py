@@ -9,18 +9,25 @@ from pathlib import Path
 ROOT = Path("/")
 
 
-def default_threads(root: Path = ROOT) -> int:
-    """The least of the physical cores within our affinity and the cgroup's quota."""
+def allowed_cpus() -> set[int]:
     if sys.platform == "linux":
-        cpus = os.sched_getaffinity(0)
-    else:
-        cpus = set(range(os.cpu_count() or 1))
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def count_cores(root: Path = ROOT) -> int:
+    """Physical ones, within our affinity."""
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    limits = [len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})]
+    return len({read_setting(root / topology.format(cpu)) or cpu for cpu in allowed_cpus()})
+
+
+def default_threads(root: Path = ROOT) -> int:
+    """The least of those and the cgroup's quota."""
+    limits = [count_cores(root)]
     for group in _cgroups(root, "cpu"):
-        quota, _, period = _read(group / "cpu.max").partition(" ")
-        quota = quota or _read(group / "cpu.cfs_quota_us")
-        period = period or _read(group / "cpu.cfs_period_us")
+        quota, _, period = read_setting(group / "cpu.max").partition(" ")
+        quota = quota or read_setting(group / "cpu.cfs_quota_us")
+        period = period or read_setting(group / "cpu.cfs_period_us")
         if quota.isdigit() and period.isdigit():
             # Rounded down: a throttled thread stalls all the others at the next phase.
             limits.append(max(1, int(quota) // int(period)))
@@ -32,11 +39,13 @@ def available_bytes(root: Path = ROOT) -> int:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = [_table(root / "proc/meminfo").get("MemAvailable:", physical >> 10) << 10]
     if (most := resource.getrlimit(resource.RLIMIT_DATA)[0]) != resource.RLIM_INFINITY:
-        data_pages = [*_read(root / "proc/self/statm").split()[5:], "0"][0]
+        data_pages = [*read_setting(root / "proc/self/statm").split()[5:], "0"][0]
         limits.append(max(0, most - int(data_pages) * os.sysconf("SC_PAGE_SIZE")))
     for group in _cgroups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+        limit = read_setting(group / "memory.max") or read_setting(group / "memory.limit_in_bytes")
+        used = read_setting(group / "memory.current") or read_setting(
+            group / "memory.usage_in_bytes"
+        )
         if limit.isdigit() and used.isdigit():
             stat = _table(group / "memory.stat")
             # Cached files count as used, but the kernel drops them when memory is wanted.
@@ -50,7 +59,7 @@ def available_bytes(root: Path = ROOT) -> int:
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """Our cgroup and its ancestors, in v1 or v2. In a container only the top one may exist."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_setting(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             top = root / "sys/fs/cgroup" / (controller if controllers else "")
@@ -59,10 +68,11 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _table(path: Path) -> dict[str, int]:
-    return {row[0]: int(row[1]) for row in map(str.split, _read(path).splitlines())}
+    return {row[0]: int(row[1]) for row in map(str.split, read_setting(path).splitlines())}
 
 
-def _read(path: Path) -> str:
+def read_setting(path: Path) -> str:
+    """From one of the kernel's files. Empty if it is not there."""
     try:
         return path.read_text().strip()
     except OSError:

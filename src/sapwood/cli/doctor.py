@@ -56,7 +56,9 @@ def report(root: Path = machine.ROOT) -> Iterator[tuple[str, str]]:
 
 
 def _processor(root: Path) -> str:
-    rows = (line.partition(":") for line in _read(root / "proc/cpuinfo").splitlines())
+    rows = (
+        line.partition(":") for line in machine.read_setting(root / "proc/cpuinfo").splitlines()
+    )
     names = (value.strip() for key, _, value in rows if key.strip() == "model name")
     return next(names, platform.machine())
 
@@ -71,9 +73,7 @@ def _instruction_set() -> str:
 
 def _threads(root: Path) -> str:
     num_threads, num_cpus = machine.default_threads(root), os.cpu_count() or 1
-    cpus = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(num_cpus))
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    num_cores = len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})
+    cpus, num_cores = machine.allowed_cpus(), machine.count_cores(root)
     cause = "the cgroup's CPU quota" if num_threads < num_cores else "one for each physical core"
     return (
         f"{num_threads}, {cause} (this process may use {len(cpus)} of {num_cpus} logical CPUs, "
@@ -89,7 +89,7 @@ def _gpus(root: Path) -> Iterator[tuple[str, str]]:
         yield "GPU", f"none: there is no {' or '.join(GPU_DEVICE_FILES)}"
         return
     if "/dev/kfd" in found:
-        version = _read(root / "sys/module/amdgpu/version") or "from the kernel"
+        version = machine.read_setting(root / "sys/module/amdgpu/version") or "from the kernel"
         yield "GPU, driver", f"AMD, amdgpu {version}"
     if found != ["/dev/kfd"]:
         for line in _output("nvidia-smi", ["nvidia-smi", *NVIDIA_QUERY]).splitlines():
@@ -120,10 +120,3 @@ def _version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
