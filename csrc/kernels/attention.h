@@ -43,6 +43,7 @@ class QueryTile {
     exponentiate();
     int d = 0;
     for (; d + kWide * kLanes <= span_.padded_dim; d += kWide * kLanes) weigh<kWide>(d);
+    for (; d + 2 * kLanes <= span_.padded_dim; d += 2 * kLanes) weigh<2>(d);
     for (; d < span_.padded_dim; d += kLanes) weigh<1>(d);
   }
 

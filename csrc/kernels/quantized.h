@@ -67,7 +67,9 @@ struct Quantized {
                                             const QuantizedBlock* input, int num_tokens,
                                             float* __restrict out) {
     constexpr int kBlockBytes = kStrips * kStripBytes / kUnitBlocks;
-    uintptr_t ahead = reinterpret_cast<uintptr_t>(weights) + panel.fetch_bytes;
+    constexpr int kScalesBytes =
+        kUnitBlocks > 1 ? 4 * kVectorBytes : 0;  // They precede the blocks.
+    uintptr_t ahead = reinterpret_cast<uintptr_t>(weights) + kScalesBytes + panel.fetch_bytes;
     // Or the compiler gathers a unit's prefetches into one burst, and spills their addresses.
     asm volatile("" : "+r"(ahead));
     prefetch<kLevel>(reinterpret_cast<const void*>(ahead), block * kBlockBytes, kBlockBytes);

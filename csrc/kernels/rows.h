@@ -1,27 +1,10 @@
 // Arithmetic on one token's row.
 #pragma once
 
-#include <utility>
-
 #include "kernels/table.h"
 #include "simd/vector.h"
 
 namespace sapwood::SAPWOOD_ISA {
-
-// Lane i of the result combines the lanes of vector(i). The order differs from `reduce`'s.
-template <int kCount = kLanes, class GetVector, class Combine>
-SAPWOOD_INLINE I32 reduce_each(GetVector vector, Combine combine, int first = 0) {
-  if constexpr (kCount == 1) {
-    return vector(first);
-  } else {
-    const I32 a = reduce_each<kCount / 2>(vector, combine, first);
-    const I32 b = reduce_each<kCount / 2>(vector, combine, first + kCount / 2);
-    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-      return combine(__builtin_shufflevector(a, b, (2 * kLane)...),
-                     __builtin_shufflevector(a, b, (2 * kLane + 1)...));
-    }(std::make_integer_sequence<int, kLanes>());
-  }
-}
 
 // Up to kLanes blocks at once, so that what each needs only one of fills a vector.
 inline void quantize_blocks(const float* x, int count, QuantizedBlock* blocks, size_t stride) {
@@ -83,6 +66,12 @@ inline void add(const float* a, const float* b, int width, float* out) {
     const int left = width - i;
     store_up_to(out + i, left, load_up_to(a + i, left) + load_up_to(b + i, left));
   }
+}
+
+// sums: [token][kPanelRows].
+inline void add_bias(const float* __restrict bias, int num_tokens, float* sums) {
+  for (int t = 0; t < num_tokens; ++t)
+    add(sums + t * kPanelRows, bias, kPanelRows, sums + t * kPanelRows);
 }
 
 // Turns each pair (x[i], x[half_width + i]). cos_sin holds the cosines, then the sines.

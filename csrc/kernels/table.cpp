@@ -54,6 +54,7 @@ extern constexpr Kernels kKernels = {
     .quantize = quantize,
     .rms_norm = rms_norm,
     .add = add,
+    .add_bias = add_bias,
     .rotate = rotate,
     .activate = activate,
     .layer_norm = layer_norm,

@@ -113,6 +113,7 @@ struct Kernels {
   void (*quantize)(const float* x, int width, QuantizedBlock* blocks, size_t block_stride);
   void (*rms_norm)(const float* x, const float* weight, int width, float eps, float* out);
   void (*add)(const float* a, const float* b, int width, float* out);
+  void (*add_bias)(const float* bias, int num_tokens, float* sums);  // To a panel's.
   void (*rotate)(const float* x, const float* cos_sin, int half_width, float* out);
   void (*activate)(Nonlinearity kind, float* gate, const float* up, int count);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, int width, float eps,

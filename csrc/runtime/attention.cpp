@@ -53,8 +53,8 @@ class Attention::Task {
     const float scale = layer_.scale * std::numbers::log2e_v<float>;
     const int width = layer_.group_size * layer_.kv.dim;
     for (int t = 0; t < group.num_tokens; ++t) {
-      const float* source = queries + row_offset(t);
-      for (int i = 0; i < width; ++i) queries_[t * width + i] = source[i] * scale;
+      owner_.device_.kernels.add_scaled(queries + row_offset(t), scale, nullptr, width,
+                                        queries_ + t * width);
     }
   }
 
@@ -95,7 +95,7 @@ class Attention::Task {
       const float* total = totals_ + q * record_;
       const float inverse = 1 / total[padded_dim + 1];
       float* target = out + row_offset(q / layer_.group_size) + q % layer_.group_size * dim;
-      for (int d = 0; d < dim; ++d) target[d] = total[d] * inverse;
+      owner_.device_.kernels.add_scaled(total, inverse, nullptr, dim, target);
     }
   }
 

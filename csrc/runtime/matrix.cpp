@@ -83,10 +83,7 @@ void Matrix::multiply(int panel, const void* inputs, int num_tokens, float* out)
                                : Panel{panel_data(panel), num_units_, codebook_.data()};
   if (num_tokens == 1 && device_->streams_unaided) weights.fetch_bytes = 0;
   format_.multiply(weights, inputs, num_tokens, out);
-  if (bias_.empty()) return;
-  for (int t = 0; t < num_tokens; ++t, out += kPanelRows) {
-    device_->kernels.add(out, &bias_[panel * kPanelRows], kPanelRows, out);
-  }
+  if (!bias_.empty()) device_->kernels.add_bias(&bias_[first_row], num_tokens, out);
 }
 
 void Matrix::read_row(int row, float* out) const {

@@ -1,6 +1,8 @@
 // What every kernel is written in: one instruction set's primitives, and helpers built on them.
 #pragma once
 
+#include <utility>
+
 #include SAPWOOD_ISA_HEADER
 
 namespace sapwood::SAPWOOD_ISA {
@@ -58,6 +60,29 @@ SAPWOOD_INLINE T sum_lanes(Vector<T> value) {
 template <class T>
 SAPWOOD_INLINE T max_lanes(Vector<T> value) {
   return reduce<T, kLanes>(value, [](auto a, auto b) { return max(a, b); });
+}
+
+// Lanes kFirst, kFirst + 2 and so on, of `a` and then `b`.
+template <int kFirst, int... kLane>
+SAPWOOD_INLINE I32 every_other(I32 a, I32 b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
+#else
+  return __builtin_shuffle(a, b, I32{(2 * kLane + kFirst)...});
+#endif
+}
+
+// Lane i of the result combines the lanes of vector(i).
+template <int kCount = kLanes, class GetVector, class Combine>
+SAPWOOD_INLINE I32 reduce_each(GetVector vector, Combine combine, int first = 0) {
+  if constexpr (kCount == 1) {
+    return vector(first);
+  } else {
+    constexpr auto kAll = std::make_integer_sequence<int, kLanes>();
+    const I32 a = reduce_each<kCount / 2>(vector, combine, first);
+    const I32 b = reduce_each<kCount / 2>(vector, combine, first + kCount / 2);
+    return combine(every_other<0>(a, b, kAll), every_other<1>(a, b, kAll));
+  }
 }
 
 // Adding this leaves a small float's nearest integer in the low bits of the sum.
