@@ -45,10 +45,18 @@ struct Quantized {
           store(heads + sizeof(Head) * (i * kLanes + lane),
                 load<Head>(source + Q::kHeadsOffset + sizeof(Head) * i));
         }
-        uint32_t own[kNumWords];
-        std::memcpy(own, source + Q::kWordsOffset, sizeof own);
-        Q::rearrange(own);
-        for (int i = 0; i < kNumWords; ++i) store(words + 4 * (i * kLanes + lane), own[i]);
+        for (int i = 0; i < kNumWords; ++i) {
+          store(words + 4 * (i * kLanes + lane), load<uint32_t>(source + Q::kWordsOffset + 4 * i));
+        }
+      }
+      if constexpr (requires(U32* words) { Q::rearrange(words); }) {
+        for (int row = 0; row < num_rows; row += kLanes) {
+          uint8_t* words = panel + unit_offset(num_units, row, unit) + kLanes * Q::kHeadBytes;
+          U32 own[kNumWords];
+          std::memcpy(own, words, sizeof own);
+          Q::rearrange(own);
+          std::memcpy(words, own, sizeof own);
+        }
       }
     }
   }

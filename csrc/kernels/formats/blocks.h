@@ -18,8 +18,10 @@ struct Q8_0 : Unit<32, 34, 1> {
 template <int kBits, bool kHasMinimum>
 struct Legacy : Unit<32, 2 + 2 * kHasMinimum + 4 * kBits, 1 + kHasMinimum> {
   using Tile = OffsetTile<(1 << kBits) - 1>;
-  static void rearrange(uint32_t* words) {
-    if (kBits == 5) words[0] = bits_by_step(words[0]);
+  static void rearrange(U32* words)
+    requires(kBits == 5)
+  {
+    words[0] = bits_by_step(words[0]);
   }
   static SAPWOOD_INLINE void unpack(const uint8_t* unit, int, Codebook, Tile& tile) {
     tile.scale = Legacy::half(unit, 0);

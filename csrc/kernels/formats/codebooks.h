@@ -143,7 +143,7 @@ struct IQ3_XXS : Grid<98, 256> {
 // Magnitudes are odd, so (15 + value) / 2 is a nibble, and a sign flips all of its bits.
 struct IQ3_S : Grid<110, 512> {
   using Tile = OffsetTile<15>;
-  static void rearrange(uint32_t* words) {
+  static void rearrange(U32* words) {
     for (int i = 18; i < 26; ++i) words[i] = bits_by_step(words[i]);
   }
   static SAPWOOD_INLINE void unpack(const uint8_t* unit, int block, Codebook book, Tile& tile) {

@@ -53,18 +53,18 @@ struct ScaledNibbles : Unit<256, 16 + 32 * kBits, 2> {
   using Tile = OffsetTile<(1 << kBits) - 1>;
   static constexpr bool kUnrolls = kBits == 4 || kUnrollsLongLoops;
 
-  static void rearrange(uint32_t* words) {
-    uint32_t stored[8 * kBits];
+  static void rearrange(U32* words) {
+    U32 stored[8 * kBits];
     std::memcpy(stored, words + 3, sizeof stored);
-    SAPWOOD_UNROLL for (int block = 0; block < 8; ++block) {
-      const uint32_t* both = stored + 8 * (kBits - 4 + block / 2);
-      uint32_t* own = words + 3 + kBits * block;
+    for (int block = 0; block < 8; ++block) {
+      const U32* both = stored + 8 * (kBits - 4 + block / 2);
+      U32* own = words + 3 + kBits * block;
       for (int i = 0; i < 4; ++i) {
         const int shift = block % 2 * 4;
         own[i] = (both[i] >> shift & kNibbles) | (both[4 + i] >> shift & kNibbles) << 4;
       }
       if constexpr (kBits == 5) {
-        own[4] = 0;
+        own[4] = U32{};
         for (int i = 0; i < kSteps; ++i) own[4] |= (stored[i] >> block & 0x01010101) << i;
       }
     }
@@ -95,12 +95,12 @@ struct Q6_K : Unit<256, 210, 1, 208> {
   static constexpr bool kUnrolls = kUnrollsLongLoops;
   static constexpr int first_word(int block) { return 1 + block / 2 + 6 * block; }
 
-  static void rearrange(uint32_t* words) {
-    uint32_t stored[52];
+  static void rearrange(U32* words) {
+    U32 stored[52];
     std::memcpy(stored, words, sizeof stored);
-    SAPWOOD_UNROLL for (int block = 0; block < 8; ++block) {
+    for (int block = 0; block < 8; ++block) {
       const int run = block / 4, part = block % 4;
-      uint32_t steps[kSteps];
+      U32 steps[kSteps];
       for (int i = 0; i < kSteps; ++i) {
         steps[i] = (stored[16 * run + part % 2 * 8 + i] >> 4 * (part / 2) & kNibbles) |
                    (stored[32 + 8 * run + i] >> 2 * part & 0x03030303) << 4;

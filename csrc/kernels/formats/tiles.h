@@ -128,6 +128,7 @@ template <int kZero>
 using HalvedTile = std::conditional_t<kHasQuads, TwoScaleTile<kZero>, TwoMultiplierTile<kZero>>;
 
 // A unit of kBytes for kColumns weights. kHeads cells, at one end of it, are not part of any word.
+// A format may add rearrange(U32* words), which reorders their bits as they are packed.
 template <int kColumns, int kBytes, int kHeads, int kHeadsAt = 0, class HeadCell = uint16_t>
 struct Unit {
   using Head = HeadCell;
@@ -154,13 +155,11 @@ struct Unit {
     constexpr int kPerWord = 32 / kBits;
     return word(unit, first + index / kPerWord) >> index % kPerWord * kBits & ((1u << kBits) - 1);
   }
-  // A format may reorder the bits of a unit's words as they are packed.
-  static void rearrange(uint32_t*) {}
 };
 
 // Bit 4i + b goes to bit i of byte b, where one shift finds the bits of a step.
-inline uint32_t bits_by_step(uint32_t bits) {
-  uint32_t moved = 0;
+inline U32 bits_by_step(U32 bits) {
+  U32 moved{};
   for (int i = 0; i < kSteps; ++i) moved |= ((bits >> 4 * i & 15) * 0x204081 & 0x01010101) << i;
   return moved;
 }
