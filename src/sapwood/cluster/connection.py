@@ -6,14 +6,17 @@ import secrets
 import site
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from sapwood.core.errors import LoadError, first_line
 
-CONNECT_TIMEOUT_S = 10
+logger = logging.getLogger(__name__)
+
+CONNECT_TIMEOUT_S, NODE_CHECK_S = 10, 5
 OBJECT_STORE_BYTES = 1 << 30  # Only large bodies pass through it. Ray would take 30% of memory.
 
 
@@ -59,7 +62,22 @@ def connect(address: str | None) -> Iterator[tuple[dict[str, float], dict[str, s
             what = f"join Ray at {address}" if address else "start Ray"
             raise LoadError(f"cannot {what}: {first_line(error)}") from None
         stack.callback(ray.shutdown)
+        stack.callback((is_over := threading.Event()).set)
+        threading.Thread(target=_exit_with_node, args=[is_over], daemon=True).start()
         yield ray.cluster_resources(), environment
+
+
+def _exit_with_node(is_over: threading.Event) -> None:
+    """Without it nothing can be served or restarted, and a tidy exit would wait on Ray for ever."""
+    import ray
+
+    own = ray.get_runtime_context().get_node_id()
+    while not is_over.wait(NODE_CHECK_S):
+        with suppress(Exception):  # If the head is lost, Ray ends this process itself.
+            nodes = ray.nodes()  # type: ignore[no-untyped-call]
+            if not any(x["NodeID"] == own and x["Alive"] for x in nodes):
+                logger.error("exiting: this machine's Ray node has died")
+                os._exit(1)
 
 
 def _knock(address: str) -> None:
