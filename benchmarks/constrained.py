@@ -47,7 +47,9 @@ def main():
     parser = make_parser(__doc__)
     parser.add_argument("model")
     args = parser.parse_args()
-    options = EngineOptions(args.model, device="cpu", threads=args.threads)
+    options = EngineOptions(
+        args.model, device="cpu", threads=args.threads, speculative_config="off"
+    )
     intake, stepper = load(options)
     chat, medians = Chat(intake.tokenizer, options), {name: [] for name in KINDS}
     for seed in range(args.runs):

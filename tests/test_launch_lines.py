@@ -30,6 +30,14 @@ def read(line):
             "-m m -c 8192",
             "--model-p m --context-l 8192",
         ),
+        (
+            """a/b:c-Q8_0 --override-generation-config '{"temperature": 0.6, "top_k": 9}'""",
+            "-hf a/b --hf-file c-Q8_0.gguf --temp 0.6 --top-k 9 -n -1 -t -1 -fa --jinja",
+        ),
+        (
+            """m --hf-overrides '{"a": 1}' --hf-overrides.rope_scaling.factor 4""",
+            """m --rope-scaling '{"factor": 4}' --hf-overrides.a=1 -O3 --kv-cache-dtype bfloat16""",
+        ),
         ("m --no-enable-prefix-caching", "--disable-radix-cache m"),
         (
             "m --max-num-seqs 4 --served-model-name x --kv-cache-dtype q8_0",
@@ -78,10 +86,13 @@ def test_a_config_file_yields_to_the_line(tmp_path):
     (file := tmp_path / "a.yaml").write_text(
         "\ufeffversion: 1\r\nmodel: m\nport: 1\nmax_model_len: 8k\nenable-prefix-caching: false\n"
         "served-model-name: [a, b]\napi-key: old\nspeculative-config: off\n"
-        "trust-remote-code: true\nhf-overrides: {rope_theta: 5}\nlora-modules: {x: y}\n"
+        "disable-radix-cache: false\nno-mmap: false\nflash-attn: on\nrevision: 3.10\n"
+        "trust-remote-code: 1\nhf-overrides: {rope_theta: 5}\nlora-modules: {x: y}\n"
     )
     same = "--max-model-len 8000 --no-enable-prefix-caching --served-model-name a b --api-key new"
-    same += " --speculative-config off --hf-overrides.rope_theta 5 --lora-modules x=y"
+    same += (
+        " --revision 3.10 --speculative-config off --hf-overrides.rope_theta 5 --lora-modules x=y"
+    )
     assert read(f"--config {file} --port 2 --api-key new") == read(f"m --port 2 {same}")
     assert read(f"other --config {file}")[0].model == "other"
     for text, cause in [

@@ -65,6 +65,28 @@ def test_a_rare_adapter_is_not_starved_by_a_popular_one(tiny, modules):
     assert engine.outputs[waiter].finish_reason
 
 
+def test_a_holder_that_is_pushed_back_still_runs(tiny, modules):
+    engine = real_engine(tiny, lora_modules=modules, max_loras_per_batch=1, max_num_seqs=1)
+    first, second = map(engine.intake.adapters.get, "ab")
+    early = [engine.add([5], 9, adapter=first) for _ in range(2)]
+    while not early[0].is_streaming:
+        engine.step()
+    for _ in range(70):
+        engine.add([6], 1, adapter=second, priority=-1)
+    engine.finish()
+    assert all(output.finish_reason for output in engine.outputs.values())
+
+
+def test_a_new_id_reads_the_files_again(tiny, shelf, tmp_path):
+    with open_llm(tiny, enable_lora=True) as llm:
+        replies = []
+        for name, number in (("a", 1), ("b", 1), ("b", 2)):
+            shutil.copytree(shelf / name, tmp_path, dirs_exist_ok=True)
+            wanted = LoRARequest("x", number, tmp_path)
+            replies += llm.generate("hi", SamplingParams(seed=1), lora_request=wanted)[0].outputs
+    assert replies[0] == replies[1] != replies[2]
+
+
 def test_other_streams_go_on_while_one_loads_and_when_it_fails(tiny, modules):
     engine, may_read = real_engine(tiny, lora_modules=modules), threading.Event()
 
@@ -81,7 +103,7 @@ def test_other_streams_go_on_while_one_loads_and_when_it_fails(tiny, modules):
     assert not cold.is_finished
     may_read.set()
     engine.finish()
-    assert "cannot load 'a': the disk broke" in engine.outputs[cold].error
+    assert "cannot load 'a': the disk broke" in str(engine.outputs[cold].error)
     slots._read = works
     assert engine.run([5], 3, adapter=cold.adapter).error is None
 

@@ -185,7 +185,10 @@ def test_an_error_in_a_batch_fails_only_its_request(runs_ahead):
     bad = engine.add([13], 5)
     engine.finish()
     assert engine.outputs[good].token_ids == continuation([12], 5)
-    assert (engine.outputs[bad].finish_reason, engine.outputs[bad].error) == ("error", "unlucky")
+    assert (engine.outputs[bad].finish_reason, str(engine.outputs[bad].error)) == (
+        "error",
+        "unlucky",
+    )
 
 
 def test_a_crash_of_the_loop_fails_requests_and_never_hangs():

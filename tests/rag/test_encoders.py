@@ -15,7 +15,7 @@ from sapwood import LoadError, RequestError
 from sapwood.engine.encoders.batcher import Batcher, Passage
 from sapwood.weights.hub import locate
 from tests.rag.conftest import EMBEDDER, RERANKER
-from tests.support.runs import open_llm
+from tests.support.runs import open_llm, random_ids
 from tests.support.tiny import SHAPE, save_model, train_tokenizer
 
 LONG = (Path(__file__).parents[2] / "LICENSE").read_text()[:4000]
@@ -121,10 +121,20 @@ def test_a_tiny_roberta_reranker(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     expected = CrossEncoder(str(tmp_path), device="cpu").predict([("the dog", x) for x in SHORT])
     assert expected.std() > 0.01
-    for backend in ("native", "torch"):
-        with open_llm(tmp_path, backend=backend) as llm:
+    for options in ({}, {"backend": "torch", "dtype": "float16"}):
+        with open_llm(tmp_path, **options) as llm:
             got = [x.outputs.score for x in llm.score("the dog", SHORT)]
-        np.testing.assert_allclose(got, expected, atol=0.001)
+            [cut] = llm.score("a " * 9000, "b " * 9000, truncate_prompt_tokens=12)
+        np.testing.assert_allclose(got, expected, atol=0.003)
+        assert len(cut.prompt_token_ids) == 12
+
+
+def test_a_decoder_that_attends_both_ways(tmp_path):
+    declare(save_model(tmp_path, "qwen2", is_causal=False), "mean_tokens")
+    ids, model = torch.tensor([random_ids(20)]), transformers.AutoModel.from_pretrained(tmp_path)
+    states = model(ids, attention_mask=torch.zeros(1, 1, 20, 20)).last_hidden_state
+    with open_llm(tmp_path) as llm:
+        np.testing.assert_allclose(embed(llm, ids.tolist()), states.mean(1).detach(), atol=0.005)
 
 
 def test_what_cannot_work_is_refused_at_start_up(tiny, tmp_path):

@@ -5,6 +5,7 @@ import re
 import struct
 import threading
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -18,7 +19,7 @@ from sapwood.images.layouts import Idefics3Layout
 from sapwood.images.pictures import Picture
 from sapwood.weights.hub import locate
 from tests.support.fake import real_engine
-from tests.support.http import call
+from tests.support.http import call, wait_until
 from tests.support.jobs import results
 from tests.support.pictures import asking, data_url, encoded, noise, save_gemma, shape
 from tests.support.runs import logprob_errors, open_llm
@@ -149,6 +150,18 @@ def test_all_dialects_take_the_same_images(gemma):
     assert (status, "image tokens" in refusal["error"]["message"]) == (400, True)
 
 
+def test_text_does_not_queue_behind_images(gemma):
+    with Running(gemma[0]) as server, ThreadPoolExecutor(50) as pool:
+        body = {"messages": asking("hi", data_url(noise())), "max_tokens": 1}
+        with server.engine.intake.sight._encoding:
+            replies = [
+                pool.submit(call, server.port, "/v1/chat/completions", body) for _ in range(50)
+            ]
+            wait_until(lambda: server.service.gate.num_inside == 50)
+            assert call(server.port, "/v1/completions", {"prompt": "a"})[0] == 200
+        assert {reply.result()[0] for reply in replies} == {200}
+
+
 def test_ordinary_photos():
     upright = shape(size=(300, 200))
     upright.paste("blue", (0, 0, 60, 60))
@@ -184,6 +197,7 @@ def test_bad_images_are_refused_before_they_are_decoded(monkeypatch):
         (data_url(b"plain text"), "is broken, or is not one of"),
         (data_url(noise(), "TIFF"), "is not one of"),
         (data_url(claiming(9000, 9000)), "9000 by 9000 pixels; the limit"),
+        (data_url(claiming(10**6, 1)), "65,535 on a side"),
         (data_url(claiming(10**5, 10**5)), "more pixels than the limit"),
         ("data:;base64," + base64.b64encode(bytes(12_000_003)).decode(), "bytes; the limit"),
         ("data:image/png,abc", "not in base64"),

@@ -77,10 +77,21 @@ def test_a_long_prompt_is_refused_with_both_sizes(tiny_server, stream):
 
 def test_a_failure_in_the_middle_is_an_error_and_not_a_short_answer(tiny_server):
     body = {"prompt": "a", "allowed_token_ids": [9], "stop_token_ids": [9], "min_tokens": 1}
-    assert call(tiny_server.port, TEXT, body)[0] == 500
+    assert call(tiny_server.port, TEXT, body)[0] == 400
     error, done, _ = call(tiny_server.port, TEXT, body | {"stream": True})[1].split("\n\n")
     assert "no token can follow" in json.loads(error.removeprefix("data: "))["error"]["message"]
     assert done == "data: [DONE]"
+    tiny_server.engine.stepper.executor.launch = lambda batch: 1 / 0
+    assert call(tiny_server.port, TEXT, {"prompt": "a"})[0] == 500
+
+
+def test_an_engine_that_panics_says_so(tiny_server):
+    def panic():
+        raise BaseException("a panic")
+
+    tiny_server.engine.stepper.step = panic
+    assert call(tiny_server.port, TEXT, {"prompt": "a"})[0] == 503
+    assert call(tiny_server.port, "/health")[0] == 503
 
 
 def test_a_stopped_engine_answers_503(tiny_server):

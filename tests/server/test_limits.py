@@ -31,7 +31,7 @@ def test_a_full_queue_refuses_at_once_and_what_it_took_completes(tiny):
         body = {"prompt": "a", "stream": True}
         replies = as_completed(pool.submit(exchange, server.port, TEXT, body) for _ in range(9))
         refused = [next(replies).result()[0] for _ in range(6)]
-        assert call(server.port, "/health")[0] == 200
+        assert call(server.port, "/health_generate")[0] == call(server.port, "/ping", {})[0] == 200
         assert (
             'requests_refused_total{engine="0",model_name="m"} 6'
             in call(server.port, "/metrics")[1]
@@ -41,6 +41,30 @@ def test_a_full_queue_refuses_at_once_and_what_it_took_completes(tiny):
         assert [x.result()[1].endswith("[DONE]\n\n") for x in replies] == [True] * 3
         assert call(server.port, TEXT, {"prompt": ["a"] * 9})[0] == 200  # A body passes whole.
         wait_until(lambda: server.service.gate.num_inside == 0)
+
+
+def test_choices_that_have_ended_give_their_places_back(tiny):
+    with Running(tiny, speculative_config="off") as server:
+        executor, may_end = server.engine.stepper.executor, threading.Event()
+        launch = executor.launch
+        executor.launch = lambda batch: (batch[0].start < 5 or may_end.wait(60)) and launch(batch)
+        settings = [{"max_new_tokens": count, "ignore_eos": True} for count in (1, 1, 1, 20)]
+        with closing(
+            begin(server.port, "/generate", {"text": ["a"] * 4, "sampling_params": settings})
+        ):
+            wait_until(lambda: server.service.metrics.num_generated == 8)
+            assert server.service.gate.num_inside == 1
+            may_end.set()
+
+
+def test_what_would_take_long_to_read_is_refused(tiny_server):
+    for path, body in [
+        (TEXT, {"prompt": "a " * 600_000, "truncate_prompt_tokens": 5}),
+        ("/tokenize", {"prompt": "a " * 600_000}),
+        ("/tokenize", {"messages": [{"role": "user", "content": "a " * 600_000}]}),
+        (TEXT, {"prompt": "a", "ignored": [[]] * 200_001}),
+    ]:
+        assert call(tiny_server.port, path, body)[0] == 400
 
 
 def test_nesting_is_limited_but_brackets_in_strings_are_not(tiny_server):
@@ -81,19 +105,23 @@ def test_a_client_that_does_not_read_is_dropped(tiny_server, monkeypatch, module
         assert metrics.num_generated < 100 * 1000
 
 
-def test_sigterm_lets_running_requests_finish(smollm):
+@pytest.mark.parametrize(("timeout_s", "ending"), [(100, '"length"'), (0, '"code":503')])
+def test_sigterm_lets_running_requests_finish_for_a_while(smollm, timeout_s, ending):
     command = [sys.executable, "-m", "sapwood", "serve", smollm, "--port", "0", "--device", "cpu"]
+    command += ["--shutdown-timeout", str(timeout_s)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             port, _ = read_port(server)
-            with closing(begin(port, TEXT, LONG | {"max_tokens": 40, "seed": 1})) as connection:
+            with closing(
+                begin(port, TEXT, LONG | {"max_tokens": 40 if timeout_s else 5000, "seed": 1})
+            ) as connection:
                 (response := connection.getresponse()).readline()
                 server.send_signal(signal.SIGTERM)
                 *_, last, done, _ = response.read().decode().split("\n\n")
             assert server.wait(60) == 0
         finally:
             server.kill()
-    assert ('"finish_reason":"length"' in last, done) == (True, "data: [DONE]")
+    assert (ending in last, done) == (True, "data: [DONE]")
 
 
 def test_a_short_soak(tiny):

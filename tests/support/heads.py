@@ -137,7 +137,13 @@ class Mtp(Head):
         return x, self.predict(layer.final_layernorm(x))
 
     def save(self, target_folder, folder):
-        edited_copy(target_folder, folder, model_type="mimo", num_nextn_predict_layers=1)
+        edited_copy(
+            target_folder,
+            folder,
+            model_type="mimo",
+            attention_bias=True,
+            num_nextn_predict_layers=1,
+        )
         own = {f"model.mtp_layers.0.{k}": v for k, v in self.layer.state_dict().items()}
         tensors = load_file(target_folder / "model.safetensors") | own
         save_file(tensors, folder / "model.safetensors")

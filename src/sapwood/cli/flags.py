@@ -31,9 +31,18 @@ def add_flags(parser: argparse.ArgumentParser, options: type[Options], title: st
 def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
     hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
     for name, mark in foreign.SHAPES.items():
-        shape = {"": SWITCH, "=": {}, "+": SEVERAL}[mark]
+        shape = {"": SWITCH, "=": {}, "?": {"nargs": "?"}, "+": SEVERAL}[mark]
         shape = {"action": "store_true"} if name.startswith("no_") else shape
         parser.add_argument("--" + name.replace("_", "-"), **shape, **hidden)
+
+
+def switches(*groups: type[Options]) -> set[str]:
+    """The flags, foreign ones too, that take no value."""
+    names = [name for name, mark in foreign.SHAPES.items() if not mark]
+    for item in (item for group in groups for item in fields(group)):
+        if isinstance(item.default, bool):
+            names += [item.name, *item.metadata["option"].aliases]
+    return {"--" + name.replace("_", "-") for name in names}
 
 
 def read_flags(arguments: argparse.Namespace, options: type[T]) -> T:

@@ -7,7 +7,7 @@ from sapwood.backends.trace import Attention, trace
 from sapwood.chat.turn import Chat
 from sapwood.core.errors import LoadError
 from sapwood.core.options import EngineOptions
-from sapwood.engine.opening import open_checkpoint, open_tokenizer
+from sapwood.engine.opening import cut_context, open_checkpoint, open_tokenizer
 from sapwood.models.registry import build_model
 
 
@@ -15,7 +15,7 @@ def inspect(options: EngineOptions) -> None:
     """Reads headers, and no weights."""
     source, checkpoint = open_checkpoint(options)
     model, sizes = build_model(checkpoint), Counter[str]()
-    for weight in checkpoint.taken:
+    for weight in model.checkpoint.taken:
         sizes[weight.dtype] += weight.data.size
     layers = [node for node in trace(model) if isinstance(node, Attention)]
     cell_bytes = 2 if options.kv_cache_dtype == "auto" else 1
@@ -23,8 +23,8 @@ def inspect(options: EngineOptions) -> None:
         2 * x.inputs[1].width // x.head_dim * (x.head_dim * cell_bytes + 4 * (cell_bytes == 1))
         for x in layers
     )
-    context = options.max_model_len or model.context_length
-    parameters = sum(x.shape[0] * x.shape[1] for x in checkpoint.taken if len(x.shape) == 2)
+    context = cut_context(options.max_model_len, model.context_length) or model.context_length
+    parameters = sum(x.shape[0] * x.shape[1] for x in model.checkpoint.taken if len(x.shape) == 2)
     rows = {
         "Architecture": f"{checkpoint.config['model_type']}, {len(layers)} layers",
         "Parameters": f"{parameters / 1e6:,.0f} million",
@@ -45,6 +45,8 @@ def inspect(options: EngineOptions) -> None:
         f"{token_bytes:,} bytes a token, {sizing.size(token_bytes * context)} a context"
     )
     rows["Main memory"] = _fit(model.weight_bytes, model.converted_bytes, token_bytes)
+    for name in ("Tool calls", "Thinking", "KV cache", "Main memory") if model.is_encoder else ():
+        rows.pop(name, None)
     for name, text in rows.items():
         print(f"{name:14}{''.join(c if c.isprintable() else '?' for c in text)}")
 

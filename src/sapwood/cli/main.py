@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from sapwood.cli import bench, cost, doctor
-from sapwood.cli.flags import add_flags, add_foreign_flags, read_flags
+from sapwood.cli.flags import add_flags, add_foreign_flags, read_flags, switches
 from sapwood.cli.spellings import config_flags, plain_flags
 from sapwood.core.cluster_options import ClusterOptions
 from sapwood.core.errors import EngineError, LoadError, RequestError
@@ -42,6 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--model", "--model-path", "--hf-repo", default=argparse.SUPPRESS, help="the same"
         )
+        command.add_argument("--hf-file", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
         command.add_argument("--config", metavar="FILE", help="a YAML file of flags; these win")
         for title, options in {**groups, "engine": EngineOptions}.items():
             add_flags(command, options, title)
@@ -58,12 +59,15 @@ def parse(words: Sequence[str], defaults: Mapping[str, Any] | None = None) -> ar
     if not words or words[0] not in MODEL_COMMANDS:
         return parser.parse_args(words)
     line = vars(parser.parse_args(plain_flags(words)))
-    path = line["config"]
-    file = vars(parser.parse_args([words[0], *config_flags(path)])) if path else {}
+    path, groups = line["config"], MODEL_COMMANDS[words[0]][1].values()
+    in_file = config_flags(path, switches(EngineOptions, *groups)) if path else []
+    file = vars(parser.parse_args([words[0], *in_file]))
     if line["named"] and line.setdefault("model", line["named"]) != line["named"]:
         parser.error(f"there are two models: {line['named']!r} and {line['model']!r}")
     if "model" not in (given := {**(defaults or {}), **restate(file), **restate(line)}):
         parser.error("a MODEL is needed")
+    if name := given.pop("hf_file", None):  # A file's own name is a tag that only it has.
+        given["model"] = f"{given['model'].partition(':')[0]}:{name.removesuffix('.gguf')}"
     return argparse.Namespace(**given)
 
 

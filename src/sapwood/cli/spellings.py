@@ -1,8 +1,10 @@
 """Restates the other engines' ways to write a launch line, so that argparse can read it."""
 
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ SHORT_FLAGS = {
     **{"-m": "model", "-hf": "model", "-c": "ctx-size", "-np": "parallel", "-a": "alias"},
     **{"-ngl": "n-gpu-layers", "-ctk": "cache-type-k", "-ctv": "cache-type-v", "-t": "threads"},
     **{"-b": "batch-size", "-ub": "ubatch-size", "-fa": "flash-attn", "-cb": "cont-batching"},
+    **{"-n": "n-predict", "-hff": "hf-file", "-O": "optimization-level"},
 }
 LISTS_OF_PAIRS = ("--lora-modules", "--lora-paths")
 
@@ -21,29 +24,29 @@ LISTS_OF_PAIRS = ("--lora-modules", "--lora-paths")
 def plain_flags(words: Sequence[str]) -> list[str]:
     """With dashes for underscores, and one JSON object for the `--flag.key value` of each flag."""
     plain: list[str] = []
-    objects: dict[str, dict[str, Any]] = {}
+    dotted: dict[str, list[tuple[list[str], str]]] = {}
     rest = iter(words)
     for word in rest:
-        word = f"--{SHORT_FLAGS[word]}" if word in SHORT_FLAGS else word
-        if not word.startswith("--"):
+        name, equals, value = re.sub(r"^-O(?=\d$)", "-O=", word).partition("=")
+        flag, *keys = name.split(".")
+        if flag not in SHORT_FLAGS and not flag.startswith("--"):
             plain.append(word)
             continue
-        name, equals, value = word.partition("=")
-        flag, *keys = name.split(".")
-        flag = flag.replace("_", "-")
+        flag = "--" + SHORT_FLAGS.get(flag, flag[2:]).replace("_", "-")
         if keys:
-            _put(objects.setdefault(flag, {}), keys, value if equals else next(rest, ""), name)
+            dotted.setdefault(flag, []).append((keys, value if equals else next(rest, "")))
         else:
             plain.append(flag + equals + value)
-    return plain + [f"{flag}={json.dumps(value)}" for flag, value in objects.items()]
+    return plain + [_with_keys(flag, plain, entries) for flag, entries in dotted.items()]
 
 
-def config_flags(path: str) -> list[str]:
+def config_flags(path: str, switches: Collection[str]) -> list[str]:
     """The flags that a YAML file stands for."""
     import yaml
 
     try:
-        values = yaml.safe_load(Path(path).read_bytes()) or {}
+        values = yaml.safe_load(data := Path(path).read_bytes()) or {}
+        texts = yaml.load(data, yaml.BaseLoader)
     except OSError as error:
         raise LoadError(f"cannot read --config {path}: {error.strerror}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -55,26 +58,48 @@ def config_flags(path: str) -> list[str]:
         raise LoadError(f"--config {path} must map flags to values")
     if (version := values.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
         raise LoadError(f"--config {path} has version {version!r:.20}; expected {CONFIG_VERSION}")
-    return plain_flags([word for key, value in values.items() for word in _words(key, value)])
+    words = []
+    for key, value in values.items():
+        if (flag := "--" + str(key).lstrip("-").replace("_", "-")) == "--config":
+            raise LoadError(f"--config {path} cannot name another config")
+        if value is None:
+            continue
+        if flag in switches or flag.replace("--no-", "--", 1) in switches:
+            words += _switch(flag, value, switches)
+        else:
+            words += _valued(flag, value, texts.get(key, value))
+    return plain_flags(words)
 
 
-def _words(key: object, value: object) -> Iterator[str]:
-    flag = "--" + str(key).lstrip("-").replace("_", "-")
+def _switch(flag: str, value: object, switches: Collection[str]) -> list[str]:
+    if (text := str(value).lower()) not in ("true", "false", "1", "0"):
+        raise LoadError(f"{flag} must be true or false in a config file")
+    if text in ("true", "1"):
+        return [flag]
+    return [] if flag.startswith("--no-") else [f"--no-{flag[2:]}"]
+
+
+def _valued(flag: str, value: Any, text: Any) -> list[str]:
+    """`text` is the value as it was written: YAML would read 0123 as 83, and off as false."""
     if isinstance(value, dict) and flag in LISTS_OF_PAIRS:
-        value = [f"{name}={path}" for name, path in value.items()]
-    if value is False and flag == "--speculative-config":  # YAML reads off as false.
-        value = "off"
-    if isinstance(value, bool):
-        yield flag if value else f"--no-{flag[2:]}"
-    elif value is not None:
-        for item in value if isinstance(value, list) else [value]:
-            yield f"{flag}={json.dumps(item, default=str) if isinstance(item, dict) else item}"
+        return [f"{flag}={name}={path}" for name, path in text.items()]
+    if isinstance(value, list):
+        return [word for pair in zip(value, text, strict=True) for word in _valued(flag, *pair)]
+    return [f"{flag}={json.dumps(value, default=str) if isinstance(value, dict) else text}"]
 
 
-def _put(target: Any, keys: Sequence[str], value: Any, name: str) -> None:
-    with suppress(ValueError):
-        value = json.loads(value)
-    for key in keys[:-1]:
-        if not isinstance(target := target.setdefault(key, {}), dict):
-            raise LoadError(f"{name} is inside a value that is not an object")
-    target[keys[-1]] = value
+def _with_keys(flag: str, words: list[str], entries: list[tuple[list[str], str]]) -> str:
+    """The keys join any object that `words` give the same flag."""
+    given = "{}"
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        if word.partition("=")[0] == flag:
+            given = word.partition("=")[2] or following
+    try:
+        whole = json.loads(given)
+        for keys, value in entries:
+            with suppress(ValueError):
+                value = json.loads(value)
+            reduce(lambda part, key: part.setdefault(key, {}), keys[:-1], whole)[keys[-1]] = value
+    except (ValueError, TypeError, AttributeError):
+        raise LoadError(f"{flag} has a dotted key inside a value that is not an object") from None
+    return f"{flag}={json.dumps(whole)}"

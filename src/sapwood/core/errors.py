@@ -27,6 +27,10 @@ class EngineError(RuntimeError):
     """A request failed while it ran, or the engine has stopped."""
 
 
+class DeadEndError(EngineError):
+    """A request's own fields ruled out every token."""
+
+
 class BusyError(EngineError):
     """The server has too much waiting, and the request may be sent again."""
 

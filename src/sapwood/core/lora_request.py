@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """An adapter is known by its name and path, so `lora_int_id` has no effect."""
+    """A name's files are read again when its id or its path changes."""
 
     lora_name: str
     lora_int_id: int = 0

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from sapwood.core.batch import Drawn
+from sapwood.core.errors import EngineError
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ class Update:
     num_cached_tokens: int = 0
     finish_reason: str | None = None  # stop, length, abort or error
     stop_reason: str | int | None = None
-    error: str | None = None
+    error: EngineError | None = None
 
     def extend(self, later: "Update") -> None:
         self.text += later.text

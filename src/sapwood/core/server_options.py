@@ -19,7 +19,7 @@ class ServerOptions(Options):
     host: str = option("127.0.0.1", "address to listen on")
     port: int = option(8000, "port to listen on; 0 takes a free one", parse=port)
     served_model_name: list[str] | None = option(
-        None, "names that clients use for the model (default: MODEL)", many=True, aliases=("alias",)
+        None, "names that clients use for the model (default: MODEL)", many=True
     )
     api_key: list[str] | None = option(
         None,

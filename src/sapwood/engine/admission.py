@@ -1,6 +1,7 @@
 """Which waiting request goes next, and how much of it is already cached."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from sapwood.cache.prefix_cache import PrefixCache
 from sapwood.cache.tiers import Tiers
@@ -18,7 +19,7 @@ def in_order(waiting: Sequence[Request], cache: PrefixCache) -> list[Request]:
         look_up(request, cache)
         return request.priority, not is_due, 0 if is_due else -len(request.hit.path)
 
-    return sorted((request for request in waiting[:WINDOW] if request.has_adapter), key=key)
+    return sorted(islice((x for x in waiting if x.has_adapter), WINDOW), key=key)
 
 
 def look_up(request: Request, cache: PrefixCache) -> None:

@@ -55,8 +55,8 @@ class Engine:
         try:
             self.submit(requests, updates.put)
             while num_running:
-                if (update := updates.get()).error:
-                    raise EngineError(update.error)
+                if error := (update := updates.get()).error:
+                    raise error
                 num_running -= update.finish_reason is not None
                 yield update
         finally:
@@ -111,7 +111,7 @@ class Engine:
             while self._read_messages():
                 if not self.stepper.step() and self._inbox.empty():
                     time.sleep(STORE_POLL_S)
-        except Exception as error:
+        except BaseException as error:  # A panic in a Rust library is not an Exception.
             self.failure = first_line(error)
             logger.error("%s", self._epitaph, exc_info=not isinstance(error, BackendError))
         self._fail_remaining()
@@ -163,4 +163,4 @@ class Engine:
             elif message[0] == "submit":
                 remaining += message[1]
         for request in remaining:
-            request.listener(request.update("error", self._epitaph))
+            request.listener(request.failure(EngineError(self._epitaph)))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from sapwood.core.constraints import Constraint
-from sapwood.core.errors import TEXT_ONLY, EngineError, RequestError
+from sapwood.core.errors import TEXT_ONLY, EngineError, LoadError, RequestError
 from sapwood.core.sampling_params import SamplingParams
 from sapwood.engine.adapters.registry import Adapter, Registry
 from sapwood.engine.prompt import Prompt
@@ -18,7 +18,7 @@ from sapwood.text.compiler import Compiler
 from sapwood.text.lark import Lark
 from sapwood.text.stream import TextStream
 from sapwood.text.structured import add_answer
-from sapwood.text.tokenizer import Tokenizer
+from sapwood.text.tokenizer import Tokenizer, check_length
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ ALWAYS_TOKENIZED_CHARS = 1 << 18
 
 def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of `SamplingParams` that a model's generation config sets."""
-    values = {**generation_config, "max_tokens": generation_config.get("max_new_tokens")}
+    values = {"max_tokens": generation_config.get("max_new_tokens"), **generation_config}
     defaults = {}
     for name in INHERITED:
         if values.get(name) is not None:
@@ -42,6 +42,13 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
             except RequestError as error:
                 logger.warning("ignoring one of the model's sampling defaults: %s", error)
     return defaults
+
+
+def check_overrides(overrides: Mapping[str, Any]) -> None:
+    if unknown := overrides.keys() - {*INHERITED, "max_new_tokens"}:
+        raise LoadError(
+            f"{min(unknown)!r:.40} cannot be a sampling default; {', '.join(INHERITED)} can"
+        )
 
 
 def _plain_constraint(params: SamplingParams) -> Constraint:
@@ -145,6 +152,7 @@ class Intake:
     def encode(self, text: str, images: Sequence[object], *, add_special_tokens: bool) -> list[int]:
         """As a chat's prompt would be, however long. No image is decoded."""
         text = self.expand(text, images)[0] if images else text
+        check_length(text, self.max_model_len, "messages")
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, param="messages")
 
     def _prompt(
@@ -154,6 +162,7 @@ class Intake:
         if isinstance(prompt, str):
             if keep is None and self._cannot_fit(prompt):
                 raise self._too_long(f"the prompt has {len(prompt)} characters", param)
+            check_length(prompt, self.max_model_len, param)
             prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special, param=param)
         limit = self.max_model_len - (params.max_tokens != 0)
         kept = prompt if keep is None else prompt[-(limit if keep == -1 else min(keep, limit)) :]

@@ -12,7 +12,7 @@ from sapwood.core.errors import LoadError
 from sapwood.core.ops import Executor, Model
 from sapwood.core.options import EngineOptions
 from sapwood.engine.adapters.loading import backend_changes, open_registry, open_slots
-from sapwood.engine.intake import Intake, sampling_defaults
+from sapwood.engine.intake import Intake, check_overrides, sampling_defaults
 from sapwood.engine.opening import Opened, cut_context, open_checkpoint, open_tokenizer
 from sapwood.engine.pacing import Pacer
 from sapwood.engine.scheduler import Scheduler
@@ -33,6 +33,7 @@ def load(
     options: EngineOptions, opened: Opened | None = None, backend: Backend | None = None
 ) -> tuple[Intake, Stepper]:
     """What is quick to check comes first, so that a mistake shows before the weights load."""
+    check_overrides(options.override_generation_config or {})
     with _phase("read the model's headers"):
         source, checkpoint = opened or open_checkpoint(options)
         model = build_model(checkpoint)
@@ -48,7 +49,9 @@ def load(
     with _phase("loaded the weights"):
         sight = open_sight(source, model, tokenizer, backend)
         drafter = open_drafter(speculation, draft, backend)
-        executor = backend.open(model, partial(_open_model, options), **backend_changes(adapters))
+        executor = backend.open(
+            model, partial(_open_model, options), **backend_changes(adapters, options)
+        )
 
     inherited = checkpoint.generation_config if options.generation_config == "auto" else {}
     capacity = _count_pages(executor, options) * executor.page_tokens

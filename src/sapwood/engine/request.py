@@ -3,12 +3,12 @@
 import time
 from array import array
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sapwood.cache.fetch import Fetch
 from sapwood.cache.prefix_cache import Hit, Lease
 from sapwood.core.batch import Chunk, Draw, Drawn, placeholder
-from sapwood.core.errors import EngineError
+from sapwood.core.errors import DeadEndError, EngineError
 from sapwood.core.outputs import Update
 from sapwood.engine.adapters.registry import Adapter
 from sapwood.engine.prompt import Prompt
@@ -185,17 +185,19 @@ class Request:
             self._take(end, drawn.token_id, update)
         return end, update if update.token_ids or update.finish_reason else None
 
-    def update(self, finish_reason: str | None = None, error: str | None = None) -> Update:
+    def update(self, finish_reason: str | None = None) -> Update:
         cached = self.num_cached_tokens or 0
-        return Update(
-            self.index, num_cached_tokens=cached, finish_reason=finish_reason, error=error
-        )
+        return Update(self.index, num_cached_tokens=cached, finish_reason=finish_reason)
+
+    def failure(self, error: EngineError) -> Update:
+        return replace(self.update("error"), error=error.with_traceback(None))
 
     def _keep_scores(self, end: int, results: Sequence[Drawn]) -> None:
         if any(drawn.token_id < 0 for drawn in results):
-            raise EngineError(
-                "no token can follow: the request rules them all out, or the logits are not finite"
-            )
+            if self.guide or self.sampling.rules_out_tokens:
+                fields = "grammar, allowed_token_ids, bad_words and min_tokens"
+                raise DeadEndError(f"no token can follow: the request's {fields} rule out all")
+            raise EngineError("no token can follow: the logits are not finite")
         for position, drawn in enumerate(results, end + 1 - len(results)):
             if position < self._num_prompt and self.prompt_logprobs is not None:
                 self.prompt_logprobs[position - 1 : position] = [drawn]  # Perhaps known by now.

@@ -11,7 +11,6 @@ from sapwood.core.ops import Executor
 from sapwood.core.outputs import Update
 from sapwood.core.weight import Floats
 from sapwood.engine.adapters.slots import Slots
-from sapwood.engine.admission import WINDOW
 from sapwood.engine.pacing import Pacer
 from sapwood.engine.request import Request
 from sapwood.engine.scheduler import Grant, Scheduler
@@ -60,10 +59,8 @@ class Stepper:
         drafts = self.governor and self.governor.may_draft(len(running))
         if drafts or any(request.awaits_token for request in running):
             self._land()
-        for request, problem in (
-            self.slots.serve(self.scheduler.waiting[:WINDOW]) if self.slots else ()
-        ):
-            self._send(request, request.update("error", problem))
+        for request, problem in self.slots.serve(self.scheduler.waiting) if self.slots else ():
+            self._send(request, request.failure(EngineError(problem)))
         has_streams = any(request.is_streaming for request in running)
         grants = self.scheduler.plan(self.pacer.budget(len(running), has_streams=has_streams))
         if drafts and self.governor:
@@ -122,7 +119,7 @@ class Stepper:
                 try:
                     kept, update = request.accept(end, own)
                 except EngineError as error:
-                    update = request.update("error", str(error))
+                    update = request.failure(error)
                 self.scheduler.confirm(request, kept)
             landed.append(Landed(request, chunk, end, kept))
             updates += [(request, update)] if update else []
@@ -146,7 +143,7 @@ class Stepper:
                 self._land()
             else:
                 logger.error("a request failed in the backend", exc_info=error)
-                self._send(request, request.update("error", first_line(error)))
+                self._send(request, request.failure(EngineError(first_line(error))))
 
     def _send(self, request: Request, update: Update) -> None:
         if update.finish_reason:

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from sapwood.core.errors import first_line
 from sapwood.images.sources import read_url, refusal
 
-MAX_PIXELS = 64_000_000
+MAX_PIXELS, MAX_SIDE = 64_000_000, 65_535
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 
 
@@ -27,8 +27,9 @@ class Picture:
         else:
             raise refusal("must be a URL or a PIL image")
         width, height = image.size
-        if not 0 < width * height <= MAX_PIXELS:
-            raise refusal(f"has {width} by {height} pixels; the limit is {MAX_PIXELS:,}")
+        if not 0 < width * height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
+            limits = f"{MAX_PIXELS:,}, and {MAX_SIDE:,} on a side"
+            raise refusal(f"has {width} by {height} pixels; the limit is {limits}")
         with _reading():
             # Asking a PNG would decode it, and the rare one that is turned says so at its start.
             is_known = image.format != "PNG" or "exif" in image.info or self._data is None

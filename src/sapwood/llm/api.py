@@ -177,7 +177,9 @@ class LLM:
             return None
         if (registry := self._intake.adapters) is None:
             raise RequestError("lora_request needs LLM(..., enable_lora=True)", "lora_request")
-        return registry.find_or_add(wanted.lora_name, os.fspath(wanted.lora_path))
+        return registry.find_or_add(
+            wanted.lora_name, os.fspath(wanted.lora_path), wanted.lora_int_id
+        )
 
     def _run(
         self,

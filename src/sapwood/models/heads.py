@@ -133,6 +133,8 @@ class Eagle3(Head):
 class MimoPredictor(Head):
     """The multi-token prediction layer that comes inside MiMo's checkpoint."""
 
+    has_qkv_bias = True
+
     def read_weights(self) -> None:
         self.read_shared()
         self.layers = [self.read_layer(0)]

@@ -56,14 +56,22 @@ class Encoding(Response):
     """Runs passages, and drops what is left of them if its client leaves."""
 
     def __init__(
-        self, encoder: Encoder, passages: Sequence[Passage], write: Callable[[list[Floats]], Any]
+        self,
+        service: Service,
+        encoder: Encoder,
+        passages: Sequence[Passage],
+        write: Callable[[list[Floats]], Any],
     ) -> None:
         super().__init__()
+        self._metrics = service.metrics
         self._encoder, self._passages, self._write = encoder, passages, write
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def answer() -> None:
+            began = time.monotonic()
             results = await asyncio.wrap_future(self._encoder.submit(self._passages))
+            num_tokens = sum(len(passage.token_ids) for passage in self._passages)
+            self._metrics.note_encoding(num_tokens, time.monotonic() - began)
             response = await asyncio.to_thread(lambda: json_response(self._write(results)))
             await response(scope, receive, send)
 
@@ -73,7 +81,6 @@ class Encoding(Response):
 def add_routes(app: FastAPI, service: Service) -> None:
     def head(kind: str, model: str, passages: Sequence[Passage]) -> Json:
         count = sum(len(passage.token_ids) for passage in passages)
-        service.metrics.num_encoded += count
         return {
             "id": f"{kind}-{uuid.uuid4().hex}",
             "object": "list",
@@ -95,7 +102,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             data = [{"object": "embedding", "index": i, "embedding": spell(row)} for i, row in rows]
             return head("embd", model, passages) | {"data": data}
 
-        return Encoding(encoder, passages, write)
+        return Encoding(service, encoder, passages, write)
 
     @app.post("/rerank", include_in_schema=False)
     @app.post("/v2/rerank", include_in_schema=False)
@@ -119,7 +126,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
                 del row["document"]
             return rows if service.options.api_style == "sglang" else reply | {"results": rows}
 
-        return Encoding(encoder, job.passages, write)
+        return Encoding(service, encoder, job.passages, write)
 
     @app.post("/score", include_in_schema=False)
     @app.post("/v1/score")
@@ -137,7 +144,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             data = [{"object": "score", "index": i, "score": score} for i, score in scores]
             return head("score", model, job.passages) | {"data": data}
 
-        return Encoding(encoder, job.passages, write)
+        return Encoding(service, encoder, job.passages, write)
 
 
 def _bounded(inputs: Any, param: str) -> Any:

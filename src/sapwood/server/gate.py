@@ -13,16 +13,23 @@ class Gate:
         self._max_waiting, self._count_places = max_waiting, count_places
 
     @contextmanager
-    def holding(self, count: int, num_held: int = 0) -> Iterator[None]:
-        """Of `count`, the caller has `num_held` already. They pass whole if there is any room."""
-        if count > num_held and self.num_inside - num_held >= self._room():
+    def holding(self, count: int, num_held: int = 0) -> Iterator[Callable[[], None]]:
+        """Of `count`, the caller has `num_held` already. They pass whole if there is any room.
+
+        Yields a way to give one place back early.
+        """
+        num_own, room = count - num_held, self._max_waiting + self._count_places()
+        if num_own and self.num_inside - num_held >= room:
             self.num_refused += 1
             raise BusyError(f"the queue is full ({self._max_waiting} may wait); try again soon")
-        self.num_inside += count - num_held
-        try:
-            yield
-        finally:
-            self.num_inside -= count - num_held
 
-    def _room(self) -> int:
-        return self._max_waiting + self._count_places()
+        def give_back(most: int = 1) -> None:
+            nonlocal num_own
+            self.num_inside -= min(most, num_own)
+            num_own -= min(most, num_own)
+
+        self.num_inside += num_own
+        try:
+            yield give_back
+        finally:
+            give_back(num_own)

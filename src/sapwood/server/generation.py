@@ -1,13 +1,13 @@
 """An HTTP response that runs requests, and aborts them the moment that its client leaves."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
 
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from sapwood.core.errors import EngineError
+from sapwood.core.errors import DeadEndError, EngineError
 from sapwood.core.outputs import Update
 from sapwood.engine.request import Request
 from sapwood.server.bodies import Json
@@ -45,10 +45,10 @@ class Generation(Response):
         self._is_overrun = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        listener = partial(self._mailbox.post, asyncio.get_running_loop(), self._take)
+        post = partial(self._mailbox.post, asyncio.get_running_loop())
         try:
-            with self._gate.holding(len(self._requests), num_held=1), self._watch:
-                self._engine.submit(self._requests, listener)
+            with self._gate.holding(len(self._requests), num_held=1) as give_back, self._watch:
+                self._engine.submit(self._requests, partial(post, partial(self._take, give_back)))
                 if self._receipt is not None:
                     await json_response(self._receipt)(scope, receive, send)
                     await self._send_stream(_discard)
@@ -62,7 +62,9 @@ class Generation(Response):
             self._engine.abort(self._requests)
             self._reply.close()
 
-    def _take(self, update: Update) -> None:
+    def _take(self, give_back: Callable[[], None], update: Update) -> None:
+        if update.finish_reason:
+            give_back()
         self._watch.observe(update)
         self._updates.put_nowait(update)
         if self._updates.qsize() > MAX_UNREAD_UPDATES + 4 * len(self._requests):
@@ -73,7 +75,7 @@ class Generation(Response):
         while num_running:
             update = await self._updates.get()
             if update.error:
-                raise EngineError(update.error)
+                raise update.error
             num_running -= update.finish_reason is not None
             yield update
 
@@ -85,7 +87,7 @@ class Generation(Response):
             # A long prompt's logprobs take long enough to write that other streams would notice.
             response = await asyncio.to_thread(lambda: json_response(self._reply.whole(outputs)))
         except EngineError as error:
-            response = error_response(scope, self._error_status(), str(error))
+            response = error_response(scope, self._error_status(error), str(error))
         await response(scope, receive, send)
 
     async def _send_stream(self, send: Send) -> None:
@@ -99,10 +101,12 @@ class Generation(Response):
                 await write(self._reply.chunks(update))
             await write(self._reply.last_chunks())
         except EngineError as error:
-            await write([self._reply.failure(self._error_status(), str(error))])
+            await write([self._reply.failure(self._error_status(error), str(error))])
         await send({"type": "http.response.body", "body": self._reply.last_frame})
 
-    def _error_status(self) -> int:
+    def _error_status(self, error: EngineError) -> int:
+        if isinstance(error, DeadEndError):
+            return 400
         return 500 if self._engine.is_alive else 503
 
 

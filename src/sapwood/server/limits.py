@@ -10,9 +10,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sapwood.core.errors import BusyError
 from sapwood.server.errors import error_response, unavailable
 from sapwood.server.gate import Gate
+from sapwood.server.guard import OPEN_PATHS
 
 MAX_BODY_BYTES, MAX_HELD_BYTES = 16 << 20, 512 << 20
-MAX_DEPTH = 256
+MAX_DEPTH, MAX_CONTAINERS = 256, 200_000  # A body is parsed on the event loop.
 PATIENCE_S = 60  # For a whole body to arrive, and for each piece of a reply to be taken.
 PIECE_BYTES = 1 << 18
 
@@ -30,11 +31,9 @@ class Limits:
         self._num_held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] != "http" or scope["path"] in OPEN_PATHS:  # These read no body.
             return await self._app(scope, receive, send)
-        is_work = scope["method"] in ("POST", "PUT") and not scope["path"].endswith(
-            ("/cancel", "/ping")
-        )
+        is_work = scope["method"] in ("POST", "PUT") and not scope["path"].endswith("/cancel")
         body = bytearray()
         try:
             with self._gate.holding(1) if is_work else nullcontext(), suppress(_ClientLeftError):
@@ -58,8 +57,7 @@ class Limits:
                     self._add(body, message.get("body", b""))
         except TimeoutError:
             raise HTTPException(408, f"the body took over {PATIENCE_S} s to arrive") from None
-        if _is_too_deep(body):
-            raise HTTPException(400, f"the body nests deeper than the limit of {MAX_DEPTH}")
+        _check_nesting(body)
 
     def _add(self, body: bytearray, piece: bytes) -> None:
         body += piece
@@ -70,13 +68,16 @@ class Limits:
             raise BusyError("the server holds too many large requests; try again soon")
 
 
-def _is_too_deep(body: bytearray) -> bool:
+def _check_nesting(body: bytearray) -> None:
     if body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
-        return False
+        return
     cells = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside = cells[~np.logical_xor.accumulate(cells == ord('"'))].tobytes()
     steps = np.frombuffer(outside.translate(_STEPS, _NOT_BRACKETS), np.int8)
-    return bool(steps.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH)
+    if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
+        raise HTTPException(400, f"the body nests deeper than the limit of {MAX_DEPTH}")
+    if len(steps) > 2 * MAX_CONTAINERS:
+        raise HTTPException(400, f"the body has over {MAX_CONTAINERS:,} lists and objects")
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

@@ -4,6 +4,7 @@ import ipaddress
 import logging
 import math
 import socket
+import sys
 import threading
 import time
 
@@ -12,13 +13,16 @@ from starlette.types import ASGIApp
 
 from sapwood.core.errors import EngineError, LoadError
 from sapwood.core.server_options import ServerOptions
+from sapwood.engine.engine import Engine
 from sapwood.server.app import create_app
+from sapwood.server.limits import PATIENCE_S
 from sapwood.server.service import Service
 
 logger = logging.getLogger(__name__)
 
+SIGNAL_POLL_S = 0.2
 KEEP_ALIVE_S = 75  # Longer than clients keep an idle connection, so that they close it first.
-LAST_WORDS_S = 2  # For which /health says that the engine has died.
+LAST_WORDS_S = 2  # For replies, and /health, to say that the engine has stopped.
 
 
 def bind(options: ServerOptions) -> socket.socket:
@@ -26,6 +30,8 @@ def bind(options: ServerOptions) -> socket.socket:
     host, port = options.host, options.port
     bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if sys.platform == "linux":  # Or closing would wait for ever on a client that does not read.
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * PATIENCE_S)
     try:
         bound.bind((host, port))
     except OSError as error:
@@ -55,7 +61,7 @@ def create_server(app: ASGIApp, options: ServerOptions) -> uvicorn.Server:
         lifespan="off",
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_S,
-        timeout_graceful_shutdown=math.ceil(options.shutdown_timeout),
+        timeout_graceful_shutdown=math.ceil(options.shutdown_timeout) + LAST_WORDS_S,
     )
     return uvicorn.Server(config)
 
@@ -64,13 +70,15 @@ def serve(service: Service, bound: socket.socket) -> None:
     server, engine = create_server(create_app(service), service.options), service.suite.generator
     listen(bound, service.catalog.names[0])
 
-    def exit_with(stopped: threading.Event) -> None:
-        stopped.wait()
+    def stop_together(engine: Engine) -> None:
+        while not engine.stopped.wait(SIGNAL_POLL_S):
+            if server.should_exit and not engine.stopped.wait(service.options.shutdown_timeout):
+                engine.close()  # What still runs gets a 503.
         time.sleep(LAST_WORDS_S)
         server.should_exit = True
 
     if engine:
-        threading.Thread(target=exit_with, args=[engine.stopped], daemon=True).start()
+        threading.Thread(target=stop_together, args=[engine], daemon=True).start()
     server.run([bound])
     if engine and engine.failure:
         raise EngineError(engine.failure)

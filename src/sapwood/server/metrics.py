@@ -50,7 +50,7 @@ class Metrics(Collector):
         self.hits = self._counters(
             "sapwood:prefix_cache_tier_hits", "Cached prompt tokens", "tier", "device host storage"
         )
-        self.num_encoded = 0
+        self._num_encoded = 0
         self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
@@ -58,12 +58,24 @@ class Metrics(Collector):
         yield self._total("vllm:generation_tokens", "Generated tokens", self.num_generated)
         yield self._total("vllm:prefix_cache_queries", "Tokens looked up", self.num_prompt)
         yield self._total("vllm:prefix_cache_hits", "Tokens found cached", self.num_cached)
-        yield self._total("sapwood:encoder_tokens", "Tokens embedded or scored", self.num_encoded)
+        yield self._total("sapwood:encoder_tokens", "Tokens embedded or scored", self._num_encoded)
         yield self._total("sapwood:requests_refused", "For a full queue", self._gate.num_refused)
         if self._engine:
             yield from self._of_scheduler(self._engine)
             yield from self._of_speculation(self._engine)
             yield from self._of_adapters(self._engine)
+        else:  # An encoder gives every job a turn, so none only waits.
+            yield self._gauge("vllm:num_requests_running", "Jobs", self._gate.num_inside)
+            yield self._gauge("vllm:num_requests_waiting", "Waiting jobs", 0)
+
+    def note_encoding(self, num_tokens: int, elapsed_s: float) -> None:
+        """Beside a generator, vLLM's series describe that alone."""
+        self._num_encoded += num_tokens
+        if self._engine is None:
+            self.num_prompt += num_tokens
+            self.prompt_sizes.observe(num_tokens)
+            self.finished["stop"].inc()
+            self.times["e2e_request_latency"].observe(elapsed_s)
 
     def _of_scheduler(self, engine: Engine) -> Iterator[Metric]:
         scheduler, cache = engine.stepper.scheduler, engine.stepper.scheduler.cache

@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
+
+import anyio
 
 from sapwood.chat.conversation import Conversation
 from sapwood.chat.turn import Chat, Turn
@@ -83,23 +85,38 @@ class Service:
         images: Sequence[object] = (),
     ) -> list[Request]:
         add_special, priority = body.add_special_tokens, body.priority or 0
-        return self.intake.requests(
-            prompt,
-            params,
-            add_special_tokens=constraint is None if add_special is None else add_special,
-            priority=-priority if self.options.enable_priority_scheduling else priority,
-            cache_salt=own_salt(body.cache_salt),
-            param=param,
-            constraint=constraint,
-            adapter=self.catalog.adapter(body.model, body.lora_path),
-            images=images,
-        )
+        with _beside_the_pool() if images else nullcontext():
+            return self.intake.requests(
+                prompt,
+                params,
+                add_special_tokens=constraint is None if add_special is None else add_special,
+                priority=-priority if self.options.enable_priority_scheduling else priority,
+                cache_salt=own_salt(body.cache_salt),
+                param=param,
+                constraint=constraint,
+                adapter=self.catalog.adapter(body.model, body.lora_path),
+                images=images,
+            )
 
     def _count_places(self) -> int:
         scheduler = self.engine.stepper.scheduler if self.suite.generator else None
         if scheduler and scheduler.waiting and scheduler.running:
             return len(scheduler.running)
         return self.suite.options.max_num_seqs
+
+
+@contextmanager
+def _beside_the_pool() -> Iterator[None]:
+    """Routes share a few threads, and one that queues for the vision tower must not count."""
+
+    def resize(change: int) -> None:
+        anyio.to_thread.current_default_thread_limiter().total_tokens += change
+
+    anyio.from_thread.run_sync(resize, 1)
+    try:
+        yield
+    finally:
+        anyio.from_thread.run_sync(resize, -1)
 
 
 @contextmanager

@@ -2,7 +2,9 @@
 
 import json
 import re
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -18,6 +20,10 @@ MARKERS = {
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"),
     *("[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
 }
+
+# Tokenising takes some 200 bytes for each character.
+LONG_CHARS, ALWAYS_ALLOWED_CHARS, MAX_CHARS_PER_TOKEN = 1 << 17, 1 << 20, 16
+_one_long_text = threading.Lock()
 
 
 class Tokenizer:
@@ -46,8 +52,9 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool, param: str = "prompt") -> list[int]:
         check_text(text, param)
         # The batch call is the one that releases the GIL.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        encode = self._backend.encode_batch_fast
+        with _one_long_text if len(text) > LONG_CHARS else nullcontext():
+            return list(encode([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def encode_passages(
         self, texts: Sequence[str | tuple[str, str]], most_tokens: int | None
@@ -66,6 +73,8 @@ class Tokenizer:
             len(texts), most_tokens - self._backend.num_special_tokens_to_add(len(texts) > 1)
         )
         for num_left, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):
+            # Each cut keeps what it removes, and every piece of that would be paired off below.
+            part.truncate(room // num_left + 1)
             part.truncate(room // num_left)
             room -= len(part)
         return self._backend.post_process(parts[0], parts[1] if len(parts) > 1 else None)
@@ -132,6 +141,11 @@ class NoTokenizer(Tokenizer):
 
     def token_bytes(self, token_id: int) -> bytes:
         return b""
+
+
+def check_length(text: str, context_length: int, param: str) -> None:
+    if len(text) > (limit := max(ALWAYS_ALLOWED_CHARS, MAX_CHARS_PER_TOKEN * context_length)):
+        raise RequestError(f"{param} has {len(text):,} characters; the limit is {limit:,}", param)
 
 
 def check_text(text: str, param: str) -> None:

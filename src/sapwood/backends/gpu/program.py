@@ -247,6 +247,7 @@ class Program:
         def project(inputs: Inputs, x: Tensor) -> list[Tensor]:
             results: list[Tensor] = []
             tiles = inputs.adapter_tiles[node.is_per_output]
+            x = x.to(self._dtype)  # A soft cap leaves it in FP32.
             for matrix, bias, widths, sites in runs:
                 product = self._kernels.multiply(x, matrix)
                 if adapters and len(tiles):

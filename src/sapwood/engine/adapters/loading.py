@@ -27,12 +27,12 @@ def open_registry(model: Architecture, options: EngineOptions) -> Registry | Non
     return registry
 
 
-def backend_changes(registry: Registry | None) -> dict[str, Any]:
+def backend_changes(registry: Registry | None, options: EngineOptions) -> dict[str, Any]:
     """The options with which the backend makes room for adapters."""
     if registry is None:
         return {}
     highest = max((adapter.rank for adapter in registry.all()), default=None)
-    if registry.folder and highest and highest <= USUAL_MAX_RANK:
+    if (registry.folder or options.enable_lora) and highest and highest <= USUAL_MAX_RANK:
         highest = None  # The backend's usual limit.
     return {"enable_lora": True, "max_lora_rank": registry.max_rank or highest}
 

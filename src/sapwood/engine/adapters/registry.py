@@ -2,7 +2,7 @@
 
 import os
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sapwood.core.errors import LoadError, NotFoundError, RequestError
@@ -23,6 +23,7 @@ class Adapter:
     path: Path
     rank: int
     is_confined: bool  # To the folder that clients may load from.
+    version: int = 0
 
 
 class Registry:
@@ -42,22 +43,23 @@ class Registry:
     def get(self, name: str) -> Adapter | None:
         return self._adapters.get(name)
 
-    def add(self, name: str, source: str) -> Adapter:
+    def add(self, name: str, source: str, version: int = 0) -> Adapter:
         """From anywhere, the hub included: for the owner of the process."""
         try:
             adapter = self._describe(name, source, locate(source, cache_dir=self._cache_dir), False)
         except LoadError as error:
             raise LoadError(f"cannot use the adapter {name!r:.80}: {error}") from None
-        return self._keep(adapter, replaces=True)
+        return self._keep(replace(adapter, version=version), replaces=True)
 
-    def find_or_add(self, name: str, source: str) -> Adapter:
-        """As `add`, unless that name has that source already, or no source is given."""
-        if (known := self.get(name)) and source in ("", known.source):
+    def find_or_add(self, name: str, source: str, version: int) -> Adapter:
+        """As `add`, unless that name has that source and version, or no source is given."""
+        known = self.get(name)
+        if known and (not source or (known.source, known.version) == (source, version)):
             return known
         try:
             if not source:
                 raise LoadError(f"the adapter {name!r:.80} needs a lora_path")
-            return self.add(name, source)
+            return self.add(name, source, version)
         except LoadError as error:
             raise RequestError(str(error), "lora_request") from None
 

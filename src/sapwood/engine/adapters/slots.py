@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sapwood.core.errors import first_line
 from sapwood.core.ops import Executor, Terms
 from sapwood.engine.adapters.registry import Adapter
-from sapwood.engine.admission import MAX_OVERTAKEN
+from sapwood.engine.admission import MAX_OVERTAKEN, WINDOW
 from sapwood.engine.request import Request
 
 
@@ -48,7 +48,8 @@ class Slots:
     def serve(self, waiting: Sequence[Request]) -> list[tuple[Request, str]]:
         """Gives a slot to each that can have one. Returns those whose adapter failed, and why."""
         failed, is_closed = [], False
-        for request in waiting:
+        # One that later arrivals have pushed back still holds its slot, and must get to use it.
+        for request in dict.fromkeys((*waiting[:WINDOW], *self._holders)):
             if (adapter := request.adapter) is None or request.slot >= 0:
                 continue
             if request not in self._holders and (is_closed or not self._hold(request, adapter)):

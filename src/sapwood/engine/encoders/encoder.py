@@ -37,6 +37,7 @@ class Encoder:
         self.max_tokens = limit or min(model.context_length, recipe.max_tokens or sys.maxsize)
         self._recipe = recipe
         self._token_types = model.token_types if isinstance(model, Bert) else None
+        self._is_causal = isinstance(model, Llama) and model.config.get("is_causal") is not False
         usual = GPU_STEP_TOKENS if backend.options.device == "cuda" else CPU_STEP_TOKENS
         most = max(usual, self.max_tokens)
         self._executor = backend.open_beside(model, most, most)
@@ -111,6 +112,7 @@ class Encoder:
             chunk = Chunk(passage.token_ids, 0, list(pages), [draw] * (1 if is_last else count))
             if self._token_types is not None:
                 chunk.given = [(0, self._token_types.take(passage.type_ids, 0, mode="clip"))]
+            if not self._is_causal:
                 chunk.spans = [(0, count)]
             batch.append(chunk)
         ends = np.cumsum([len(chunk.draws) for chunk in batch])

@@ -10,6 +10,7 @@ from sapwood.server.openai.bodies import ChatBody, CompletionBody, DetokenizeBod
 from sapwood.server.openai.chat_reply import ChatReply
 from sapwood.server.openai.completion_reply import CompletionReply
 from sapwood.server.service import Service
+from sapwood.text.tokenizer import check_length
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -52,6 +53,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             conversation = body.conversation(body.messages)
             ids = service.tokenize(conversation, add_special_tokens=bool(body.add_special_tokens))
         elif body.prompt is not None and body.messages is None:
+            check_length(body.prompt, suite.max_tokens, "prompt")
             adds = body.add_special_tokens is not False
             ids = tokenizer.encode(body.prompt, add_special_tokens=adds)
         else:

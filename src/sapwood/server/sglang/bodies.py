@@ -8,7 +8,6 @@ from sapwood.core.errors import RequestError
 from sapwood.core.sampling_params import SamplingParams
 from sapwood.server.bodies import Body, GenerationBody, Json, read_body, split_prompts
 
-DEFAULTS = {"max_tokens": 128}
 OTHER_NAMES = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -74,7 +73,7 @@ class GenerateBody(Body):
         is_wanted = self.return_logprob and self.logprob_start_len not in (None, -1)
         return self.logprob_start_len if is_wanted else None
 
-    def item(self, prompt: str | list[int], index: int, count: int) -> Item:
+    def item(self, prompt: str | list[int], index: int, count: int, defaults: Json) -> Item:
         def own(name: str) -> Any:
             value = getattr(self, name)
             if not (self.is_batch and isinstance(value, list)):
@@ -90,7 +89,7 @@ class GenerateBody(Body):
         values |= {name: own(name) for name in ("lora_path", "cache_salt")}
         settings, depth = read_body(Settings, values), self.top_logprobs_num or 0
         params = settings.sampling_params(
-            {"max_tokens": None} if "max_tokens" in values else DEFAULTS,
+            defaults | ({"max_tokens": None} if "max_tokens" in values else {}),
             None,
             logprobs=depth if self.return_logprob else None,
             prompt_logprobs=None if self.scores_from is None else depth,

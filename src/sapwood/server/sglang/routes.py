@@ -1,8 +1,11 @@
 """/generate, and what SGLang's clients and routers ask of a server."""
 
+import asyncio
+
 from fastapi import FastAPI, Response
 
 from sapwood.core.sampling_params import SamplingParams
+from sapwood.engine.intake import sampling_defaults
 from sapwood.engine.request import Request
 from sapwood.server.bodies import check_choices
 from sapwood.server.errors import json_response
@@ -15,12 +18,14 @@ from sapwood.server.status_routes import own_version
 
 def add_routes(app: FastAPI, service: Service) -> None:
     suite = service.suite
+    preferred = sampling_defaults(suite.options.override_generation_config or {})
 
     @app.put("/generate", include_in_schema=False)
     @app.post("/generate")
     def generate(body: GenerateBody) -> Response:
         check_choices(len(prompts := body.prompts()), body.param)
-        items = [body.item(prompt, i, len(prompts)) for i, prompt in enumerate(prompts)]
+        defaults = {"max_tokens": 128, **preferred}
+        items = [body.item(prompt, i, len(prompts), defaults) for i, prompt in enumerate(prompts)]
         check_choices(sum(item.params.n for item in items), body.param)
         requests: list[Request] = []
         for x in items:
@@ -30,10 +35,14 @@ def add_routes(app: FastAPI, service: Service) -> None:
         return Generation(service, requests, reply, stream=bool(body.stream))
 
     @app.get("/health_generate")
-    def health_generate() -> Response:
-        if suite.generator:
-            params = SamplingParams(max_tokens=1, seed=0)
-            list(service.engine.stream(service.intake.requests([0], params, priority=-(2**63))))
+    async def health_generate() -> Response:
+        """A busy engine is not given more, or a probe would fail it for its queue."""
+        if suite.generator is None:
+            encoder = suite.encoders[suite.options.model]
+            await asyncio.wrap_future(encoder.submit(encoder.passages([[0]], None, "input")))
+        elif not (service.is_alive and service.engine.stepper.is_busy):
+            requests = service.intake.requests([0], SamplingParams(max_tokens=1, seed=0))
+            await asyncio.to_thread(list, service.engine.stream(requests))
         return Response()
 
     @app.get("/get_model_info", include_in_schema=False)
