@@ -4,9 +4,11 @@ PYTHON ?= python3
 
 BIN := $(CURDIR)/.venv/bin
 CXX_SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
+CONFIGURE = "$(BIN)/cmake" -S . -G Ninja -DPython_EXECUTABLE="$(BIN)/python" \
+	-Dnanobind_DIR="$$(python -m nanobind --cmake_dir)"
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test gpu-check sanitize lint format clean
+.PHONY: run test gpu-check sanitize emulate emulate-x86 emulate-arm lint format clean
 
 run: .venv/installed
 	"$(BIN)/sapwood" serve "$(MODEL)" $(ARGS)
@@ -23,12 +25,24 @@ gpu-check:
 # The kernel tests again, on a build with AddressSanitizer and UndefinedBehaviorSanitizer.
 # Python itself is not built with them, so their runtime has to be loaded first.
 sanitize: .venv/dev
-	"$(BIN)/cmake" -S . -B build/sanitize -G Ninja -DSAPWOOD_SANITIZE=ON \
-		-DPython_EXECUTABLE="$(BIN)/python" -Dnanobind_DIR="$$(python -m nanobind --cmake_dir)"
+	$(CONFIGURE) -B build/sanitize -DSAPWOOD_SANITIZE=ON
 	"$(BIN)/cmake" --build build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 SAPWOOD_TEST_NATIVE=build/sanitize \
 		pytest --capture=sys tests/kernels
+
+# The kernel tests on variants that this processor may lack. docs/cpu.md says what they need.
+emulate: emulate-x86 emulate-arm
+
+emulate-x86: .venv/dev
+	.ci/install libsimde-dev
+	$(CONFIGURE) -B build/simde -DSAPWOOD_SIMDE=ON
+	"$(BIN)/cmake" --build build/simde
+	SAPWOOD_TEST_NATIVE=build/simde "$(BIN)/pytest" tests/kernels -k "avx512 or avx_vnni"
+
+emulate-arm: .venv/dev
+	.ci/install qemu-user g++-aarch64-linux-gnu
+	.ci/emulate-arm
 
 lint: .venv/dev
 	"$(BIN)/ruff" check .

@@ -10,7 +10,7 @@
 namespace sapwood::SAPWOOD_ISA {
 
 // Copies of a loop take long to compile, and are not worth it where speed is not the point.
-#ifdef SAPWOOD_SANITIZE
+#if defined(SAPWOOD_SANITIZE) || (defined(SAPWOOD_SIMDE) && SAPWOOD_LANES == 16)
 constexpr bool kIsTuned = false;
 #else
 constexpr bool kIsTuned = kLanes > 4 || kHasQuads;
