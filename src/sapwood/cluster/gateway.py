@@ -6,7 +6,6 @@ from dataclasses import asdict
 from typing import Any
 
 from fastapi import Request, Response
-from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sapwood.cluster import adapters, metrics
@@ -20,12 +19,11 @@ from sapwood.core.cluster_options import ClusterOptions
 from sapwood.core.errors import BusyError
 from sapwood.core.options import EngineOptions
 from sapwood.core.server_options import ServerOptions
-from sapwood.server.capture import Capture, CaptureFile
+from sapwood.server.capture import CaptureFile
+from sapwood.server.checks import with_checks
 from sapwood.server.errors import json_response, unavailable
 from sapwood.server.gate import Gate
-from sapwood.server.guard import Guard, tenant
-from sapwood.server.limits import Limits
-from sapwood.server.request_ids import RequestIds
+from sapwood.server.guard import tenant
 from sapwood.server.status_routes import METRICS_TYPE
 
 # What the gateway does once for all, and replicas are told not to.
@@ -60,14 +58,8 @@ class Gateway:
 
     def app(self, capture: CaptureFile | None) -> ASGIApp:
         """With one server's checks, so that what they refuse never sways routing or scaling."""
-        options, app = self._server, Capture(self._handle, capture) if capture else self._handle
-        app = Limits(app, Gate(options.max_num_queued_reqs, self._count_places))
-        if options.api_key:
-            app = Guard(app, options.api_key)
-        if options.allowed_origins:
-            exposed = ["Retry-After", "X-Request-Id"]
-            app = CORSMiddleware(app, options.allowed_origins, ["*"], ["*"], expose_headers=exposed)
-        return RequestIds(app, options.enable_log_requests)
+        gate = Gate(self._server.max_num_queued_reqs, self._count_places)
+        return with_checks(self._handle, self._server, gate, capture)
 
     def _count_places(self) -> int:
         return len(self.roster.ready()) * (self._max_running + self._server.max_num_queued_reqs)
