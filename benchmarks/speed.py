@@ -24,7 +24,7 @@ NEW_TOKENS = 64
 
 def time_sapwood(instruction_set, file, threads, prompt_tokens):
     options = {"device": "cpu", "threads": threads, "instruction_set": instruction_set}
-    with LLM(file, enable_prefix_caching=False, **options) as llm:
+    with LLM(file, enable_prefix_caching=False, speculative_config="off", **options) as llm:
 
         def seconds(num_prompt, num_new):
             prompt = random.Random(0).choices(range(1000), k=num_prompt)
