@@ -24,7 +24,7 @@ from benchmarks.random_adapter import write_adapters
 
 HANG_S = 600
 WORDS = ["the", "oak", "grows", "slowly", "by", "a", "river", "while", "birds", "sing"]
-SCHEMA = {"properties": {"tall": {"type": "boolean"}, "rings": {"type": "integer"}}}
+SCHEMA = {"type": "object", "properties": {"tall": {"type": "boolean"}, "age": {"type": "integer"}}}
 BAD = [b"{", b"[" * 999, b'{"prompt": []}', b'{"prompt": "a", "regex": "("}', b'{"prompt": [-1]}']
 
 
@@ -37,9 +37,14 @@ class Report:
 
 def make_job(rng):
     prompt = " ".join(WORDS * rng.randrange(3) + rng.choices(WORDS, k=rng.randint(1, 12)))
-    job = {"prompt": prompt, "seed": rng.randrange(99), "max_tokens": rng.randint(1, 24)}
-    job |= {"logprobs": 1, "temperature": rng.choice([0, 1]), "model": rng.choice("0123mm")}
-    return job | rng.choice([{}, {}, {"json_schema": SCHEMA | {"type": "object"}}])
+    job = {"prompt": prompt, "seed": rng.randrange(99), "max_tokens": rng.choice([1, 9, 24, 90])}
+    job |= {
+        "ignore_eos": True,
+        "logprobs": 1,
+        "temperature": rng.choice([0, 1]),
+        "model": rng.choice("0123mm"),
+    }
+    return job | rng.choice([{}, {}, {"json_schema": SCHEMA, "ignore_eos": False}])
 
 
 def send(port, body, path="/v1/completions", patience_s=None):
@@ -95,7 +100,7 @@ def metric(port, name):
 
 def run(model, seconds, num_clients):
     report, rng = Report(), random.Random(0)
-    flags = ["--max-total-tokens", 320, "--max-loras", 2, "--served-model-name", "m"]
+    flags = ["--max-total-tokens", 320, "--max-loras", 3, "--served-model-name", "m"]
     flags += ["--max-queued-requests", num_clients * 3 // 4, "--lora-modules"]
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -127,4 +127,5 @@ def test_sigterm_lets_running_requests_finish_for_a_while(smollm, timeout_s, end
 def test_a_short_soak(tiny):
     report = soak.run(tiny, seconds=4, num_clients=30)
     assert report.faults == []
-    assert min(report.counts[kind] for kind in ("same as alone", "hung up", "refused as bad")) > 0
+    kinds = "same as alone", "hung up", "refused as bad", "preemptions"
+    assert min(report.counts[kind] for kind in kinds) > 0
