@@ -6,7 +6,9 @@
 namespace sapwood::SAPWOOD_ISA {
 
 constexpr int kLineBytes = 64;
-constexpr int kToL1 = 3, kToL2 = 2;  // On Skylake-SP, decoding from the L2 cache was 5% slower.
+constexpr int kToL1 = 3, kToL2 = 2;
+// On Skylake-SP, 2 KiB ahead was 5% slower, and so was fetching into the L2 cache only.
+constexpr int kPrefetchBytes = 6144;
 
 // A prefetch never faults, so the address may lie past the end of the weights.
 template <int kLevel = kToL1>

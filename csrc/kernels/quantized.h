@@ -25,6 +25,11 @@ struct Quantized {
   static constexpr int kGroupRows = kStrips * kLanes;
   static constexpr int kStripBytes = Q::kUnitBytes * kLanes;
   static constexpr int kUnitBlocks = Q::kUnitColumns / kBlock;
+  // Quads were tuned on Zen 4. There K-quants decode 12% faster from the L2 cache, and Q8_0 8%
+  // faster at half the distance.
+  static constexpr int kLevel = kHasQuads ? kToL2 : kToL1;
+  static constexpr bool kHasWholeBytes = Q::kUnitBytes > Q::kUnitColumns;
+  static constexpr size_t kLoneAhead = kPrefetchBytes / (kHasQuads && kHasWholeBytes ? 2 : 1);
 
   static size_t unit_offset(int num_units, int row, int unit) {
     const size_t group = row / kGroupRows;
@@ -70,20 +75,17 @@ struct Quantized {
     }
   }
 
-  template <int kLevel>
-  static SAPWOOD_INLINE void multiply_block(const Panel& panel, const uint8_t* weights, int block,
+  static SAPWOOD_INLINE void multiply_block(const uint8_t* weights, int block, Codebook codebook,
                                             const QuantizedBlock* input, int num_tokens,
-                                            float* __restrict out) {
+                                            size_t ahead, float* __restrict out) {
     constexpr int kBlockBytes = kStrips * kStripBytes / kUnitBlocks;
-    constexpr int kScalesBytes =
-        kUnitBlocks > 1 ? 4 * kVectorBytes : 0;  // They precede the blocks.
-    uintptr_t ahead = reinterpret_cast<uintptr_t>(weights) + kScalesBytes + panel.fetch_bytes;
-    // Or the compiler gathers a unit's prefetches into one burst, and spills their addresses.
-    asm volatile("" : "+r"(ahead));
-    prefetch<kLevel>(reinterpret_cast<const void*>(ahead), block * kBlockBytes, kBlockBytes);
+    const uint8_t* pinned = weights;
+    // Or the compiler gathers a unit's prefetches into one burst.
+    if constexpr (kUnitBlocks > 1) asm volatile("" : "+r"(pinned));
+    prefetch<kLevel>(pinned, ahead + block * kBlockBytes, kBlockBytes);
     Tile tiles[kStrips];
     SAPWOOD_UNROLL for (int s = 0; s < kStrips; ++s) {
-      Q::unpack(weights + s * kStripBytes, block, panel.codebook, tiles[s]);
+      Q::unpack(weights + s * kStripBytes, block, codebook, tiles[s]);
     }
     for (int t = 0; t < num_tokens; ++t) {
       SAPWOOD_UNROLL for (int s = 0; s < kStrips; ++s) {
@@ -93,18 +95,17 @@ struct Quantized {
     }
   }
 
-  template <int kLevel>
   static SAPWOOD_INLINE void multiply_group(const Panel panel, int row, const QuantizedBlock* input,
-                                            int num_tokens, float* __restrict out) {
+                                            int num_tokens, size_t ahead, float* __restrict out) {
     const uint8_t* weights = panel.data + unit_offset(panel.num_units, row, 0);
     for (int unit = 0; unit < panel.num_units; ++unit, weights += kStrips * kStripBytes) {
       if constexpr (Q::kUnrolls && kIsTuned) {
         SAPWOOD_UNROLL for (int block = 0; block < kUnitBlocks; ++block, input += num_tokens) {
-          multiply_block<kLevel>(panel, weights, block, input, num_tokens, out);
+          multiply_block(weights, block, panel.codebook, input, num_tokens, ahead, out);
         }
       } else {
         _Pragma("GCC unroll 1") for (int block = 0; block < kUnitBlocks; ++block) {
-          multiply_block<kLevel>(panel, weights, block, input, num_tokens, out);
+          multiply_block(weights, block, panel.codebook, input, num_tokens, ahead, out);
           input += num_tokens;
         }
       }
@@ -117,10 +118,10 @@ struct Quantized {
     for (int row = 0; row < kPanelRows; row += kGroupRows) {
       if (kIsTuned && num_tokens == 1) {  // The same loop, which can now stay in registers.
         float sums[kGroupRows] = {};
-        multiply_group<kToL1>(panel, row, blocks, 1, sums);
+        multiply_group(panel, row, blocks, 1, kLoneAhead, sums);
         std::memcpy(out + row, sums, sizeof sums);
       } else {
-        multiply_group<kHasQuads ? kToL2 : kToL1>(panel, row, blocks, num_tokens, out + row);
+        multiply_group(panel, row, blocks, num_tokens, kPrefetchBytes, out + row);
       }
     }
   }

@@ -44,15 +44,11 @@ struct QuantizedBlock {
 
 using Codebook = const uint32_t*;
 
-// A product asks for weights this far ahead of its reads. On Skylake-SP, 2 KiB was 5% slower.
-constexpr int kPrefetchBytes = 6144;
-
 // kPanelRows rows, interleaved.
 struct Panel {
   const uint8_t* data;
   int num_units;
   Codebook codebook;
-  size_t fetch_bytes = kPrefetchBytes;
 };
 
 // How one type of weight is stored, packed and multiplied.

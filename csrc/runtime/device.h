@@ -25,7 +25,6 @@ struct Device {
   }
 
   const Kernels& kernels;
-  const bool streams_unaided = sapwood::streams_unaided();
   Pool pool;
   Arena arena;
   Baton baton;

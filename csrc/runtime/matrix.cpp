@@ -79,10 +79,10 @@ Panel Matrix::pack_mapped(int first_row, int count) const {
 
 void Matrix::multiply(int panel, const void* inputs, int num_tokens, float* out) const {
   const int first_row = panel * kPanelRows;
-  Panel weights = mapped_.data ? pack_mapped(first_row, std::min(kPanelRows, num_rows_ - first_row))
-                               : Panel{panel_data(panel), num_units_, codebook_.data()};
-  if (num_tokens == 1 && device_->streams_unaided) weights.fetch_bytes = 0;
-  format_.multiply(weights, inputs, num_tokens, out);
+  format_.multiply(mapped_.data
+                       ? pack_mapped(first_row, std::min(kPanelRows, num_rows_ - first_row))
+                       : Panel{panel_data(panel), num_units_, codebook_.data()},
+                   inputs, num_tokens, out);
   if (!bias_.empty()) device_->kernels.add_bias(&bias_[first_row], num_tokens, out);
 }
 

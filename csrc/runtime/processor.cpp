@@ -54,9 +54,6 @@ std::vector<const Kernels*> supported_kernels() {
   return found;
 }
 
-// Zen 4 decodes Q8_0 about 20% faster that way. Zen 3 and Skylake-SP were tuned with prefetches.
-bool streams_unaided() { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f"); }
-
 #else
 
 std::vector<const Kernels*> supported_kernels() {
@@ -67,8 +64,6 @@ std::vector<const Kernels*> supported_kernels() {
 #endif
   return {&portable::kKernels};
 }
-
-bool streams_unaided() { return false; }
 
 #endif
 

@@ -10,7 +10,4 @@ namespace sapwood {
 // The kernel sets that it can run, fastest first.
 std::vector<const Kernels*> supported_kernels();
 
-// Whether it reads a stream at full speed sooner by itself than when asked for lines far ahead.
-bool streams_unaided();
-
 }  // namespace sapwood
