@@ -3,15 +3,18 @@
     python -m benchmarks.serving FILE.gguf --client PROGRAM --peer 'NAME=COMMAND' ...
 
 The client is run as `PROGRAM URL --only WORKLOAD --seed N --json`, and prints an object with
-`seconds` and `failed`. A peer's command is given --host and --port. Each run gets a new server.
+`seconds` and `failed`. A peer's command is given --host and --port. The servers take turns, and each
+run has new prompts.
 """
 
+import itertools
 import json
 import shlex
 import statistics
 import sys
 import tempfile
 from collections import defaultdict
+from contextlib import ExitStack
 
 from benchmarks.peer import SAPWOOD, make_parser, output_of, ratio, serving, summary
 
@@ -33,16 +36,15 @@ def main():
         servers[name] = shlex.split(command)
 
     seconds = {workload: defaultdict(list) for workload in args.workloads}
-    for seed in range(args.runs):
-        for name, command in servers.items():
-            with serving(command) as (port, _):
-                for workload in args.workloads:
-                    flags = ["--only", workload, "--seed", seed, "--json"]
-                    row = json.loads(output_of([args.client, f"http://127.0.0.1:{port}", *flags]))
-                    print(name, row, file=sys.stderr)
-                    if row["failed"]:
-                        sys.exit(f"{name} failed {row['failed']} requests")
-                    seconds[workload][name].append(row["seconds"])
+    with ExitStack() as stack:
+        ports = {name: stack.enter_context(serving(x))[0] for name, x in servers.items()}
+        for workload, seed, name in itertools.product(args.workloads, range(args.runs), servers):
+            flags = ["--only", workload, "--seed", seed, "--json"]
+            row = json.loads(output_of([args.client, f"http://127.0.0.1:{ports[name]}", *flags]))
+            print(name, row, file=sys.stderr)
+            if row["failed"]:
+                sys.exit(f"{name} failed {row['failed']} requests")
+            seconds[workload][name].append(row["seconds"])
 
     print("| Workload | Server | Seconds | Sapwood's lead |\n|---|---|---|---|")
     for workload, own in seconds.items():
