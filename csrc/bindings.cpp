@@ -17,7 +17,7 @@ namespace {
 template <class T, size_t kRank>
 using Array = nb::ndarray<const T, nb::ndim<kRank>, nb::c_contig, nb::device::cpu>;
 
-// An attribute's name. Making and hashing a string took most of the time of each read.
+// An attribute's name. Making and hashing a string each time doubled the cost of a read.
 template <size_t kSize>
 struct Name {
   constexpr Name(const char (&literal)[kSize]) { std::copy_n(literal, kSize, text); }
