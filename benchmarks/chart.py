@@ -25,8 +25,8 @@ def main():
     rows = list(leads())
     scale, bottom = WIDTH / max(lead for _, lead in rows), ROW * (len(rows) + 2)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + WIDTH + 60}" height="{bottom + 8}" '
-        'font-family="sans-serif" font-size="13">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + WIDTH + 60}" '
+        f'height="{bottom + 8}" font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
         f'<text x="{LEFT}" y="{ROW}" font-weight="bold">Speed over the faster of ik_llama.cpp and '
         "llama.cpp (dashed)</text>",

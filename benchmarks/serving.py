@@ -3,8 +3,8 @@
     python -m benchmarks.serving FILE.gguf --client PROGRAM --peer 'NAME=COMMAND' ...
 
 The client is run as `PROGRAM URL --only WORKLOAD --seed N --json`, and prints an object with
-`seconds` and `failed`. A peer's command is given --host and --port. The servers take turns, and each
-run has new prompts.
+`seconds` and `failed`. A peer's command is given --host and --port. The servers take turns, and
+each run has new prompts.
 """
 
 import itertools
