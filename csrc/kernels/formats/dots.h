@@ -23,7 +23,8 @@ SAPWOOD_INLINE I32 dot_centred(const U32* codes, const QuantizedBlock& input, in
   I32 sums = I32(splat_word(input.half_starts + half));
   constexpr int kShift = __builtin_ctz(kZero | 128);
   sums = (sums >> (7 - kShift)) * (kZero >> kShift);
-  SAPWOOD_UNROLL for (int i = half * kSteps / 2; i < (half + 1) * kSteps / 2; ++i) {
+  const int first = half * kSteps / 2, end = first + kSteps / 2;
+  SAPWOOD_UNROLL for (int i = first; i < end; ++i) {
     sums = add_quads(sums, codes[i], input.codes, i);
   }
   return sums;
