@@ -14,7 +14,7 @@ run: .venv/installed
 	"$(BIN)/sapwood" serve "$(MODEL)" $(ARGS)
 
 test: .venv/dev
-	"$(BIN)/pytest" $(ARGS)
+	"$(BIN)/pytest" -n 2 --dist loadfile $(ARGS)
 
 # Needs only PyTorch, Triton and pytest in $(PYTHON): nothing is built, installed or downloaded.
 gpu-check:
