@@ -56,13 +56,12 @@ void shrink(const uint8_t* a, float scale, int rank, int width, const float* con
 template <TermType kType>
 void expand(const uint8_t* b, int rank, const float* const* shrunk, int num_tokens,
             float* const* sums) {
-  constexpr int kVectors = kPanelRows / kLanes, kRowBytes = kPanelRows * term_bytes(kType);
+  constexpr int kVectors = kPanelRows / kLanes;
   constexpr int kTileTokens = kVectors < 8 ? 8 / kVectors : 1;
   for (int first = 0; first < num_tokens; first += kTileTokens) {
     with_constant<kTileTokens>(num_tokens - first, [&]<int kTokens>() {
       F32 terms[kTokens][kVectors] = {};
       for (int r = 0; r < rank; ++r) {
-        prefetch<kToL2>(b, (rank + r) * kRowBytes, kRowBytes);  // The next panel's.
         add_outer_product(
             terms, [&](int v) { return load_term<kType>(b, r * kPanelRows + v * kLanes); },
             [&](int t) { return shrunk[first + t][r]; });

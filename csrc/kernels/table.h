@@ -49,7 +49,9 @@ struct Panel {
   const uint8_t* data;
   int num_units;
   Codebook codebook;
+  const uintptr_t* errands = nullptr;  // Other memory to fetch along the way. A 0 ends the list.
 };
+constexpr int kErrandBytes = 512;
 
 // How one type of weight is stored, packed and multiplied.
 struct Format {

@@ -43,24 +43,33 @@ void pack(const Adapter::Source& source, size_t rank, uint8_t* a, uint8_t* b) {
 }  // namespace
 
 Adapter::Adapter(std::span<const Source> sources) {
-  size_t total = 0;
+  size_t total_a = 0, total_b = 0;
   for (const auto& [matrix, type, scale, rank, a, b] : sources) {
     const size_t bytes = cell_bytes(type);
     require(matrix && rank >= 1 && rank <= kMaxRank &&
                 a.size() == rank * matrix->num_columns() * bytes &&
                 b.size() == rank * matrix->num_rows() * bytes,
             "a term does not match its matrix");
-    total += round_up<size_t>(rank, kRankGroup) * bytes *
-             (padded_width(*matrix) + padded_height(*matrix));
+    total_a += round_up<size_t>(rank, kRankGroup) * bytes * padded_width(*matrix);
+    total_b += round_up<size_t>(rank, kRankGroup) * bytes * padded_height(*matrix);
   }
-  uint8_t* next = memory_.reserve<uint8_t>(total);
+  uint8_t *a = memory_.reserve<uint8_t>(total_a + total_b), *b = a + total_a;
   for (const Source& source : sources) {
     const size_t rank = round_up<size_t>(source.rank, kRankGroup), bytes = cell_bytes(source.type);
-    uint8_t *a = next, *b = a + rank * padded_width(*source.matrix) * bytes;
-    next = b + rank * padded_height(*source.matrix) * bytes;
+    const size_t a_bytes = rank * bytes * padded_width(*source.matrix);
     (bytes == 4 ? pack<4> : pack<2>)(source, rank, a, b);
-    terms_[source.matrix.get()] = {source.matrix, source.type, source.scale, int(rank), a, b};
+    terms_[source.matrix.get()] = {source.matrix,
+                                   source.type,
+                                   source.scale,
+                                   int(rank),
+                                   a,
+                                   b,
+                                   a_bytes,
+                                   rank * bytes * kPanelRows};
+    a += a_bytes;
+    b += rank * bytes * padded_height(*source.matrix);
     max_rank_ = std::max(max_rank_, int(rank));
+    largest_a_bytes_ = std::max(largest_a_bytes_, a_bytes);
   }
 }
 
@@ -120,13 +129,41 @@ void LowRank::shrink(const Grouping& grouping, const float* x, size_t stride,
   });
 }
 
+// The terms' own arithmetic is too little to hide their reading, and the base's is not. A panel
+// fetches its part of each B, and then its share of the As that the next op will want.
+bool LowRank::list_errands(int which, int panel, uintptr_t* errands) const {
+  if (items_.empty()) return false;
+  const auto& groups = grouping_->groups;
+  int count = 0;
+  const auto add = [&](const uint8_t* base, size_t begin, size_t end) {
+    for (size_t at = round_up<size_t>(begin, kErrandBytes); at < end && count < kMaxErrands;
+         at += kErrandBytes) {
+      errands[count++] = reinterpret_cast<uintptr_t>(base) + at;
+    }
+  };
+  const Adapter::Term* const* terms = &terms_[which * groups.size()];
+  for (size_t group = 0; group < groups.size(); ++group) {
+    const Adapter::Term* term = terms[group];
+    if (term) add(term->b + panel * term->panel_bytes, 0, term->panel_bytes);
+  }
+  for (size_t group = 0; group < groups.size(); ++group) {
+    if (const Adapter::Term* term = terms[group]) {
+      const size_t share = term->a_bytes / term->matrix->num_panels();
+      const size_t begin = groups[group].adapter->largest_a_bytes() + panel * share;
+      add(term->a, begin, begin + share);
+    }
+  }
+  errands[count] = 0;
+  return count > 0;
+}
+
 void LowRank::expand(int which, int panel, int first_token, int num_tokens, float* sums) const {
   if (items_.empty()) return;
   const auto& groups = grouping_->groups;
   for (size_t group = 0; group < groups.size(); ++group) {
     const Adapter::Term* term = terms_[which * groups.size() + group];
     if (!term) continue;
-    const uint8_t* b = term->b + size_t(panel) * term->rank * kPanelRows * cell_bytes(term->type);
+    const uint8_t* b = term->b + panel * term->panel_bytes;
     const std::vector<int>& rows = groups[group].rows;
     auto row = std::ranges::lower_bound(rows, first_token);
     const auto has_more = [&] { return row != rows.end() && *row < first_token + num_tokens; };

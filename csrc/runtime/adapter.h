@@ -24,18 +24,21 @@ class Adapter {
     float scale;
     int rank;  // Padded with zeros.
     const uint8_t *a, *b;
+    size_t a_bytes, panel_bytes;  // All of A, and a panel of B.
   };
 
-  // Packs copies, without the device's threads.
+  // Packs copies, without the device's threads. The As lie end to end, in the order given.
   explicit Adapter(std::span<const Source> sources);
 
   const Term* find(const Matrix& matrix) const;
   int max_rank() const { return max_rank_; }
+  size_t largest_a_bytes() const { return largest_a_bytes_; }
 
  private:
   Region memory_;
   std::unordered_map<const Matrix*, Term> terms_;
   int max_rank_ = 0;
+  size_t largest_a_bytes_ = 0;
 };
 
 // An activation's rows, grouped by adapter.
@@ -55,10 +58,14 @@ struct Grouping {
 // The terms of one op: `shrink` before its products, and `expand` on each panel of theirs.
 class LowRank {
  public:
+  static constexpr int kMaxErrands = 128;
+
   explicit LowRank(Device& device) : device_(device) {}
 
   void shrink(const Grouping& grouping, const float* x, size_t stride,
               std::span<const MatrixRef> matrices);
+  // What the base's product should fetch while it computes a panel. False if there is nothing.
+  bool list_errands(int which, int panel, uintptr_t* errands) const;
   // sums: [token][kPanelRows], of matrices[which].
   void expand(int which, int panel, int first_token, int num_tokens, float* sums) const;
 

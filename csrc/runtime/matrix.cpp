@@ -77,11 +77,12 @@ Panel Matrix::pack_mapped(int first_row, int count) const {
   return {data, num_units_, codebook_.data()};
 }
 
-void Matrix::multiply(int panel, const void* inputs, int num_tokens, float* out) const {
+void Matrix::multiply(int panel, const void* inputs, int num_tokens, const uintptr_t* errands,
+                      float* out) const {
   const int first_row = panel * kPanelRows;
   format_.multiply(mapped_.data
                        ? pack_mapped(first_row, std::min(kPanelRows, num_rows_ - first_row))
-                       : Panel{panel_data(panel), num_units_, codebook_.data()},
+                       : Panel{panel_data(panel), num_units_, codebook_.data(), errands},
                    inputs, num_tokens, out);
   if (!bias_.empty()) device_->kernels.add_bias(&bias_[first_row], num_tokens, out);
 }

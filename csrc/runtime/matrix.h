@@ -31,7 +31,8 @@ class Matrix {
   void map(StoredRows rows, std::vector<uint32_t> order);
 
   // out: [token][kPanelRows], bias included.
-  void multiply(int panel, const void* inputs, int num_tokens, float* out) const;
+  void multiply(int panel, const void* inputs, int num_tokens, const uintptr_t* errands,
+                float* out) const;
   // Writes padded_columns() floats.
   void read_row(int row, float* out) const;
 

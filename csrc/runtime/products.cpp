@@ -78,11 +78,19 @@ void Products::stage(const float* x, std::span<const int> rows, std::span<const 
   });
 }
 
+void Products::sum_panel(const Staged& staged, const Staged::Tile& tile, const Matrix& matrix,
+                         int which, int panel, float* sums) const {
+  uintptr_t errands[LowRank::kMaxErrands + 1];
+  const bool has_errands = tile.first == 0 && low_rank_.list_errands(which, panel, errands);
+  matrix.multiply(panel, staged.inputs(matrix, tile), tile.count, has_errands ? errands : nullptr,
+                  sums);
+  low_rank_.expand(which, panel, tile.first, tile.count, sums);
+}
+
 void Products::multiply(const Staged& staged, const Staged::Tile& tile, const Matrix& matrix,
                         int which, int panel, float* out) const {
   alignas(64) float sums[kMaxTileTokens][kPanelRows];
-  matrix.multiply(panel, staged.inputs(matrix, tile), tile.count, sums[0]);
-  low_rank_.expand(which, panel, tile.first, tile.count, sums[0]);
+  sum_panel(staged, tile, matrix, which, panel, sums[0]);
   const size_t width = matrix.num_rows(), first_row = panel * kPanelRows;
   for (int t = 0; t < tile.count; ++t) {
     float* target = out + (tile.first + t) * width + first_row;
@@ -127,8 +135,7 @@ void Products::mlps(const float* x, std::span<const int> rows, std::span<const i
     alignas(64) float sums[2][kMaxTileTokens * kPanelRows];
     for (int i = 0; i <= is_gated; ++i) {
       const Matrix& matrix = *mlps.widening[i * count + tile.group];
-      matrix.multiply(item % wide, input_.inputs(matrix, tile), tile.count, sums[i]);
-      low_rank_.expand(i, item % wide, tile.first, tile.count, sums[i]);
+      sum_panel(input_, tile, matrix, i, item % wide, sums[i]);
     }
     device_.kernels.activate(mlps.nonlinearity, sums[0], is_gated ? sums[1] : nullptr,
                              tile.count * kPanelRows);

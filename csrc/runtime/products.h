@@ -58,6 +58,8 @@ class Products {
  private:
   void stage(const float* x, std::span<const int> rows, std::span<const int> group_sizes,
              std::span<const MatrixRef> matrices);
+  void sum_panel(const Staged& staged, const Staged::Tile& tile, const Matrix& matrix, int which,
+                 int panel, float* sums) const;
   void multiply(const Staged& staged, const Staged::Tile& tile, const Matrix& matrix, int which,
                 int panel, float* out) const;
 

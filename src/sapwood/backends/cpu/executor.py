@@ -86,8 +86,9 @@ class CpuExecutor:
 
     def prepare_adapter(self, terms: Terms) -> _native.Adapter:
         types = _native.TermType
+        in_order = [(matrix, terms[site]) for site, matrix in self._sites.items() if site in terms]
         return _native.Adapter(
-            [(self._sites[site], types[x.dtype], x.scale, x.a, x.b) for site, x in terms.items()]
+            [(matrix, types[x.dtype], x.scale, x.a, x.b) for matrix, x in in_order]
         )
 
     def set_adapter(self, slot: int, prepared: _native.Adapter) -> None:
