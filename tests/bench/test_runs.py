@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -227,7 +228,9 @@ def test_ctrl_c_keeps_the_results_so_far():
     with Mock(faults={6: "hang"}) as mock:
         command = [sys.executable, "-m", "sapwood", "bench", mock.url, "--json"]
         command += ["--requests", "4", "--concurrency", "1"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        # A run in the background ignores SIGINT, and its children would too.
+        hears = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=hears) as process:
             try:
                 wait_until(lambda: len(mock.served) == 7)
                 process.send_signal(signal.SIGINT)

@@ -97,7 +97,7 @@ _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
 # Our options, with values of theirs that mean one of ours.
 _VALUES: dict[str, Mapping[str, str | None]] = {
     "kv_cache_dtype": dict.fromkeys(("f16", "bf16", "float16", "bfloat16"), "auto"),
-    "load_format": dict.fromkeys(("mistral", "fastsafetensors", "runai_streamer", "pt"), "auto"),
+    "load_format": dict.fromkeys(("mistral", "fastsafetensors", "runai_streamer"), "auto"),
     "reasoning_parser": {"qwen3-thinking": "deepseek_r1"},
     "generation_config": {"openai": "vllm", "model": "auto"},
     "runner": dict.fromkeys(("embed", "embedding", "score"), "pooling") | {"none": "auto"},
