@@ -21,11 +21,11 @@ from sapwood.core.options import EngineOptions
 from sapwood.engine.loading import load
 from sapwood.engine.speculation.lookup import LookupDrafter
 
-LOOP_TOKENS = 12
+LOOP_TOKENS, TURN_S = 12, 0.08
 
 
-def decode(engine, prompts, lengths, temperature):
-    """The seconds after every stream's first token, and the replies."""
+def begin(engine, prompts, lengths, temperature):
+    """Runs every stream up to its first token."""
     (intake, stepper), requests = engine, []
     governor, stepper.governor = stepper.governor, None
     if governor and isinstance(governor.drafter, LookupDrafter):
@@ -36,10 +36,23 @@ def decode(engine, prompts, lengths, temperature):
         stepper.scheduler.add(requests[-1])
     while not all(request.is_streaming for request in requests):
         stepper.step()
-    began, stepper.governor = time.perf_counter(), governor
-    while stepper.has_work:
-        stepper.step()
-    return time.perf_counter() - began, [x.tokens[len(x.prompt.token_ids) :] for x in requests]
+    stepper.governor = governor
+    return requests
+
+
+def decode(engines, *work):
+    """Each one's seconds, and the replies. They take short turns, since the machine drifts."""
+    requests = {kind: begin(engine, *work) for kind, engine in engines.items()}
+    seconds = dict.fromkeys(engines, 0.0)
+    while busy := [kind for kind in engines if engines[kind][1].has_work]:
+        kind = min(busy, key=lambda kind: sum(len(x.tokens) for x in requests[kind]))
+        began, stepper = time.perf_counter(), engines[kind][1]
+        while stepper.has_work and time.perf_counter() - began < TURN_S:
+            stepper.step()
+        seconds[kind] += time.perf_counter() - began
+    first, *others = ([x.tokens[len(x.prompt.token_ids) :] for x in xs] for xs in requests.values())
+    assert all(replies == first for replies in others)
+    return seconds, first
 
 
 def before_loop(tokens):
@@ -69,15 +82,13 @@ def main():
         groups = [prompts] if work.get("together") else [[prompt] for prompt in prompts]
         seconds = defaultdict(lambda: [0.0] * args.runs)
         for group in groups:
-            replies = decode(
-                engines["off"], group, [work["tokens"]] * len(group), work["temperature"]
-            )[1]
+            lengths, temperature = [work["tokens"]] * len(group), work["temperature"]
+            replies = decode({"off": engines["off"]}, group, lengths, temperature)[1]
             lengths = list(map(before_loop, replies))
+            rivals = {kind: engines[kind] for kind in ("off", *work["drafters"])}
             for run in range(args.runs):
-                for kind in ("off", *work["drafters"]):
-                    spent, got = decode(engines[kind], group, lengths, work["temperature"])
+                for kind, spent in decode(rivals, group, lengths, temperature)[0].items():
                     seconds[kind][run] += spent
-                    assert got == [x[:n] for x, n in zip(replies, lengths, strict=True)]
         for kind in work["drafters"]:
             gains = sorted(a / b for a, b in zip(seconds["off"], seconds[kind], strict=True))
             figure = f"{statistics.median(gains):.2f}x ({gains[0]:.2f}-{gains[-1]:.2f})"

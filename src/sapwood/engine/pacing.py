@@ -2,7 +2,7 @@
 
 import math
 
-TARGET_STEP_S = 0.35
+TARGET_STEP_S = 0.25
 # With fewer tokens than this, a step's time goes on reading the weights.
 MIN_PROMPT_TOKENS = 32
 
@@ -14,7 +14,7 @@ class Pacer:
 
     def budget(self, num_running: int, *, has_streams: bool) -> int:
         """With no stream to hold up, steps only need to be short enough to notice new requests."""
-        target_s = TARGET_STEP_S if has_streams else 3 * TARGET_STEP_S
+        target_s = TARGET_STEP_S if has_streams else 4 * TARGET_STEP_S
         least = num_running + MIN_PROMPT_TOKENS
         return min(self._max_tokens, max(least, int(self._tokens_per_s * target_s)))
 

@@ -17,6 +17,7 @@ from sapwood.engine.speculation.drafts import Draft, Drafter
 from sapwood.engine.speculation.record import Record
 
 MAX_PRICE = 0.85  # Above it even a sure guess gains too little to be worth looking for.
+MARGIN = 1.15  # On a price: guesses are chosen for looking good, and so disappoint on average.
 CURIOSITY = 0.01  # The share of time for guesses that are not expected to pay, to see if they do.
 HORIZON = 48  # A drafter's catching up is spread over at most this many of a request's tokens.
 
@@ -98,7 +99,8 @@ class Governor:
     def _price(self, num_tokens: int, gain: float, spent_s: float) -> float:
         """Of checking one more token, in a step that should yield `gain` as it stands."""
         step_s = self.model_cost(num_tokens)
-        return step_s and (self.model_cost(num_tokens + 1) - step_s) * gain / (step_s + spent_s)
+        extra_s = MARGIN * (self.model_cost(num_tokens + 1) - step_s)
+        return step_s and extra_s * gain / (step_s + spent_s)
 
     def _worth_asking(
         self, drafts: list[Draft], num_tokens: int, gain: float, spent_s: float
