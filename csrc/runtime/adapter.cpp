@@ -80,19 +80,19 @@ const Adapter::Term* Adapter::find(const Matrix& matrix) const {
 
 void Grouping::clear() {
   groups.clear();
-  group_of.clear();
+  num_rows = 0;
 }
 
 void Grouping::add_row(const Adapter* adapter) {
-  if (!adapter) return group_of.push_back(-1);
+  const int row = int(num_rows++);
+  if (!adapter) return;
   const size_t index = std::ranges::find(groups, adapter, &Group::adapter) - groups.begin();
   if (index == groups.size()) groups.push_back({adapter, {}});
-  groups[index].rows.push_back(int(group_of.size()));
-  group_of.push_back(int(index));
+  groups[index].rows.push_back(row);
 }
 
 float* LowRank::shrunk(int which, int row) const {
-  return shrunk_.data<float>() + (which * grouping_->group_of.size() + row) * max_rank_;
+  return shrunk_.data<float>() + (which * grouping_->num_rows + row) * max_rank_;
 }
 
 void LowRank::shrink(const Grouping& grouping, const float* x, size_t stride,
@@ -112,7 +112,7 @@ void LowRank::shrink(const Grouping& grouping, const float* x, size_t stride,
       }
     }
   }
-  shrunk_.reserve<float>(matrices.size() * grouping.group_of.size() * max_rank_);
+  shrunk_.reserve<float>(matrices.size() * grouping.num_rows * max_rank_);
   device_.pool.run(int(items_.size()), [&](int index, int) {
     const auto [group, which, first] = items_[index];
     const std::vector<int>& rows = grouping.groups[group].rows;

@@ -52,7 +52,7 @@ struct Grouping {
   void add_row(const Adapter* adapter);
 
   std::vector<Group> groups;
-  std::vector<int> group_of;  // By row; -1 for no adapter.
+  size_t num_rows = 0;  // With those that have no adapter.
 };
 
 // The terms of one op: `shrink` before its products, and `expand` on each panel of theirs.

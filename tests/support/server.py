@@ -24,7 +24,7 @@ class Running:
         fixed = {"device": "cpu", "kv_cache_memory_bytes": "200M"}
         self._stack = ExitStack()
         opening = open_service(EngineOptions(str(model), **fixed | options), server)
-        self.service = self._service = self._stack.enter_context(opening)
+        self.service = self._stack.enter_context(opening)
         self.engine, self.app = self.service.suite.generator, create_app(self.service)
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
@@ -37,7 +37,7 @@ class Running:
         self._thread.start()
 
     def restyle(self, **options):
-        self._service.chat = Chat(self.engine.intake.tokenizer, EngineOptions("m", **options))
+        self.service.chat = Chat(self.engine.intake.tokenizer, EngineOptions("m", **options))
 
     def __enter__(self):
         return self

@@ -10,7 +10,7 @@ from jinja2 import Environment, StrictUndefined
 
 from sapwood.bench import charts, tables
 from sapwood.bench.results import Percentiles, Results, Run
-from sapwood.bench.terminal import printable
+from sapwood.core.errors import printable
 
 
 def as_json(results: Results) -> str:

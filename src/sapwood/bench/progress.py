@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from sapwood.bench.client import Outcome
-from sapwood.bench.terminal import printable
+from sapwood.core.errors import printable
 
 
 @contextmanager

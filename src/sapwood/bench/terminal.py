@@ -12,15 +12,11 @@ from rich.text import Text
 from sapwood.bench.cost import Estimate
 from sapwood.bench.results import Results
 from sapwood.bench.tables import Table, answer_tables, describe_target, dollars, number, run_tables
+from sapwood.core.errors import printable
 
 UNLIMITED_WIDTH = 400
 GAP = 2
 NUM_NAMING_COLUMNS = 3  # Server, cache and load.
-
-
-def printable(text: str) -> str:
-    """Spells out the characters that could drive a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def print_results(results: Results, file: TextIO) -> None:

@@ -11,7 +11,7 @@ from sapwood.cli import bench, cost, doctor
 from sapwood.cli.flags import add_flags, add_foreign_flags, read_flags, switches
 from sapwood.cli.spellings import config_flags, plain_flags
 from sapwood.core.cluster_options import ClusterOptions
-from sapwood.core.errors import EngineError, LoadError, RequestError
+from sapwood.core.errors import EngineError, LoadError, RequestError, printable
 from sapwood.core.foreign import restate
 from sapwood.core.options import ChatOptions, EngineOptions, Options
 from sapwood.core.server_options import ServerOptions
@@ -80,8 +80,7 @@ def main(argv: Sequence[str] | None = None, defaults: Mapping[str, Any] | None =
         _run(parse(sys.argv[1:] if argv is None else argv, defaults))
     except (LoadError, RequestError, EngineError) as error:
         # A message can quote a file, and must stay one line of plain text.
-        message = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(error))
-        sys.exit(f"sapwood: error: {message}")
+        sys.exit(f"sapwood: error: {printable(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)
 

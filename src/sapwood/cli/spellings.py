@@ -65,13 +65,13 @@ def config_flags(path: str, switches: Collection[str]) -> list[str]:
         if value is None:
             continue
         if flag in switches or flag.replace("--no-", "--", 1) in switches:
-            words += _switch(flag, value, switches)
+            words += _switch(flag, value)
         else:
             words += _valued(flag, value, texts.get(key, value))
     return plain_flags(words)
 
 
-def _switch(flag: str, value: object, switches: Collection[str]) -> list[str]:
+def _switch(flag: str, value: object) -> list[str]:
     if (text := str(value).lower()) not in ("true", "false", "1", "0"):
         raise LoadError(f"{flag} must be true or false in a config file")
     if text in ("true", "1"):

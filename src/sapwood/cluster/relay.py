@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from sapwood.cluster.calls import Piece, ReplicaLostError
 from sapwood.core.errors import BusyError
+from sapwood.server.disconnects import disconnect
 from sapwood.server.errors import anthropic_error_body, encode, error_body, unavailable
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ class Relay:
         self._num_unsent_bytes = 0
 
     async def run(self, receive: Receive, send: Send) -> None:
-        works = self._read(), self._write(send), _disconnect(receive)
+        works = self._read(), self._write(send), disconnect(receive)
         reading, writing, leaving = tasks = list(map(asyncio.create_task, works))
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -83,8 +84,3 @@ def _last_event(scope: Scope, message: str) -> Piece:
     else:
         return Piece(b"data: %b\n\ndata: [DONE]\n\n" % encode(error_body(503, message)), True)
     return Piece(b"event: error\ndata: %b\n\n" % encode(event), True)
-
-
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

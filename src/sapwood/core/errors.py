@@ -42,3 +42,8 @@ class BackendError(Exception):
 def first_line(error: BaseException | str) -> str:
     """Another library's error, cut to fit in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that could drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

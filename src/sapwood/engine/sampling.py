@@ -17,9 +17,8 @@ _64_BITS = 2**64 - 1
 def checked_ids(token_ids: Iterable[Any], vocab_size: int, param: str) -> list[int]:
     ids = list(token_ids)
     for value in ids:
-        if (type(value) is not int and not isinstance(value, Integral)) or not 0 <= int(
-            value
-        ) < vocab_size:
+        is_whole = type(value) is int or isinstance(value, Integral)
+        if not (is_whole and 0 <= value < vocab_size):
             raise RequestError(
                 f"{param} holds {value!r:.40}, which is not a token id from 0 to {vocab_size - 1}",
                 param,

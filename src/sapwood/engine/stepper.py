@@ -97,7 +97,8 @@ class Stepper:
     def _launch(self, grants: list[Grant]) -> _Flight:
         began = time.perf_counter()
         batch = [request.chunk(num_tokens) for request, num_tokens in grants]
-        wait, reads = self.executor.launch(batch), self.governor and self.governor.reads_states
+        wait = self.executor.launch(batch)
+        reads = self.governor and self.governor.drafter.reads_states
         flight, num_draws = _Flight(wait, self.executor.exposed() if reads else None, [], began), 0
         for (request, num_tokens), chunk in zip(grants, batch, strict=True):
             num_draws += len(chunk.draws)

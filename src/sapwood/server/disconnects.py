@@ -6,14 +6,14 @@ from collections.abc import Coroutine
 from starlette.types import Receive
 
 
+async def disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 async def until_disconnect(receive: Receive, *works: Coroutine[None, None, object]) -> None:
     """Or until the first of `works` ends."""
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    tasks = [asyncio.create_task(work) for work in (*works, watch())]
+    tasks = [asyncio.create_task(work) for work in (*works, disconnect(receive))]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in done:

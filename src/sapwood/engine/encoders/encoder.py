@@ -58,14 +58,15 @@ class Encoder:
         encoded = dict(
             zip(texts, self.tokenizer.encode_passages([*texts.values()], keep), strict=True)
         )
-        passages, size = [], self.vocab_size
+        passages = []
         for index, given in enumerate(inputs):
-            ids, types = encoded.get(index) or (checked_ids(given[:keep], size, param), [])
+            unchecked, types = encoded.get(index) or (given[:keep], [])
+            ids = checked_ids(unchecked, self.vocab_size, param)
             if len(ids) > self.max_tokens:
                 raise self._too_long(f"{param}[{index}] has {len(ids)} tokens", param)
             if not ids:
                 raise RequestError(f"{param}[{index}] is empty", param)
-            passages.append(Passage(checked_ids(ids, size, param), types or [0] * len(ids)))
+            passages.append(Passage(ids, types or [0] * len(ids)))
         return passages
 
     def submit(self, passages: Sequence[Passage]) -> Future[list[Floats]]:

@@ -33,7 +33,7 @@ class Governor:
     def __init__(
         self, drafter: Drafter, cache: PrefixCache, max_length: int, step_tokens: int
     ) -> None:
-        self.drafter, self.reads_states = drafter, drafter.reads_states
+        self.drafter = drafter
         self.num_drafts = self.num_drafted = self.num_accepted = 0
         self.model_cost, self.drafter_cost = StepCost(), StepCost()
         self._cache, self._max_length, self._step_tokens = cache, max_length, step_tokens

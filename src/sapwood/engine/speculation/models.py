@@ -33,9 +33,9 @@ class ModelDrafter(Drafter):
         self._contexts: dict[Request, _Context] = {}
 
     def backlog(self, draft: Draft) -> int:
-        context, (partition, keys) = self._contexts.get(draft.request), self._keys(draft.request)
         if draft.token_ids:
             return 1
+        context, (partition, keys) = self._contexts.get(draft.request), self._keys(draft.request)
         if context is None:
             return len(keys) - self.cache.match(partition, keys, len(keys) - 1).num_tokens
         return max(1, len(keys) - context.num_sure - len(context.drafted))
