@@ -1,5 +1,6 @@
 """Too many requests, slow clients, and stopping."""
 
+import asyncio
 import json
 import signal
 import socket
@@ -13,6 +14,7 @@ import pytest
 
 from benchmarks import soak
 from sapwood.server import generation, limits
+from sapwood.server.gate import Gate
 from tests.support.http import begin, call, exchange, read_port, wait_until
 from tests.support.server import Running
 
@@ -122,6 +124,21 @@ def test_sigterm_lets_running_requests_finish_for_a_while(smollm, timeout_s, end
         finally:
             server.kill()
     assert (ending in last, done) == (True, "data: [DONE]")
+
+
+@pytest.mark.parametrize("path", ["/", "/health", "/ping"])
+def test_a_path_that_needs_no_key_is_given_no_body(path):
+    bodies = []
+
+    async def reading_app(scope, receive, send):
+        bodies.append((await receive())["body"])
+
+    async def receive():
+        return {"type": "http.request", "body": b"unbounded"}
+
+    app = limits.Limits(reading_app, Gate(1, lambda: 1))
+    asyncio.run(app({"type": "http", "method": "POST", "path": path}, receive, None))
+    assert bodies == [b""]
 
 
 def test_a_short_soak(tiny):

@@ -31,8 +31,10 @@ class Limits:
         self._num_held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in OPEN_PATHS:  # These read no body.
+        if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        if scope["path"] in OPEN_PATHS:  # These need no key, so no body is read for them.
+            return await self._app(scope, _replaying(b"", receive), send)
         is_work = scope["method"] in ("POST", "PUT") and not scope["path"].endswith("/cancel")
         body = bytearray()
         try:
