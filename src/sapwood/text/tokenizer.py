@@ -1,9 +1,7 @@
 """A model's tokenizer, with the special tokens and chat template that came with it."""
 
-import json
-import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -11,6 +9,7 @@ from typing import TYPE_CHECKING
 from sapwood.core.batch import Drawn
 from sapwood.core.errors import RequestError
 from sapwood.core.outputs import Logprob
+from sapwood.text.token_bytes import choose_spelling
 
 if TYPE_CHECKING:
     import tokenizers
@@ -46,7 +45,7 @@ class Tokenizer:
         self.control_ids = frozenset(
             i for i in self.special_ids if self._added[i].content not in MARKERS
         )
-        self._spell = _choose_spelling(backend)
+        self._spell = choose_spelling(backend)
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool, param: str = "prompt") -> list[int]:
@@ -153,28 +152,3 @@ def check_text(text: str, param: str) -> None:
         text.encode()
     except UnicodeEncodeError:
         raise RequestError(f"{param} holds half of a UTF-16 surrogate pair", param) from None
-
-
-def _choose_spelling(backend: "tokenizers.Tokenizer") -> Callable[[str], bytes]:
-    decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
-    is_byte_level = any(
-        step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder])
-    )
-    return _spell_byte_level if is_byte_level else _spell_sentencepiece
-
-
-# Byte-level BPE writes a printable byte as itself, and the rest, in order, from U+0100 up.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
-    chr(0x100 + i): bytes([byte]) for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
-
-
-def _spell_byte_level(token: str) -> bytes:
-    return b"".join(_BYTE_OF.get(char) or char.encode() for char in token)
-
-
-def _spell_sentencepiece(token: str) -> bytes:
-    if match := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
-        return bytes.fromhex(match[1])
-    return token.replace("▁", " ").encode()
