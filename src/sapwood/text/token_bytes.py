@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -10,11 +11,17 @@ if TYPE_CHECKING:
 
 
 def choose_spelling(backend: "tokenizers.Tokenizer") -> Callable[[str], bytes]:
+    """A function that spells a token as the backend's decoder does in the middle of a text."""
     decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
-    is_byte_level = any(
-        step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder])
-    )
-    return _spell_byte_level if is_byte_level else _spell_sentencepiece
+    steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
+    if "ByteLevel" in steps:  # Its added tokens are plain text.
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        return lambda token: token.encode() if token in added else _spell_byte_level(token)
+    if "WordPiece" in steps:
+        return partial(_spell_wordpiece, steps["WordPiece"]["prefix"])
+    if "BPEDecoder" in steps:
+        return lambda token: token.replace(steps["BPEDecoder"]["suffix"], " ").encode()
+    return _spell_sentencepiece
 
 
 # Byte-level BPE writes a printable byte as itself, and the rest, in order, from U+0100 up.
@@ -32,3 +39,8 @@ def _spell_sentencepiece(token: str) -> bytes:
     if match := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
         return bytes.fromhex(match[1])
     return token.replace("▁", " ").encode()
+
+
+def _spell_wordpiece(prefix: str, token: str) -> bytes:
+    begins_word = token and not token.startswith(prefix)
+    return (f" {token}" if begins_word else token.removeprefix(prefix)).encode()

@@ -99,7 +99,7 @@ class Tokenizer:
         """What a token adds to a text: perhaps part of a character, or nothing if it is padding."""
         if (found := self._bytes.get(token_id)) is None:
             if token_id in self._added:
-                found = self._added[token_id].content.encode()
+                found = self._spell(self._added[token_id].content)
             else:
                 found = self._spell(self._backend.id_to_token(token_id) or "")
             self._bytes[token_id] = found
