@@ -37,7 +37,8 @@ nanobind_add_module(_native NOMINSIZE
   csrc/runtime/processor.cpp
   csrc/runtime/products.cpp
   csrc/runtime/program.cpp
-  csrc/runtime/sampler.cpp)
+  csrc/runtime/sampler.cpp
+  csrc/runtime/truncation.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 # As one file, the runtime builds in half the time.
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -8,9 +8,9 @@ import sys
 import gguf
 import numpy as np
 
-from benchmarks.convert import add_config, add_tokenizer
 from benchmarks.synthetic import random_quantized
 from sapwood.weights.hub import locate
+from tests.support.gguf_writer import add_config, add_tokenizer
 
 WIDTH, HIDDEN, HEAD, EXPERTS, LAYERS, VOCAB = 1024, 512, 64, 32, 18, 49152
 CONFIG = {

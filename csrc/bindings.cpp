@@ -207,6 +207,7 @@ NB_MODULE(_native, module) {
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<std::shared_ptr<Device>, const std::string&, int, int, std::vector<float>,
                     std::vector<uint32_t>>())
+      .def("set_scale", &Matrix::set_scale)
       .def("fill",
            [](Matrix& matrix, int first_row, RowArray array) {
              const StoredRows rows = stored_rows(array);

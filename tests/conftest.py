@@ -36,7 +36,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_gguf(tiny, tmp_path_factory):
-    from benchmarks.convert import convert
+    from tests.support.gguf_writer import convert
 
     return convert(tiny, tmp_path_factory.mktemp("gguf") / "tiny-Q8_0.gguf", "Q8_0")
 

@@ -95,6 +95,9 @@ def test_a_config_file_yields_to_the_line(tmp_path):
     )
     assert read(f"--config {file} --port 2 --api-key new") == read(f"m --port 2 {same}")
     assert read(f"other --config {file}")[0].model == "other"
+    for version in ('"1"', "'1.0'", "1.0", "v1", ""):
+        file.write_text(f"version: {version}\nport: 2")
+        assert read(f"m --config {file}") == read("m --port 2")
     for text, cause in [
         ("a: [", "not valid YAML"),
         ("- a", "must map"),

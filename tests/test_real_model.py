@@ -7,8 +7,8 @@ import tokenizers
 import torch
 import transformers
 
-from benchmarks.convert import convert
 from sapwood import SamplingParams
+from tests.support.gguf_writer import convert
 from tests.support.runs import logprob_errors, open_llm, score
 from tests.support.tiny import reference_logprobs, reference_model
 

@@ -20,6 +20,11 @@ int first_key(const AttentionLayer& layer, int position) {
   return layer.window > 0 ? std::max(0, position - layer.window + 1) : 0;
 }
 
+int last_key(const AttentionLayer& layer, int position, int reach) {
+  const bool is_limited = layer.is_two_sided && layer.window > 0;
+  return is_limited ? std::min(reach, position + layer.window - 1) : reach;
+}
+
 int group_tokens(const AttentionLayer& layer) {
   return std::max(1, kGroupQueries / layer.group_size);
 }
@@ -109,7 +114,8 @@ class Attention::Task {
 
   bool sees(int t, int span_index) const {
     const int position = tokens_[t].position, base = span_index * kSpanTokens;
-    return tokens_[t].reach >= base && first_key(layer_, position) < base + kSpanTokens;
+    return last_key(layer_, position, tokens_[t].reach) >= base &&
+           first_key(layer_, position) < base + kSpanTokens;
   }
 
   // A guess at what this thread reads next: this span for the group's next token, or else the
@@ -136,7 +142,8 @@ class Attention::Task {
     int *begins = bounds_, *ends = bounds_ + num_queries_, num_keys = 0;
     for (int t = first_token; t < end_token; ++t) {
       const int position = tokens_[t].position,
-                end = std::min(kSpanTokens, tokens_[t].reach + 1 - base);
+                end =
+                    std::min(kSpanTokens, last_key(layer_, position, tokens_[t].reach) + 1 - base);
       std::fill_n(begins + t * size, size, std::max(0, first_key(layer_, position) - base));
       std::fill_n(ends + t * size, size, end);
       num_keys = std::max(num_keys, end);

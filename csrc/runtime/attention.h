@@ -16,6 +16,7 @@ struct AttentionLayer {
   int group_size;         // Query heads per KV head.
   float scale, soft_cap;  // 0 for no cap.
   int window;             // A token sees this many keys, its own included; 0 for all.
+  bool is_two_sided;      // The window also limits the keys after a token, as in an encoder.
 };
 
 class Attention {

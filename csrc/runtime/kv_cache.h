@@ -33,6 +33,7 @@ class KvCache {
 
   // An odd multiple of 4 KiB: at an even one, a head's pages would share a few L2 cache sets.
   size_t page_bytes() const { return (ceil_div<size_t>(used_, 4096) | 1) * 4096; }
+  bool lasts() const { return lasts_; }
   bool has_page(int page_id) const { return page_id >= 0 && page_id < num_pages_; }
 
   void allocate(int num_pages) {

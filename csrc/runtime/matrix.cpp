@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/truncation.h"
+
 namespace sapwood {
 namespace {
 
@@ -73,6 +75,7 @@ Panel Matrix::pack_mapped(int first_row, int count) const {
   for (int i = 0; i < count; ++i) {
     sources[i] = mapped_[order_.empty() ? first_row + i : order_[first_row + i]];
   }
+  const TruncationGuard guard;
   format_.pack(sources, count, num_columns_, data);
   return {data, num_units_, codebook_.data()};
 }
@@ -84,13 +87,23 @@ void Matrix::multiply(int panel, const void* inputs, int num_tokens, const uintp
                        ? pack_mapped(first_row, std::min(kPanelRows, num_rows_ - first_row))
                        : Panel{panel_data(panel), num_units_, codebook_.data(), errands},
                    inputs, num_tokens, out);
+  apply_scale(out, num_tokens * kPanelRows);
   if (!bias_.empty()) device_->kernels.add_bias(&bias_[first_row], num_tokens, out);
 }
 
 void Matrix::read_row(int row, float* out) const {
-  if (mapped_.data) return format_.read_row(pack_mapped(row, 1), 0, out);
-  format_.read_row({panel_data(row / kPanelRows), num_units_, codebook_.data()}, row % kPanelRows,
-                   out);
+  if (mapped_.data) {
+    format_.read_row(pack_mapped(row, 1), 0, out);
+  } else {
+    format_.read_row({panel_data(row / kPanelRows), num_units_, codebook_.data()}, row % kPanelRows,
+                     out);
+  }
+  apply_scale(out, padded_columns());
+}
+
+void Matrix::apply_scale(float* values, int count) const {
+  if (scale_ == 1) return;
+  for (int i = 0; i < count; ++i) values[i] *= scale_;
 }
 
 }  // namespace sapwood

@@ -30,6 +30,9 @@ class Matrix {
   // In place of that: keeps them, to pack each panel as it is used. Row i is rows[order[i]].
   void map(StoredRows rows, std::vector<uint32_t> order);
 
+  // A factor of every weight, which the stored rows leave out.
+  void set_scale(float scale) { scale_ = scale; }
+
   // out: [token][kPanelRows], bias included.
   void multiply(int panel, const void* inputs, int num_tokens, const uintptr_t* errands,
                 float* out) const;
@@ -47,6 +50,7 @@ class Matrix {
  private:
   size_t panel_bytes() const { return size_t(num_units_) * format_.unit_bytes * kPanelRows; }
   uint8_t* panel_data(int panel) const { return weights_.data() + panel * panel_bytes(); }
+  void apply_scale(float* values, int count) const;
   void check_width(const StoredRows& rows) const;
   // Packs mapped rows, into memory that lasts until this thread does so again.
   Panel pack_mapped(int first_row, int count) const;
@@ -54,6 +58,7 @@ class Matrix {
   std::shared_ptr<Device> device_;
   const Format& format_;
   int num_rows_, num_columns_, num_units_;
+  float scale_ = 1;
   Region weights_;
   StoredRows mapped_{};
   std::vector<uint32_t> order_;

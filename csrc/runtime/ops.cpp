@@ -218,7 +218,11 @@ Value Program::attention(Value queries, Value keys, Value values, int head_dim, 
           "attention's inputs do not form whole groups of heads");
   const Value out = define(width(queries), false);
   const AttentionLayer layer{cache_.add_layer(width(keys) / head_dim, head_dim),
-                             width(queries) / width(keys), scale, soft_cap, window};
+                             width(queries) / width(keys),
+                             scale,
+                             soft_cap,
+                             window,
+                             !cache_.lasts()};
   record({queries, keys, values}, {out}, [=, this] {
     attention_.store(layer.kv, row(keys), row(values));
     attention_.attend(layer, row(queries), row(out));

@@ -1,17 +1,24 @@
 """Logprobs against PEFT's."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.convert import convert
 from sapwood import LoadError, LoRARequest, RequestError, SamplingParams
+from sapwood.core.options import EngineOptions
+from sapwood.engine.adapters.loading import open_registry
+from sapwood.engine.opening import open_checkpoint
+from sapwood.models.registry import build_model
 from tests.support.adapters import convert_adapter, save_adapter
 from tests.support.architectures import CASES
+from tests.support.gguf_writer import convert
 from tests.support.native import INSTRUCTION_SETS
+from tests.support.pictures import asking, data_url, noise, save_gemma
 from tests.support.runs import edited_copy, logprob_errors, open_llm, random_ids
 from tests.support.tiny import reference_logprobs, save_model
 
@@ -122,3 +129,33 @@ def test_adapters_that_do_not_fit(tiny, shelf, tmp_path):
     entry = json.dumps({"name": "x", "path": str(shelf / "a")})
     with pytest.raises(LoadError, match="two adapters are called 'x'"):
         open_llm(tiny, lora_modules=[entry, f"x={shelf / 'b'}"])
+
+
+@pytest.mark.parametrize("trains_tower", [False, True])
+def test_a_gemma_3_adapter_that_also_names_vision_layers(tmp_path, trains_tower):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"])
+    reference = peft.get_peft_model(save_gemma(base)[0], config)
+    for name, parameter in reference.named_parameters():
+        if "lora_B" in name and (trains_tower or "vision" not in name):
+            torch.nn.init.normal_(parameter, std=0.15)
+    reference.save_pretrained(adapter)
+    assert any("vision" in name for name in load_file(adapter / "adapter_model.safetensors"))
+    check(base, adapter, reference.eval())
+
+    messages, wanted = asking("What?", data_url(noise())), LoRARequest("a", 1, adapter)
+    refuses = pytest.raises(RequestError, match="changes the vision tower")
+    with open_llm(base, enable_lora=True) as llm, refuses if trains_tower else nullcontext():
+        llm.chat(messages, SamplingParams(max_tokens=1), lora_request=wanted)
+
+
+def test_an_adapters_terms_outlast_its_file(tiny, tmp_path):
+    save_adapter(tiny, tmp_path)
+    options = EngineOptions(str(tiny), enable_lora=True)
+    fitter = open_registry(build_model(open_checkpoint(options)[1]), options).fitter
+    terms = fitter.terms(pairs := fitter.read(tmp_path)).values()
+    before = [term.a.tobytes() + term.b.tobytes() for term in terms]
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"")
+    assert [term.a.tobytes() + term.b.tobytes() for term in terms] == before
+    with pytest.raises(LoadError, match="was overwritten"):
+        fitter.terms(pairs)

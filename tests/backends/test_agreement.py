@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from benchmarks import gpu
-from benchmarks.convert import convert
 from benchmarks.synthetic import BLOCKS, random_quantized
 from sapwood import SamplingParams
 from sapwood.backends.gpu import matrix
 from sapwood.core.batch import Chunk, Draw
 from tests.gpu.test_engine import CONFIG
 from tests.support.architectures import CASES
+from tests.support.gguf_writer import convert
 from tests.support.runs import logprob_errors, open_llm, random_ids, score
 from tests.support.tiny import reference_logprobs, reference_model, save_model
 

@@ -9,10 +9,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from benchmarks.convert import convert
 from sapwood import LoadError
 from sapwood.weights.hub import locate
 from tests.support.architectures import CASES, EXPERTS, LLAMA3, ORIGINAL, rope
+from tests.support.gguf_writer import convert
 from tests.support.runs import edited_copy, logprob_errors, open_llm, random_ids, score
 from tests.support.tiny import reference_logprobs, reference_model, save_model
 
@@ -36,14 +36,14 @@ SAFETENSORS_CASES = {
 TOKENS = random_ids(300)
 
 
-def errors(model, reference):
-    with open_llm(model) as llm:
+def errors(model, reference, **options):
+    with open_llm(model, **options) as llm:
         return logprob_errors(score(llm, TOKENS), reference_logprobs(reference, TOKENS))
 
 
-def assert_matches(model, reference):
+def assert_matches(model, reference, **options):
     # A key on a rounding boundary may go either way, which moves a few logprobs further.
-    found = errors(model, reference)
+    found = errors(model, reference, **options)
     assert found.mean() < 1.5e-4
     assert found.max() < 5e-3
 

@@ -10,22 +10,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.convert import convert
 from sapwood import LoadError, RequestError
 from sapwood.backends import machine, sizing
 from sapwood.weights import safetensors
 from sapwood.weights.gguf import read_gguf
-from tests.support.runs import edited_copy, generate, open_llm, random_ids, score
+from tests.support.gguf_writer import convert
+from tests.support.runs import edited_copy, generate, open_llm, random_ids, refusal, score
 from tests.support.tiny import save_model, with_f64_head
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
-
-
-def refusal(model, **options):
-    with pytest.raises(LoadError) as caught:
-        open_llm(model, **options)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
 
 
 def test_the_gguf_parser_agrees_with_the_gguf_package(tiny_gguf):
@@ -53,6 +46,36 @@ def test_split_gguf(tiny, tiny_gguf, tmp_path):
 def test_a_gguf_file_needs_no_extension(tiny_gguf, tmp_path):
     with open_llm(shutil.copy(tiny_gguf, tmp_path / "sha256-1f")) as llm:
         assert len(generate(llm, "hi", max_tokens=2, ignore_eos=True).outputs[0].token_ids) == 2
+
+
+def test_a_gguf_file_beside_the_files_of_its_source(tiny, tiny_gguf, tmp_path):
+    folder, ids = shutil.copytree(tiny, tmp_path / "m"), random_ids(20)
+    shutil.copy(tiny_gguf, folder)
+    with open_llm(tiny_gguf) as quantized, open_llm(tiny) as floats:
+        expected = score(quantized, ids)
+        with open_llm(folder) as both, open_llm(folder, load_format="gguf") as chosen:
+            assert score(both, ids) == score(floats, ids) != score(chosen, ids) == expected
+    (folder / "model.safetensors").unlink()
+    (folder / safetensors.INDEX_NAME).write_text('{"weight_map": {"a": "gone.safetensors"}}')
+    with open_llm(folder) as llm:
+        assert score(llm, ids) == expected
+
+
+def test_shards_beside_a_stale_index_or_none(tiny, tmp_path):
+    index = save_model(tmp_path, "llama", max_shard_size="200KB") / safetensors.INDEX_NAME
+    index.write_text(index.read_text().replace("-of-0", "-of-1"))
+    with open_llm(tiny) as whole, open_llm(tmp_path) as stale:
+        index.unlink()
+        with open_llm(tmp_path) as bare:
+            ids = random_ids(20)
+            assert score(stale, ids) == score(bare, ids) == score(whole, ids)
+
+
+def test_more_threads_than_processors_get_a_warning(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(machine, "allowed_cpus", lambda: {0, 1})
+    for threads in (2, 3):
+        with open_llm(tiny, threads=threads):
+            assert ("more than the 2 processors" in caplog.text) == (threads == 3)
 
 
 def test_a_missing_shard_is_named(tmp_path):

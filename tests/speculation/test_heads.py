@@ -1,6 +1,8 @@
 """A wrong head is merely rejected, so equal output shows nothing of how one is wired."""
 
+import copy
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from sapwood import LoadError, SamplingParams
 from tests.support.fake import real_engine
 from tests.support.heads import Eagle, make_head
 from tests.support.runs import edited_copy, random_ids
-from tests.support.tiny import VOCAB_SIZE, save_model
+from tests.support.tiny import VOCAB_SIZE, save_model, with_tensors
 
 METHODS = ["eagle", "eagle3", "mtp"]
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
@@ -31,7 +33,39 @@ def reference_logits(head, tokens, drafted):
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("method", METHODS)
 def test_draft_logits_match_pytorch(fitted, method, backend):
-    _, head, model, config = fitted(method)
+    check_draft_logits(*fitted(method)[1:], backend)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tapped"),
+    [
+        ({"eagle_aux_hidden_state_layer_ids": [1, 3, 5]}, (1, 3, 5)),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 3, 5]}}, (1, 4, 6)),
+        ({"eagle_config": {"use_aux_hidden_state": False, "use_last_layernorm": True}}, ()),
+    ],
+)
+def test_an_eagle_3_head_reads_the_states_that_its_config_names(fitted, tmp_path, settings, tapped):
+    _, head, model, config = fitted("eagle3")
+    (head := copy.copy(head)).tapped = tapped
+    edited_copy(Path(config["model"]), tmp_path, **settings)
+    if not tapped:
+        with_tensors(Path(config["model"]), tmp_path / "bare", {"fc.weight": None})
+        (tmp_path / "bare/model.safetensors").replace(tmp_path / "model.safetensors")
+    check_draft_logits(head, model, config | {"model": str(tmp_path)}, "native")
+
+
+def test_a_head_with_more_than_its_method_reads_is_refused(fitted, tmp_path):
+    _, _, model, config = fitted("eagle3")
+    head = Path(config["model"])
+    for draft, cause in [
+        (edited_copy(head, tmp_path / "a", eagle_config={"use_mtp_layernorm": True}), "use_mtp"),
+        (with_tensors(head, tmp_path / "b", {"input_norm.weight": torch.ones(288)}), "input_norm"),
+    ]:
+        with pytest.raises(LoadError, match=cause):
+            real_engine(model, speculative_config={"model": str(draft)})
+
+
+def check_draft_logits(head, model, config, backend):
     engine = real_engine(
         model,
         always_drafts=True,

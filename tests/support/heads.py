@@ -90,6 +90,8 @@ class Eagle3(Head):
         config, width = self.config, self.config.hidden_size
         kept = torch.randperm(config.vocab_size)[:300].sort().values
         self.own_config = {"draft_vocab_size": len(kept)}
+        count = config.num_hidden_layers
+        self.tapped = (2, count // 2, count - 3)  # By their inputs. With none, the last state.
         self.register_buffer("d2t", kept - torch.arange(len(kept)))
         self.register_buffer("t2d", torch.isin(torch.arange(config.vocab_size), kept))
         self.fc, self.midlayer = nn.Linear(3 * width, width, False), Layer(config, 2 * width, False)
@@ -98,8 +100,10 @@ class Eagle3(Head):
         self.lm_head.weight.data = target.lm_head.weight[kept].clone()
 
     def states(self, ids):
-        inputs, count = self.target(ids, output_hidden_states=True), self.config.num_hidden_layers
-        return self.fc(torch.cat([inputs.hidden_states[i] for i in (2, count // 2, count - 3)], -1))
+        outputs = self.target(ids, output_hidden_states=True)
+        if not self.tapped:
+            return outputs.last_hidden_state
+        return self.fc(torch.cat([outputs.hidden_states[i] for i in self.tapped], -1))
 
     def step(self, states, next_ids):
         layer = self.midlayer

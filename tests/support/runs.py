@@ -5,12 +5,20 @@ import random
 import shutil
 
 import numpy as np
+import pytest
 
-from sapwood import LLM, SamplingParams
+from sapwood import LLM, LoadError, SamplingParams
 
 
 def open_llm(model, **options):
     return LLM(model, **{"device": "cpu", "kv_cache_memory_bytes": "64M", **options})
+
+
+def refusal(model, **options):
+    with pytest.raises(LoadError) as caught:
+        open_llm(model, **options)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
 
 
 def random_ids(count, seed=0, vocab_size=300):

@@ -77,6 +77,15 @@ def with_f64_head(folder, target):
     return target / "f64"
 
 
+def with_tensors(folder, target, changes):
+    """A copy of a model, with tensors added or replaced. None removes one."""
+    tensors = load_file(folder / "model.safetensors") | changes
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    kept = {name: x.clone() for name, x in tensors.items() if x is not None}
+    save_file(kept, target / "model.safetensors")
+    return target
+
+
 def attend_in_fp16_cache(module, query, key, value, *arguments, **options):
     key, value = key.half().float(), value.half().float()
     return sys.modules[module.__module__].eager_attention_forward(

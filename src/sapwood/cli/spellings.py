@@ -56,7 +56,8 @@ def config_flags(path: str, switches: Collection[str]) -> list[str]:
         raise LoadError(f"--config {path} is not valid YAML: {problem}") from None
     if not isinstance(values, dict):
         raise LoadError(f"--config {path} must map flags to values")
-    if (version := values.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+    version = values.pop("version", None)
+    if version is not None and not re.fullmatch(rf"v?{CONFIG_VERSION}(\.0)*", str(version).strip()):
         raise LoadError(f"--config {path} has version {version!r:.20}; expected {CONFIG_VERSION}")
     words = []
     for key, value in values.items():

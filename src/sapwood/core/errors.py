@@ -44,6 +44,12 @@ def first_line(error: BaseException | str) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
 
 
+def listing(names: list[str]) -> str:
+    """The first few of some names, to fit in one of our errors."""
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return ", ".join(printable(name[:100]) for name in names[:4]) + more
+
+
 def printable(text: str) -> str:
     """Spells out the characters that could drive a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -21,7 +21,7 @@ class Site:
 
 
 class Term(NamedTuple):
-    """An adapter adds scale * x @ A.T @ B.T to a layer. The arrays may lie in its mapped file."""
+    """An adapter adds scale * x @ A.T @ B.T to a layer."""
 
     a: Bytes  # [rank, input]
     b: Bytes  # [output, rank]
@@ -109,7 +109,10 @@ class Ops(Protocol[Tensor]):
         window: int | None,
         soft_cap: float | None = None,
     ) -> Tensor:
-        """Caches k and v, attends causally but for a chunk's spans, and has its part of a page."""
+        """Caches k and v, attends causally but for a chunk's spans, and has its part of a page.
+
+        In an encoder, `window` limits the keys after a token as well as those before it.
+        """
 
     def output_rows(self, x: Tensor) -> Tensor:
         """Keeps only the rows that have a draw."""

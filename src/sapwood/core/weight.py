@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,16 @@ def as_floats(data: Bytes, dtype: str) -> NDArray[np.float32]:
     return data.view("<f4" if dtype == "F32" else "<f2").astype(np.float32, copy=False)
 
 
+class WeightFile(Protocol):
+    """A mapped file, which another program can overwrite at any time."""
+
+    def check(self) -> None:
+        """Raises LoadError if the file has been written to since it was opened."""
+
+    def copy(self, data: Bytes) -> Bytes:
+        """A private copy of a contiguous part of the mapping, checked likewise."""
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
     name: str
@@ -33,6 +44,8 @@ class Weight:
         None  # Makes rows, if `data` gives only their size.
     )
     columns: Indices | None = None  # The input that each column multiplies, if not its own.
+    scale: float = 1.0  # A factor of every value of a matrix, which its rows leave out.
+    file: WeightFile | None = None
 
     @classmethod
     def of(cls, name: str, vector: NDArray[np.float32]) -> "Weight":
@@ -50,6 +63,10 @@ class Weight:
     def whole(self) -> Bytes:
         is_plain = self.order is None and self.compute is None and self.data.flags.c_contiguous
         return self.data if is_plain else self.read(np.arange(self.shape[0]))
+
+    def copied(self) -> "Weight":
+        """The same weight, unaffected by whatever becomes of its file."""
+        return replace(self, data=self.file.copy(self.data), file=None) if self.file else self
 
     def pieces(self, num_rows: int) -> Iterator[tuple[int, Bytes]]:
         """Yields (first row, rows) for a matrix, holding one piece of the file at a time."""
@@ -79,7 +96,7 @@ class Weight:
         """The values of a small matrix."""
         if self.dtype not in ("F32", "F16", "BF16"):
             raise LoadError(f"tensor {self.name} has type {self.dtype}; it must be floats")
-        return as_floats(self.whole(), self.dtype)
+        return as_floats(self.whole(), self.dtype) * np.float32(self.scale)
 
     def floats(self) -> NDArray[np.float32]:
         """The values of a vector."""

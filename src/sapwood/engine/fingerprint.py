@@ -51,7 +51,8 @@ class _Describer:
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, Weight):
-            return value.dtype, value.shape, self._content(value)
+            plain = value.dtype, value.shape, self._content(value)
+            return plain if value.scale == 1 else (*plain, value.scale)
         if isinstance(value, Site):
             return None
         if dataclasses.is_dataclass(value):
@@ -66,5 +67,7 @@ class _Describer:
             else:
                 for _, rows in weight.pieces(PIECE_BYTES // weight.data.shape[1] + 1):
                     digest.update(rows.data)
+            if weight.file:  # The backend must have loaded the very bytes that were digested.
+                weight.file.check()
             self._digests[weight] = digest.hexdigest()
         return self._digests[weight]

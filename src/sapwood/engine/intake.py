@@ -110,6 +110,9 @@ class Intake:
             if (value := getattr(params, name) or 0) > self.max_model_len:
                 raise self._too_long(f"{name} is {value}", name)
         sampling = Sampling(params, self.tokenizer, self.vocab_size, self._end_ids)
+        if images and adapter and adapter.is_text_only:
+            problem = "changes the vision tower, which is not supported: send it only text"
+            raise RequestError(f"the adapter {adapter.name!r} {problem}", "model")
         prompt, pictures = self.expand(prompt, images) if images else (prompt, [])
         checked = self._prompt(prompt, params, add_special_tokens, param)
         if self.sight and pictures:

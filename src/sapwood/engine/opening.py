@@ -24,7 +24,7 @@ def open_checkpoint(options: EngineOptions) -> Opened:
         checkpoint = checkpoint_from_gguf(source, dummy=dummy)
     else:
         checkpoint = Checkpoint.from_folder(source, dummy=dummy)
-    checkpoint.config |= {"max_model_len": options.max_model_len, **(options.hf_overrides or {})}
+    checkpoint.override({"max_model_len": options.max_model_len, **(options.hf_overrides or {})})
     kind = "gguf" if isinstance(source, GgufFile) else "safetensors"
     if options.load_format in ("gguf", "safetensors") and options.load_format != kind:
         raise LoadError(f"--load-format is {options.load_format}, and the model is {kind}")
@@ -41,7 +41,13 @@ def _open(
     name: str, options: EngineOptions, *, revision: str | None, weights: bool
 ) -> GgufFile | Path:
     """A GGUF file, or else a folder. Any other file stands for the folder that it is in."""
-    path = locate(name, revision=revision, cache_dir=options.download_dir, weights=weights)
+    path = locate(
+        name,
+        revision=revision,
+        cache_dir=options.download_dir,
+        weights=weights,
+        prefers_gguf=weights and options.load_format == "gguf",
+    )
     if is_gguf(path):
         return read_gguf(path)
     if path.is_file() and path.suffix not in (".json", ".safetensors"):

@@ -20,7 +20,7 @@ from sapwood.core.weight import Floats
 from sapwood.engine.prompt import Inset, Prompt
 from sapwood.models.base import Architecture
 from sapwood.models.llama import Llama
-from sapwood.models.siglip import Connector, Siglip, family_of
+from sapwood.models.siglip import build_vision, family_of
 from sapwood.text.tokenizer import Tokenizer
 from sapwood.weights.files import read_json
 from sapwood.weights.gguf import GgufFile
@@ -39,8 +39,7 @@ class Sight:
         from sapwood.images.layouts import LAYOUTS
 
         options, family = backend.options, family_of(model.config)
-        self._tower = Siglip(model.checkpoint)
-        self._connector = Connector(model.checkpoint, self._tower, model.width)
+        self._tower, self._connector = build_vision(model.checkpoint, model.width)
         self._tile_tokens, self._is_span = self._connector.context_length, family == "gemma3"
         if self._is_span and self._tile_tokens > MAX_SPAN_TOKENS:
             raise LoadError(

@@ -12,7 +12,8 @@ from sapwood.engine.engine import Engine
 from sapwood.engine.loading import load
 from sapwood.engine.opening import Opened, cut_context, open_checkpoint, open_tokenizer
 from sapwood.models.bert import Bert
-from sapwood.models.llama import Llama
+from sapwood.models.config import Config
+from sapwood.models.llama import Llama, is_bidirectional
 from sapwood.models.registry import ARCHITECTURES, build_model
 
 GENERATOR_OPTIONS = (
@@ -72,11 +73,12 @@ class Suite:
     def _add(self, opened: Opened, options: EngineOptions, backend: Backend) -> Encoder:
         source, checkpoint = opened
         checkpoint.config["is_embedder"] = True
-        model = build_model(checkpoint)
         scores = "ForSequenceClassification" in str(checkpoint.config.get("architectures"))
-        if not isinstance(model, Bert if scores else Bert | Llama):
+        kind = ARCHITECTURES.get(str(checkpoint.config.get("model_type")))
+        if kind and not issubclass(kind, Bert if scores else Bert | Llama):
             job = "rerank" if scores else "embed"
             raise LoadError(f"a model of type {checkpoint.config['model_type']} cannot {job}")
+        model = build_model(checkpoint)
         assert isinstance(model, Bert | Llama)
         folder = source if isinstance(source, Path) else None
         recipe = read_recipe(
@@ -98,6 +100,9 @@ def _is_encoder(opened: Opened, options: EngineOptions) -> bool:
         return True
     if options.runner != "auto" or options.is_embedding:
         return options.runner != "generate"
+    config = Config(checkpoint.config)
+    if is_bidirectional(config) or (config.get("is_gguf") and config.get("pooling")):
+        return True
     return isinstance(source, Path) and declares_embedder(source)
 
 

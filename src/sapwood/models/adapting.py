@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from sapwood.core.errors import LoadError
+from sapwood.core.errors import LoadError, listing
 from sapwood.core.ops import Linear, Site, Term, Terms
 from sapwood.core.weight import Indices
+from sapwood.models.base import OTHER_MODALITIES
 from sapwood.models.from_gguf import restate_weights
 from sapwood.weights.gguf import is_gguf, read_gguf
-from sapwood.weights.lora import Pair, listing, read_converted, read_peft
+from sapwood.weights.lora import Pair, read_converted, read_peft
 
 WRAPPERS = re.compile(r"^((model|transformer|language_model|text_model)\.)*")
 
@@ -26,12 +27,13 @@ class Fitter:
             self._parts.setdefault(WRAPPERS.sub("", site.module), []).append(part)
 
     def read(self, path: Path) -> dict[str, Pair]:
-        """Checks its headers against the model."""
+        """Checks its headers against the model. Pairs for a vision tower are not checked."""
         pairs = self._read_gguf(path) if is_gguf(path) else read_peft(path)
         pairs = {WRAPPERS.sub("", module): pair for module, pair in pairs.items()}
-        if unknown := [pair.a.name for module, pair in pairs.items() if module not in self._parts]:
+        text = {module: x for module, x in pairs.items() if not OTHER_MODALITIES.match(module)}
+        if unknown := [x.a.name for key, x in (text or pairs).items() if key not in self._parts]:
             raise LoadError(f"these tensors match no layer that can be adapted: {listing(unknown)}")
-        for module, pair in pairs.items():
+        for module, pair in text.items():
             site, width, _ = self._parts[module][0]
             if (shape := (pair.b.shape[0], pair.a.shape[1])) != (site.num_rows, width):
                 raise LoadError(
@@ -41,8 +43,12 @@ class Fitter:
         return pairs
 
     def terms(self, pairs: Mapping[str, Pair]) -> Terms:
+        """Copies, so that a file which changes later cannot set them apart from their digest."""
         terms = {}
-        for module, pair in pairs.items():
+        for module, stored in pairs.items():
+            if OTHER_MODALITIES.match(module):
+                continue
+            pair = Pair(stored.a.copied(), stored.b.copied(), stored.scale)
             a, b, dtype = pair.a.whole(), pair.b.whole(), pair.a.dtype
             if pair.b.dtype != dtype:
                 a, b, dtype = pair.a.matrix().view(np.uint8), pair.b.matrix().view(np.uint8), "F32"
@@ -61,3 +67,9 @@ class Fitter:
             name.removesuffix(".weight"): Pair(by_name[b.name].a, b, by_name[b.name].scale)
             for name, b in restate_weights(ups, architecture, self._config).items()
         }
+
+
+def changes_vision(pairs: Mapping[str, Pair]) -> bool:
+    """Training on text alone leaves the B of each vision layer at zero."""
+    ups = (pair.b for module, pair in pairs.items() if OTHER_MODALITIES.match(module))
+    return any(b.copied().matrix().any() for b in ups)

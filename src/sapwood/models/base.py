@@ -1,5 +1,6 @@
 """What every architecture is made from."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,17 +13,24 @@ from sapwood.core.ops import Activation, Linear, Mlp, Ops, Site, Tensor
 from sapwood.core.weight import Indices, Weight
 from sapwood.models.config import Config
 from sapwood.weights.checkpoint import Checkpoint
+from sapwood.weights.quantized import restate
 
 ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
     "gelu": "gelu",
 }
+# Tensors that no prompt of text passes through. Ollama's files have the last two prefixes.
+OTHER_MODALITIES = re.compile(
+    r"(model\.)?(image_newline$|(vision_tower|vision_model|visual|audio_tower"
+    r"|multi_modal_projector|connector|v|mm)\.)"
+)
 
 
 class Architecture(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}  # For keys that its configs may leave out.
     overflows_float16 = is_encoder = False
+    is_causal = True
     vocab_size: int
     context_length: int
 
@@ -52,9 +60,22 @@ class Architecture(ABC):
         bias = self.checkpoint.take(f"{name}.bias", rows) if biased else None
         return Linear(weight, bias, Site(name, rows))
 
+    def read_head(self, embedding_name: str, embedding: Weight, *, ties: bool) -> Linear:
+        """A stored head that differs from the embeddings is kept, as transformers keeps it."""
+        is_shared = ties and self.checkpoint.is_tied("lm_head.weight", embedding_name)
+        rows, columns = embedding.shape
+        return Linear(embedding) if is_shared else self.read_linear("lm_head", rows, columns)
+
     def read_layer_norm(self, name: str, width: int) -> tuple[Weight, Weight]:
         take = self.checkpoint.take
         return take(f"{name}.weight", width), take(f"{name}.bias", width)
+
+
+def restate_quantized(checkpoint: Checkpoint) -> None:
+    config = Config(checkpoint.config)
+    if settings := config.section("quantization_config") or config.section("compression_config"):
+        restated = restate(checkpoint.weights or {}, settings)
+        checkpoint.weights = checkpoint.weights and restated
 
 
 def rows_of(layer: Linear, rows: Indices) -> Linear:

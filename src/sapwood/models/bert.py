@@ -7,7 +7,7 @@ import numpy as np
 from sapwood.core.errors import LoadError
 from sapwood.core.ops import Linear, Mlp, Ops, Tensor
 from sapwood.core.weight import Weight
-from sapwood.models.base import Architecture
+from sapwood.models.base import Architecture, feed_forward, project
 from sapwood.weights.checkpoint import Checkpoint
 
 
@@ -33,6 +33,7 @@ class Bert(Architecture):
             raise LoadError("an encoder must come as safetensors, not as GGUF")
         if config.get("position_embedding_type", "absolute") != "absolute":
             raise config.invalid("position_embedding_type", "absolute")
+        self.is_causal = bool(config.get("is_causal", True) and config.get("is_decoder"))
         self.vocab_size, self.width = config.size("vocab_size"), config.size("hidden_size")
         self.eps = config.number("layer_norm_eps")
         self.head_dim, extra = divmod(self.width, config.size("num_attention_heads"))
@@ -59,15 +60,17 @@ class Bert(Architecture):
         x = ops.add(x, ops.embed(self.positions, by_position=True))
         x = ops.layer_norm(x, *self.first_norm, self.eps)
         for layer in self.layers:
-            q, k, v = ops.linear(x, *layer.qkv)
+            q, k, v = project(ops, x, *layer.qkv)
             dim = self.head_dim
             mixed = ops.attention(q, k, v, head_dim=dim, scale=dim**-0.5, window=None)
-            x = ops.add(x, *ops.linear(mixed, layer.out))
+            x = ops.add(x, *project(ops, mixed, layer.out))
             x = ops.layer_norm(x, *layer.attention_norm, self.eps)
-            x = ops.layer_norm(ops.add(x, ops.mlp(x, layer.mlp)), *layer.mlp_norm, self.eps)
+            x = ops.layer_norm(
+                ops.add(x, feed_forward(ops, x, layer.mlp)), *layer.mlp_norm, self.eps
+            )
         if self.classifier:  # A cap of 1 is tanh.
-            [x] = ops.linear(x, self.classifier[0])
-            [x] = ops.linear(ops.soft_cap(x, 1), self.classifier[1])
+            [x] = project(ops, x, self.classifier[0])
+            [x] = project(ops, ops.soft_cap(x, 1), self.classifier[1])
         return ops.output_rows(x)
 
     def first_position(self) -> int:

@@ -12,8 +12,10 @@ class Config:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
+        self.read_keys: set[str] = set()
 
     def get(self, key: str, default: Any = None) -> Any:
+        self.read_keys.add(key)
         value = self.values.get(key)
         return default if value is None else value
 

@@ -23,8 +23,6 @@ class Gemma2(Llama):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config = self.config
-        if config.get("use_bidirectional_attention"):
-            raise config.invalid("use_bidirectional_attention", "false")
         self.embedding_scale = self.width**0.5
         self.score_scale = config.number("query_pre_attn_scalar") ** -0.5
         self.score_cap, self.logit_cap = (
@@ -64,6 +62,8 @@ class Gemma3(Gemma2):
 
     def read_rope(self) -> tuple[Rope, int]:
         values, by_kind = self.config.values, Config(self.config.section("rope_parameters"))
+        if by_kind.values.keys() - {"sliding_attention", "full_attention"}:
+            raise self.config.invalid("rope_parameters", "a section for each type of layer")
         local = {"rope_theta": values["rope_local_base_freq"], "rope_scaling": None}
         self.local_rope, full = (
             read_rope(
@@ -72,6 +72,12 @@ class Gemma3(Gemma2):
             for kind, own in (("sliding_attention", local), ("full_attention", {}))
         )
         return full, self.config.size("max_position_embeddings")
+
+    def window_radius(self, size: int) -> int:
+        is_whole_width = self.config.get("use_bidirectional_attention") or self.config.get(
+            "is_gguf"
+        )
+        return size // 2 if is_whole_width else size
 
     def read_layer(self, index: int) -> Layer:
         layer = super().read_layer(index)

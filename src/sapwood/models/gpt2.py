@@ -36,9 +36,8 @@ class Gpt2(Architecture):
             f"{self.prefix}wpe.weight", self.context_length, self.width
         )
         self.layers = [self.read_layer(i) for i in range(config.size("n_layer"))]
-        self.final_norm, self.head = self.read_norm("ln_f"), Linear(self.embedding)
-        if not config.get("tie_word_embeddings", True):
-            self.head = self.read_linear("lm_head", self.vocab_size, self.width)
+        self.final_norm, ties = self.read_norm("ln_f"), config.get("tie_word_embeddings", True)
+        self.head = self.read_head(f"{self.prefix}wte.weight", self.embedding, ties=ties)
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         x = ops.add(ops.embed(self.embedding), ops.embed(self.positions, by_position=True))

@@ -3,15 +3,13 @@
 Each is given those states, and exposes its own, which stand in for them further into a draft.
 """
 
-import re
-from dataclasses import replace
-
 import numpy as np
 
 from sapwood.core.errors import LoadError
 from sapwood.core.ops import Linear, Ops, Tensor
 from sapwood.core.weight import Weight
-from sapwood.models.base import Architecture, project
+from sapwood.models.audit import audited
+from sapwood.models.base import Architecture, project, restate_quantized
 from sapwood.models.config import Config
 from sapwood.models.llama import Llama, Tap
 from sapwood.weights.checkpoint import Checkpoint
@@ -32,10 +30,8 @@ class Head(Llama):
         check_size("hidden size", width, target.width)
         super().__init__(checkpoint)
         self.context_length = target.context_length
-        taken = {weight.name for weight in checkpoint.taken}
-        names = (weight.name for weight in (checkpoint.weights or {}).values())
-        if unknown := [x for x in names if x not in taken and not re.search("t2d|d2t|rotary", x)]:
-            raise LoadError(f"the draft has tensors that its method lacks: {unknown[:4]!s:.300}")
+        # t2d repeats d2t, which a head that predicts every token does not need.
+        checkpoint.used |= {"model.d2t", "model.t2d"}
 
     def read_shared(self) -> None:
         """Its own embedding and head if it has them, or else the target's."""
@@ -61,6 +57,9 @@ class Eagle(Head):
     """Its first layer has no norm before attention, and none follows its last."""
 
     def read_weights(self) -> None:
+        for key in ("use_input_layernorm_in_first_layer", "use_last_layernorm"):
+            if self.config.get(key):
+                raise self.config.invalid(key, "false, in an EAGLE head before the third")
         self.read_shared()
         self.merge = self.read_linear("model.fc", self.width, 2 * self.width)
         self.layers = [self.read_layer(i) for i in range(self.config.size("num_hidden_layers"))]
@@ -72,33 +71,40 @@ class Eagle(Head):
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         both = ops.concatenate(ops.embed(self.embedding), ops.given(self.width))
-        [x] = ops.linear(both, self.merge)
+        [x] = project(ops, both, self.merge)
         ops.expose(x := self.run_layers(ops, x, x))
         return self.predict(ops, x)
 
 
 class Eagle3(Head):
-    """Reads three of the target's layers, and may predict only the commonest tokens."""
+    """Reads some of the target's layers, or its last state. It may predict only common tokens."""
 
     def read_weights(self) -> None:
         self.read_shared()
         self.layers = [self.read_layer(i) for i in range(self.config.size("num_hidden_layers"))]
         self.state_norm = self.read_norm(f"{LAYER}.hidden_norm", self.width)
         self.final_norm = self.read_norm("model.norm", self.width)
-        merge = self.read_linear("model.fc", self.width, 3 * self.target.width)
-        self.target.tap = Tap(layers=self.tapped_layers(), merge=merge._replace(site=None))
+        if self.config.get("use_aux_hidden_state", True):
+            layers = self.tapped_layers()
+            merge = self.read_linear("model.fc", self.width, len(layers) * self.target.width)
+            self.target.tap = Tap(layers=layers, merge=merge._replace(site=None))
+        else:
+            check_size("hidden size", self.width, self.target.width)
+            self.checkpoint.used.add("model.fc.weight")  # It merges layers, and none are read.
+            self.target.tap = Tap(is_normed=True)
         self.columns: list[int] = []
         if self.head.weight.shape[0] != self.vocab_size:
             self.widen_head()
 
     def tapped_layers(self) -> tuple[int, ...]:
+        """The layers whose inputs it reads. `eagle_config` names those whose outputs it reads."""
         key, count = "eagle_aux_hidden_state_layer_ids", len(self.target.layers)
-        listed = self.config.get(key) or self.config.section("eagle_config").get(key)
-        layers = listed or [2, count // 2, count - 3]
-        is_three = isinstance(layers, list) and len(layers) == 3
-        if not is_three or not all(type(i) is int and 0 <= i < count for i in layers):
+        layers = self.config.get(key) or [2, count // 2, count - 3]
+        shift = int(layers is self.config.section("eagle_config").get(key))
+        is_list = isinstance(layers, list)
+        if not is_list or not all(type(i) is int and 0 <= i + shift <= count for i in layers):
             raise LoadError(f"the draft reads layers {layers!r:.60}, and the model has {count}")
-        return tuple(layers)
+        return tuple(i + shift for i in layers)
 
     def widen_head(self) -> None:
         """Gives it one more row, for all the tokens that it never predicts."""
@@ -160,7 +166,8 @@ def check_size(what: str, drafts: int, targets: int) -> None:
 
 
 def is_head(checkpoint: Checkpoint) -> bool:
-    return checkpoint.has("fc.weight") or checkpoint.has("model.fc.weight")
+    names = (name.removeprefix("model.") for name in checkpoint.weights or {})
+    return any(name.startswith("fc.") or name.endswith(".hidden_norm.weight") for name in names)
 
 
 def build_head(checkpoint: Checkpoint | None, target: Architecture) -> Head:
@@ -168,15 +175,18 @@ def build_head(checkpoint: Checkpoint | None, target: Architecture) -> Head:
     if not isinstance(target, Llama):
         raise LoadError("a drafting head needs a model of Llama's family")
     if checkpoint is None:
-        prefix, own = "model.mtp_layers.0", target.checkpoint
-        weights = {k: v for k, v in (own.weights or {}).items() if k.startswith(f"{prefix}.")}
-        if not weights:
+        prefix = "model.mtp_layers.0."
+        own = target.checkpoint.renamed(
+            lambda x: x.replace(prefix, f"{LAYER}.") if x.startswith(prefix) else None
+        )
+        if not own.weights:
             raise LoadError("the model has no multi-token prediction layer; MiMo's has one")
-        own = replace(own, weights=weights).renamed(lambda x: x.replace(prefix, LAYER))
-        return MimoPredictor(own, target)
+        return audited(MimoPredictor(own, target))
+    restate_quantized(checkpoint)
     checkpoint = checkpoint.renamed(
         lambda x: "model." + x.removeprefix("model.").replace("midlayer.", "layers.0.")
     )
     checkpoint.config |= Config(checkpoint.config).section("transformer_layer_config")
+    checkpoint.config = Config(checkpoint.config).section("eagle_config") | checkpoint.config
     is_third = checkpoint.has(f"{LAYER}.hidden_norm.weight")
-    return (Eagle3 if is_third else Eagle)(checkpoint, target)
+    return audited((Eagle3 if is_third else Eagle)(checkpoint, target))

@@ -7,6 +7,7 @@ from sapwood.core.errors import LoadError
 from sapwood.core.ops import Linear, Mlp, Ops, Rope, Tensor
 from sapwood.core.weight import Weight
 from sapwood.models.base import Architecture, feed_forward, project
+from sapwood.models.config import Config
 from sapwood.models.rope import read_rope
 from sapwood.weights.checkpoint import Checkpoint
 
@@ -65,23 +66,26 @@ class Llama(Architecture):
         self.eps = config.number("rms_norm_eps", 1e-6)
         self.rope, self.context_length = self.read_rope()
         self.is_encoder = bool(config.get("is_embedder"))
+        if self.is_encoder:  # A generator leaves these keys unread, and so is refused for them.
+            self.is_causal = not is_bidirectional(config)
         self.read_weights()
 
     def read_weights(self) -> None:
         checkpoint, config = self.checkpoint, self.config
-        self.embedding = checkpoint.take("model.embed_tokens.weight", self.vocab_size, self.width)
+        name, ties = "model.embed_tokens.weight", config.get("tie_word_embeddings", False)
+        if ties and checkpoint.has("lm_head.weight") and not checkpoint.has(name):
+            name = "lm_head.weight"  # Either one of a tied pair may be the one that was saved.
+        self.embedding = checkpoint.take(name, self.vocab_size, self.width)
         self.layers = [self.read_layer(i) for i in range(config.size("num_hidden_layers"))]
         self.final_norm = self.read_norm("model.norm", self.width)
-        if config.get("tie_word_embeddings", False) or self.is_encoder:
-            self.head = Linear(self.embedding)
-        else:
-            self.head = self.read_linear("lm_head", self.vocab_size, self.width)
+        if not self.is_encoder:
+            self.head = self.read_head(name, self.embedding, ties=ties)
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         """An embedder's result is its last state."""
         x, tap, inputs = _scaled(ops, ops.embed(self.embedding), self.embedding_scale), self.tap, []
         x = ops.given(self.width, x) if self.takes_images else x
-        exposes_last = tap is not None and tap.merge is None
+        exposes_last = tap is not None and (tap.merge is None or len(self.layers) in tap.layers)
         for layer in self.layers:
             inputs.append(x)
             mixed = self.attend(ops, layer, ops.rms_norm(x, layer.attention_norm, self.eps))
@@ -89,12 +93,13 @@ class Llama(Architecture):
                 # The other rows have filled the cache, and are done.
                 x, mixed = ops.output_rows(x), ops.output_rows(mixed)
             x = self.finish_layer(ops, layer, x, mixed)
+        inputs.append(x)
         normed = ops.rms_norm(x, self.final_norm, self.eps)
         if tap and tap.merge:
-            ops.expose(*ops.linear(ops.concatenate(*(inputs[i] for i in tap.layers)), tap.merge))
+            ops.expose(*project(ops, ops.concatenate(*(inputs[i] for i in tap.layers)), tap.merge))
         elif tap:
             ops.expose(normed if tap.is_normed else x)
-            normed = ops.output_rows(normed)
+        normed = ops.output_rows(normed) if exposes_last else normed
         return normed if self.is_encoder else self.predict(ops, normed)
 
     def finish_layer(self, ops: Ops[Tensor], layer: Layer, x: Tensor, mixed: Tensor) -> Tensor:
@@ -146,12 +151,17 @@ class Llama(Architecture):
         if (kinds := self.config.get("layer_types")) is not None:
             if not isinstance(kinds, list) or index >= len(kinds):
                 raise LoadError("layer_types in the model's config must list every layer")
+            if kinds[index] not in ("full_attention", "sliding_attention"):
+                raise LoadError(f"layer_types has {kinds[index]!r:.40}, which is not supported")
             slides = kinds[index] == "sliding_attention"
-        return (
-            self.config.size("sliding_window")
-            if slides and self.config.get("sliding_window")
-            else None
-        )
+        if not (slides and self.config.get("sliding_window")):
+            return None
+        size = self.config.size("sliding_window")
+        return size if self.is_causal else self.window_radius(size) + 1
+
+    def window_radius(self, size: int) -> int:
+        """How many tokens on each side of itself a token sees, where attention is not causal."""
+        return size
 
     def read_layer(self, index: int) -> Layer:
         name, q_width = f"model.layers.{index}", self.num_heads * self.head_dim
@@ -190,6 +200,11 @@ class Llama(Architecture):
         )
         down = self.read_linear(f"{name}.{parts[2]}", self.width, hidden, is_biased)
         return Mlp(gate, up, down, self.activation)
+
+
+def is_bidirectional(config: Config) -> bool:
+    is_causal, both_ways = config.get("is_causal", True), config.get("use_bidirectional_attention")
+    return bool(both_ways or not is_causal)
 
 
 def _scaled(ops: Ops[Tensor], x: Tensor, factor: float) -> Tensor:

@@ -3,7 +3,7 @@
 from sapwood.core.errors import LoadError
 from sapwood.core.ops import Mlp
 from sapwood.models.llama import Llama, Mixture
-from sapwood.models.relatives import Mistral, Qwen3
+from sapwood.models.relatives import Mistral, Qwen2, Qwen3
 
 
 def read_mixture(model: Llama, index: int, hidden: int, *, renormalizes: bool) -> Mixture:
@@ -23,11 +23,15 @@ def read_mixture(model: Llama, index: int, hidden: int, *, renormalizes: bool) -
 
 
 class Mixtral(Mistral):
+    defaults = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+
     def read_mlp(self, index: int) -> Mixture:
         return read_mixture(self, index, self.config.size("intermediate_size"), renormalizes=True)
 
 
 class Qwen3Moe(Qwen3):
+    defaults = Qwen2.defaults
+
     def window(self, index: int) -> int | None:
         return self.listed_window(index, bool(self.config.get("use_sliding_window")))
 

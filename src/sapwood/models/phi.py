@@ -9,6 +9,8 @@ from sapwood.models.rope import read_rope
 
 
 class Phi3(Mistral):
+    defaults = {"rms_norm_eps": 1e-5}
+
     def read_rope(self) -> tuple[Rope, int]:
         return read_rope(self.config, self.head_dim, may_be_partial=True)
 

@@ -3,7 +3,8 @@
 import re
 
 from sapwood.core.errors import LoadError
-from sapwood.models.base import Architecture
+from sapwood.models.audit import audited
+from sapwood.models.base import OTHER_MODALITIES, Architecture, restate_quantized
 from sapwood.models.bert import Bert, Roberta
 from sapwood.models.config import Config
 from sapwood.models.gemma import Gemma2, Gemma3
@@ -13,8 +14,7 @@ from sapwood.models.mixtures import Mixtral, Qwen3Moe
 from sapwood.models.phi import Phi3
 from sapwood.models.relatives import Granite, Mistral, Qwen2, Qwen3, SmolLM3
 from sapwood.models.siglip import family_of
-from sapwood.weights.checkpoint import Checkpoint
-from sapwood.weights.quantized import restate
+from sapwood.weights.checkpoint import Checkpoint, unique
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
     "bert": Bert,
@@ -44,17 +44,18 @@ def build_model(checkpoint: Checkpoint) -> Architecture:
         raise LoadError(
             f"the architecture {name!r} is not supported; these are: {', '.join(ARCHITECTURES)}"
         )
-    if quantization := config.section("quantization_config") or config.section(
-        "compression_config"
-    ):
-        restated = restate(checkpoint.weights or {}, quantization)
-        checkpoint.weights = checkpoint.weights and restated
+    restate_quantized(checkpoint)
     if checkpoint.weights and config.section("text_config"):  # Beside a vision tower.
         inner = re.compile("language_model\\.|text_model\\.")
-        checkpoint.weights = {inner.sub("", key): x for key, x in checkpoint.weights.items()}
+        checkpoint.weights = unique((inner.sub("", k), x) for k, x in checkpoint.weights.items())
     elif checkpoint.weights and checkpoint.has("embed_tokens.weight"):  # Saved without its head.
-        checkpoint.weights = {f"model.{key}": x for key, x in checkpoint.weights.items()}
-    model = ARCHITECTURES[name](checkpoint)
+        checkpoint.weights = {
+            key if key.startswith("lm_head.") else f"model.{key}": x
+            for key, x in checkpoint.weights.items()
+        }
+    # A tower is audited as a model of its own, if images are served.
+    checkpoint.used.update(filter(OTHER_MODALITIES.match, checkpoint.weights or {}))
+    model = audited(ARCHITECTURES[name](checkpoint))
     if isinstance(model, Llama):
         model.takes_images = family_of(config) is not None
     return model

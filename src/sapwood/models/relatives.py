@@ -7,12 +7,15 @@ from sapwood.weights.checkpoint import Checkpoint
 
 
 class Mistral(Llama):
+    defaults = {"num_key_value_heads": 8, "sliding_window": 4096}
+
     def window(self, index: int) -> int | None:
         return self.listed_window(index, slides=True)
 
 
 class Qwen2(Llama):
     has_qkv_bias = True
+    defaults = {"sliding_window": 4096}
 
     def window(self, index: int) -> int | None:
         if not self.config.get("use_sliding_window"):
@@ -25,6 +28,7 @@ class Qwen2(Llama):
 class Qwen3(Qwen2):
     has_qkv_bias = False
     has_qk_norms = True
+    defaults = {**Qwen2.defaults, "head_dim": 128}
 
 
 class Granite(Llama):

@@ -16,13 +16,20 @@ def read_rope(config: Config, head_dim: int, *, may_be_partial: bool = False) ->
     """The rotation, and the context length that it gives the model."""
     # transformers 5 writes rope_parameters; earlier versions, rope_theta and rope_scaling.
     newer, older = config.section("rope_parameters"), config.section("rope_scaling")
+    if any(isinstance(value, dict) for value in (newer | older).values()):
+        raise config.invalid(
+            "rope_scaling" if older else "rope_parameters", "one RoPE for all layers"
+        )
     settings = Config({**config.values, **newer, **older})
     named = Config(older or newer)
     kind = named.get("rope_type", named.get("type", "default"))
     num_pairs = head_dim // 2
     share = settings.number("partial_rotary_factor", 1)
     if head_dim % 2 or share > 1 or (share < 1 and not may_be_partial):
-        raise LoadError("RoPE over part of a head (partial_rotary_factor) is not supported here")
+        raise LoadError(
+            "RoPE over part of a head (partial_rotary_factor, or GGUF's rope.dimension_count) "
+            "is not supported here"
+        )
     head_dim = int(head_dim * share + 1e-6) // 2 * 2
 
     theta = settings.number("rope_theta", 10_000)
@@ -49,6 +56,7 @@ def read_rope(config: Config, head_dim: int, *, may_be_partial: bool = False) ->
         frequencies, magnitude = _longrope(frequencies, context, settings)
     elif kind != "default":
         raise LoadError(f"RoPE scaling {kind!r} is not one of linear, llama3, yarn and longrope")
+    magnitude *= config.number("rope_magnitude", 1)  # GGUF's rope.scaling.attn_factor.
     frequencies = np.pad(frequencies, (0, num_pairs - len(frequencies)))
     return Rope(tuple(frequencies.tolist()), magnitude), context
 

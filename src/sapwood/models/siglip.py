@@ -3,20 +3,23 @@
 import math
 import re
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sapwood.core.errors import LoadError
 from sapwood.core.ops import Linear, Mlp, Ops, Tensor
 from sapwood.core.weight import Floats, Weight
-from sapwood.models.base import Architecture
+from sapwood.models.audit import audited
+from sapwood.models.base import Architecture, feed_forward, project
 from sapwood.models.config import Config
 from sapwood.weights.checkpoint import Checkpoint
 
 FAMILIES = {"gemma3": "gemma3", "idefics3": "idefics3", "smolvlm": "idefics3"}
 IDEFICS3_DEFAULTS = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
-WRAPPERS = re.compile(r"^(model\.|vision_tower\.|vision_model\.)*")
+TOWER = re.compile(r"(?:model\.)?(?:vision_tower\.|vision_model\.)+(.+)")
+CONNECTOR = re.compile(r"(?:model\.)?((?:multi_modal_projector|connector)\..+)")
+CONNECTOR_KEYS = ("outer_type", "vision_config", "mm_tokens_per_image", "scale_factor", "dtype")
 
 
 def family_of(config: Config) -> str | None:
@@ -45,10 +48,7 @@ class Siglip(Architecture):
     def __init__(self, checkpoint: Checkpoint) -> None:
         outer = Config(checkpoint.config)
         own = IDEFICS3_DEFAULTS if family_of(outer) == "idefics3" else {}
-        checkpoint = checkpoint.renamed(lambda name: WRAPPERS.sub("", name))
-        super().__init__(
-            replace(checkpoint, config=own | outer.section("vision_config"), quantization=None)
-        )
+        super().__init__(_part(checkpoint, TOWER, own | outer.section("vision_config")))
         config = self.config
         self.vocab_size = self.width = config.size("hidden_size")
         self.eps, self.head_dim = (
@@ -76,13 +76,15 @@ class Siglip(Architecture):
         return np.ascontiguousarray(cells.transpose(0, 2, 4, 1, 3).reshape(grid**2, -1))
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        [x] = ops.linear(ops.given(3 * self.patch**2), self.embedding)
+        [x] = project(ops, ops.given(3 * self.patch**2), self.embedding)
         x, dim = ops.add(x, ops.embed(self.positions, by_position=True)), self.head_dim
         for layer in self.layers:
-            q, k, v = ops.linear(ops.layer_norm(x, *layer.attention_norm, self.eps), *layer.qkv)
+            q, k, v = project(ops, ops.layer_norm(x, *layer.attention_norm, self.eps), *layer.qkv)
             mixed = ops.attention(q, k, v, head_dim=dim, scale=dim**-0.5, window=None)
-            x = ops.add(x, *ops.linear(mixed, layer.out))
-            x = ops.add(x, ops.mlp(ops.layer_norm(x, *layer.mlp_norm, self.eps), layer.mlp))
+            x = ops.add(x, *project(ops, mixed, layer.out))
+            x = ops.add(
+                x, feed_forward(ops, ops.layer_norm(x, *layer.mlp_norm, self.eps), layer.mlp)
+            )
         return ops.output_rows(ops.layer_norm(x, *self.final_norm, self.eps))
 
     def read_layer(self, index: int) -> Layer:
@@ -110,9 +112,8 @@ class Connector(Architecture):
     is_encoder = True
 
     def __init__(self, checkpoint: Checkpoint, tower: Siglip, width: int) -> None:
-        super().__init__(
-            replace(checkpoint.renamed(lambda x: WRAPPERS.sub("", x)), quantization=None)
-        )
+        own = {key: checkpoint.config.get(key) for key in CONNECTOR_KEYS}
+        super().__init__(_part(checkpoint, CONNECTOR, own))
         config, take = self.config, self.checkpoint.take
         self.vocab_size, self.eps, self.norm = width, tower.eps, None
         if family_of(config) == "gemma3":
@@ -141,6 +142,17 @@ class Connector(Architecture):
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         x = ops.output_rows(ops.given(self.projection.weight.shape[1]))
-        return ops.linear(
-            ops.rms_norm(x, self.norm, self.eps) if self.norm else x, self.projection
+        return project(
+            ops, ops.rms_norm(x, self.norm, self.eps) if self.norm else x, self.projection
         )[0]
+
+
+def build_vision(checkpoint: Checkpoint, width: int) -> tuple[Siglip, Connector]:
+    """`width` is that of the language model, which the checkpoint also holds."""
+    tower = audited(Siglip(checkpoint))
+    return tower, audited(Connector(checkpoint, tower, width))
+
+
+def _part(checkpoint: Checkpoint, names: re.Pattern[str], config: dict[str, Any]) -> Checkpoint:
+    own = checkpoint.renamed(lambda name: match[1] if (match := names.fullmatch(name)) else None)
+    return replace(own, config=config, quantization=None, skipped_layers=range(0))

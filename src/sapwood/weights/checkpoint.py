@@ -1,7 +1,7 @@
 """A model's settings and weights, under the names that Hugging Face gives them."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from sapwood.core.errors import LoadError
-from sapwood.core.weight import Weight
+from sapwood.core.weight import Weight, as_floats
 from sapwood.weights import safetensors
-from sapwood.weights.converted import FLOAT_TYPES, quantized, transposed
+from sapwood.weights.converted import FLOAT_TYPES, PIECE_WEIGHTS, quantized, transposed
 from sapwood.weights.files import read_json
 
 KEPT_AS_FLOATS = (".gate.weight", "wpe.weight")  # Routers and positions: small, and sensitive.
 VOCABULARY = ("embed_tokens.weight", "lm_head.weight", "wte.weight")  # Never under 8 bits.
+LAYER_COUNTS = ("num_hidden_layers", "n_layer")
 
 
 @dataclass
@@ -25,6 +26,9 @@ class Checkpoint:
     weights: dict[str, Weight] | None  # None makes random ones.
     taken: list[Weight] = field(default_factory=list)
     quantization: str | None = None  # For matrices of floats, as they are taken.
+    used: set[str] = field(default_factory=set)  # The keys of `weights` that are accounted for.
+    skipped_layers: range = range(0)  # Stored, and left out on purpose.
+    stored_keys: dict[str, str] = field(default_factory=dict)  # A GGUF file's names for settings.
 
     @classmethod
     def from_folder(cls, folder: Path, *, dummy: bool) -> "Checkpoint":
@@ -40,9 +44,33 @@ class Checkpoint:
     def has(self, name: str) -> bool:
         return self.weights is not None and name in self.weights
 
-    def renamed(self, rename: Callable[[str], str]) -> "Checkpoint":
-        weights = self.weights and {rename(name): x for name, x in self.weights.items()}
-        return replace(self, weights=weights, taken=[])
+    def stored_name(self, name: str) -> str:
+        return (self.weights or {})[name].name
+
+    def override(self, changes: Mapping[str, Any]) -> None:
+        """Layers that the changes cut off are skipped, as are those for multi-token prediction."""
+        if isinstance(text := changes.get("text_config"), dict):
+            changes = {**changes, **text}
+        stored, self.config = self.config, {**self.config, **changes}
+        extra = stored.get("num_nextn_predict_layers")
+        for key in LAYER_COUNTS:
+            if type(first := self.config.get(key)) is int and type(end := stored.get(key)) is int:
+                end += extra if type(extra) is int else 0
+                self.skipped_layers = max(self.skipped_layers, range(first, end), key=len)
+
+    def renamed(self, rename: Callable[[str], str | None]) -> "Checkpoint":
+        """For another model to read. Tensors that are renamed to None are left out."""
+        pairs = ((rename(name), x) for name, x in (self.weights or {}).items())
+        weights = self.weights and unique((name, x) for name, x in pairs if name is not None)
+        return replace(self, weights=weights, taken=[], used=set())
+
+    def is_tied(self, name: str, other: str) -> bool:
+        """Whether a matrix is absent or a copy of another, which can then stand for it."""
+        if self.weights is None or name not in self.weights:
+            return True
+        if is_copy := other in self.weights and _are_equal(self.weights[name], self.weights[other]):
+            self.used.add(name)
+        return is_copy
 
     def take(self, name: str, *shape: int, is_transposed: bool = False) -> Weight:
         if self.weights is None:
@@ -59,8 +87,31 @@ class Checkpoint:
         is_roundable = len(shape) == 2 and shape[1] % 32 == 0 and weight.dtype in FLOAT_TYPES
         if self.quantization and is_roundable and not name.endswith(KEPT_AS_FLOATS):
             weight = quantized(weight, "Q8_0" if name.endswith(VOCABULARY) else self.quantization)
+        self.used.add(name)
         self.taken.append(weight)
         return weight
+
+
+def unique(weights: Iterable[tuple[str, Weight]]) -> dict[str, Weight]:
+    """Refuses two tensors for one place, of which one would go unread."""
+    by_name: dict[str, Weight] = {}
+    for name, weight in weights:
+        if (first := by_name.setdefault(name, weight)) is not weight:
+            raise LoadError(f"tensors {first.name:.100} and {weight.name:.100} are for one place")
+    return by_name
+
+
+def _are_equal(a: Weight, b: Weight) -> bool:
+    are_floats = a.dtype in FLOAT_TYPES and b.dtype in FLOAT_TYPES
+    if (a.shape, a.scale) != (b.shape, b.scale) or len(a.shape) != 2 or not a.data.size:
+        return False
+    step = PIECE_WEIGHTS // a.shape[1] + 1
+    pieces = ((x, y) for (_, x), (_, y) in zip(a.pieces(step), b.pieces(step), strict=True))
+    if a.dtype == b.dtype:
+        return all(np.array_equal(x, y) for x, y in pieces)
+    return are_floats and all(
+        np.array_equal(as_floats(x, a.dtype), as_floats(y, b.dtype)) for x, y in pieces
+    )
 
 
 def _random_weight(name: str, shape: tuple[int, ...], declared_dtype: str) -> Weight:

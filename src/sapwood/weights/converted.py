@@ -28,7 +28,9 @@ def converted(
         return result
 
     size = np.broadcast_to(np.uint8(0), (shape[0], row_bytes))
-    return Weight(source.name, dtype, shape, size, source.release, compute=compute)
+    return Weight(
+        source.name, dtype, shape, size, source.release, compute=compute, file=source.file
+    )
 
 
 def transposed(weight: Weight) -> Weight:
@@ -50,6 +52,7 @@ def quantized(weight: Weight, dtype: str) -> Weight:
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
 
     def convert(indices: Indices) -> Bytes:
-        return gguf.quantize(as_floats(weight.read(indices), weight.dtype), kind)
+        values = as_floats(weight.read(indices), weight.dtype)
+        return gguf.quantize(values * np.float32(weight.scale), kind)
 
     return converted(weight, dtype, (rows, columns), columns // block * block_bytes, convert)

@@ -3,13 +3,15 @@
 import json
 import math
 import mmap
+import os
+import weakref
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sapwood.core.errors import LoadError, first_line
-from sapwood.core.weight import Weight
+from sapwood.core.weight import Bytes, Weight
 
 
 def read_text(path: Path) -> str:
@@ -38,12 +40,38 @@ class MappedFile:
         self.path = path
         try:
             with path.open("rb") as file:
+                self._status = os.fstat(file.fileno())
                 self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._descriptor = os.dup(file.fileno())
         except OSError as error:
             raise LoadError(f"cannot read {path}: {error.strerror}") from None
         except ValueError:
             raise LoadError(f"{path} is empty") from None
+        weakref.finalize(self, os.close, self._descriptor)
         _refuse_pointer(path, self.data[:64])
+
+    def check(self) -> None:
+        """Deleting the file, or renaming another over it, leaves the mapping as it was."""
+        old, new = self._status, os.fstat(self._descriptor)
+        is_written = (old.st_size, old.st_mtime_ns) != (new.st_size, new.st_mtime_ns)
+        if not is_written and old.st_ctime_ns != new.st_ctime_ns:
+            # A copy that preserves times shows only as a ctime that nothing else accounts for.
+            fields = ("st_nlink", "st_mode", "st_uid", "st_gid")
+            is_in_place = self.path.exists() and os.path.samestat(self.path.stat(), new)
+            is_written = is_in_place and all(getattr(old, x) == getattr(new, x) for x in fields)
+        if is_written:
+            raise LoadError(
+                f"{self.path} was overwritten while in use: to replace a file safely, "
+                "write the new one beside it and rename that"
+            )
+        self._status = new
+
+    def copy(self, data: Bytes) -> Bytes:
+        """Reads past the mapping, where a file that has been cut short would raise SIGBUS."""
+        offset = data.ctypes.data - np.frombuffer(self.data, np.uint8).ctypes.data
+        content = os.pread(self._descriptor, data.size, offset)
+        self.check()
+        return np.frombuffer(content, np.uint8).reshape(data.shape)
 
     def require(self, end: int, what: str) -> None:
         if end > len(self.data):
@@ -58,7 +86,7 @@ class MappedFile:
         self.require(offset + num_bytes, f"tensor {name!r}")
         num_rows = math.prod(shape[:-1]) if num_bytes else 1
         data = np.frombuffer(self.data, np.uint8, num_bytes, offset)
-        return Weight(name, dtype, shape, data.reshape(num_rows, -1), self.release)
+        return Weight(name, dtype, shape, data.reshape(num_rows, -1), self.release, file=self)
 
     def release(self) -> None:
         self.data.madvise(mmap.MADV_DONTNEED)

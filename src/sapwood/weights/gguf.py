@@ -14,6 +14,7 @@ from sapwood.weights.files import MappedFile
 MAGIC = b"GGUF"
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 STRING, ARRAY = 8, 9
+F8_E4M3 = 43  # A tensor type that the `gguf` package 0.19 does not have.
 MAX_ITEMS = 1 << 22  # Far more than any vocabulary, and few enough to refuse a bad count quickly.
 MAX_STRING_BYTES = 1 << 26
 
@@ -78,6 +79,8 @@ class _Parser:
             raise self.damaged(f"tensor {name!r:.80} has {rank} dimensions")
         shape = self.scalars("Q", rank)[::-1]
         type_id, offset = self.scalar("I"), self.scalar("Q")
+        if type_id == F8_E4M3:
+            return name, "F8_E4M3", shape, offset, math.prod(shape)
         if type_id not in GGML_QUANT_SIZES:
             raise LoadError(f"tensor {name!r:.80} has the unknown type {type_id}")
         dtype = GGMLQuantizationType(type_id)

@@ -28,19 +28,22 @@ NOT_THE_MODEL = ("mmproj", "imatrix", "mtp-", "eagle3-")
 
 
 def locate(
-    name: str, *, revision: str | None = None, cache_dir: str | None = None, weights: bool = True
+    name: str,
+    *,
+    revision: str | None = None,
+    cache_dir: str | None = None,
+    weights: bool = True,
+    prefers_gguf: bool = False,
 ) -> Path:
     """`name` is a path, `owner/repo` or `owner/repo:TAG`. Without `weights`, they may be absent."""
     path = Path(name).expanduser()
-    if (
-        name
-        and path.is_dir()
-        and not any((path / file).exists() for file in (*SMALL_FILES, *ADAPTER_FILES))
-    ):
+    if name and path.is_dir():
         names = [file.name for file in path.iterdir()]
-        if not (chosen := choose_gguf(name, names, None)):
+        suffices = _has_weights(names) or (not weights and "tokenizer.json" in names)
+        if (prefers_gguf or not suffices) and (chosen := choose_gguf(name, names, None)):
+            return path / chosen
+        if {*SMALL_FILES, *ADAPTER_FILES}.isdisjoint(names):
             raise LoadError(f"{name} holds neither a config.json nor a GGUF file")
-        return path / chosen
     if name and path.exists():
         return path
     match = HUB_NAME.fullmatch(name)
@@ -61,6 +64,11 @@ def choose_gguf(where: str, names: Sequence[str], tag: str | None) -> str | None
         )
     choices = [_with_tag(models, default) for default in DEFAULT_TAGS] + models
     return next(filter(None, choices), None)
+
+
+def _has_weights(names: Sequence[str]) -> bool:
+    """Whether some are not GGUF. A GGUF file often comes with its source's config and index."""
+    return any(x.endswith(".safetensors") or x in (pytorch.NAME, *ADAPTER_FILES[1:]) for x in names)
 
 
 def _gguf_models(names: Sequence[str]) -> list[str]:
@@ -137,7 +145,8 @@ class _Repository:
 
         try:
             names = list_repo_files(self.repo_id, revision=self.revision)
-            has_weights = {safetensors.SINGLE_NAME, safetensors.INDEX_NAME} & set(names)
+            has_weights = any(re.fullmatch(r"[^/]*\.safetensors", name) for name in names)
+            has_weights &= not {safetensors.SINGLE_NAME, safetensors.INDEX_NAME}.isdisjoint(names)
             if self.tag is not None or not has_weights:
                 if gguf := choose_gguf(self.repo_id, names, self.tag):
                     return self.fetch(split_names(gguf)) / gguf
@@ -149,7 +158,7 @@ class _Repository:
                     raise LoadError(f"{self.repo_id} has neither safetensors nor GGUF weights")
             # Weights come last, so that their presence marks a complete download.
             folder = self.fetch(SMALL_FILES)
-            return self.fetch(safetensors.shard_names(folder)) if self.weights else folder
+            return self.fetch(safetensors.shard_names(folder, names)) if self.weights else folder
         except errors.GatedRepoError:
             problem = "it is gated: accept its terms on the hub, and set HF_TOKEN"
         except errors.RepositoryNotFoundError:

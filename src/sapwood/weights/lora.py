@@ -9,7 +9,7 @@ from typing import Any
 
 import regex
 
-from sapwood.core.errors import LoadError
+from sapwood.core.errors import LoadError, listing
 from sapwood.core.weight import Weight
 from sapwood.weights import pytorch, safetensors
 from sapwood.weights.files import read_json
@@ -100,11 +100,6 @@ def _pairs(
             raise LoadError(f"{module} has type {a.dtype}; an adapter must be F32, F16 or BF16")
         pairs[module] = Pair(a, b, scale(module, a.shape[0]))
     return pairs
-
-
-def listing(names: list[str]) -> str:
-    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-    return ", ".join(name[:100] for name in names[:4]) + more
 
 
 def _setting(config: Mapping[str, Any], key: str, patterns_key: str, module: str) -> float:

@@ -10,7 +10,7 @@ Activations are never quantised as these checkpoints describe, so their input sc
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ Rows = Callable[[Indices], NDArray[Any]]
 
 
 def restate(weights: dict[str, Weight], config: Mapping[str, Any]) -> dict[str, Weight]:
-    """Gives each quantised layer a `weight`."""
+    """Gives each quantised layer a `weight`, in place of the tensors that it is made from."""
     method = _checked_method(config)
     restated = dict(weights)
     for name, weight in weights.items():
@@ -52,10 +52,24 @@ def restate(weights: dict[str, Weight], config: Mapping[str, Any]) -> dict[str, 
             restated[f"{prefix}.weight"] = layer.packed()
         elif part == "weight" and weight.dtype in ("F8_E4M3", "I8"):
             restated[name] = layer.bytes()
+        for own in layer.used - {"weight"}:
+            restated.pop(f"{prefix}.{own}", None)
     for name, weight in weights.items():  # AutoGPTQ gives every layer a bias, of zeros if need be.
         if ".experts." in name and name.endswith(".bias") and not weight.data.any():
             del restated[name]
     return restated
+
+
+def restate_fp8(weight: Weight) -> Weight:
+    """For a GGUF matrix of E4M3 bytes, which has one scale."""
+    if len(weight.shape) != 2 or weight.shape[1] % BLOCK:
+        raise LoadError(f"the rows of FP8 tensor {weight.name} are not whole blocks of {BLOCK}")
+    rows, columns = weight.shape
+
+    def convert(x: Indices) -> Bytes:
+        return _units(np.full((len(x), columns // BLOCK), weight.scale, "<f4"), weight.data[x])
+
+    return converted(weight, "FP8", (rows, columns), columns + columns // BLOCK * 4, convert)
 
 
 def _checked_method(config: Mapping[str, Any]) -> str:
@@ -91,6 +105,7 @@ class _Layer:
     weights: Mapping[str, Weight]
     prefix: str
     config: Mapping[str, Any]
+    used: set[str] = field(default_factory=set)
 
     def awq(self) -> Weight:
         (columns, _), (groups, rows) = self.shape("qweight"), self.shape("scales")
@@ -227,6 +242,7 @@ class _Layer:
         found = self.weights.get(f"{self.prefix}.{name}")
         if found is None or found.data.size == 0 or (dtypes and found.dtype not in dtypes):
             raise self.refusal(f"needs a tensor {name} of type {' or '.join(dtypes)}")
+        self.used.add(name)
         return found
 
     def shape(self, name: str) -> tuple[int, int]:

@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections.abc import Collection
 from pathlib import Path
 
 from sapwood.core.errors import LoadError
@@ -11,17 +13,32 @@ from sapwood.weights.files import MappedFile, read_json
 
 INDEX_NAME = "model.safetensors.index.json"
 SINGLE_NAME = "model.safetensors"
+SHARD_NAME = re.compile(r"model-\d+-of-(\d+)\.safetensors")
 MAX_HEADER_BYTES = 100_000_000
 ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "I64": 8, "I32": 4, "I8": 1, "F8_E4M3": 1}
 
 
-def shard_names(folder: Path) -> list[str]:
-    """The files that a checkpoint's weights are in, whether or not they exist."""
-    index = folder / INDEX_NAME
-    if (folder / pytorch.NAME).exists() and not any(folder.glob("model.safetensors*")):
-        return [pytorch.NAME]
-    if not index.exists() or (folder / SINGLE_NAME).exists():
+def shard_names(folder: Path, present: Collection[str] | None = None) -> list[str]:
+    """The files that a checkpoint's weights are in, whether or not they exist.
+
+    `present` lists the files of a hub repository, of which `folder` holds only the index so far.
+    """
+    present = [file.name for file in folder.iterdir()] if present is None else present
+    if SINGLE_NAME in present:
         return [SINGLE_NAME]
+    indexed = _indexed_names(folder / INDEX_NAME) if INDEX_NAME in present else []
+    if indexed and all(name in present for name in indexed):
+        return indexed
+    # Saving a model again with another number of shards can leave the old index behind.
+    sets: dict[int, list[str]] = {}
+    for match in filter(None, map(SHARD_NAME.fullmatch, sorted(present))):
+        sets.setdefault(int(match[1]), []).append(match[0])
+    if len(whole := [names for count, names in sets.items() if len(names) == count]) == 1:
+        return whole[0]
+    return indexed or [pytorch.NAME if pytorch.NAME in present else SINGLE_NAME]
+
+
+def _indexed_names(index: Path) -> list[str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(
         isinstance(name, str) and name == Path(name).name for name in weight_map.values()

@@ -8,7 +8,7 @@ from sapwood.backends.cpu import _native
 from sapwood.backends.cpu.recorder import Matrices, Recorder
 from sapwood.backends.trace import adaptable_layers, trace
 from sapwood.core.batch import Chunk, Drawn
-from sapwood.core.errors import LoadError
+from sapwood.core.errors import BackendError, LoadError
 from sapwood.core.ops import Model, Terms
 from sapwood.core.options import EngineOptions
 from sapwood.core.weight import Floats
@@ -58,6 +58,10 @@ class CpuExecutor:
             self._program.allocate_pages(self.num_pages)
         except MemoryError:
             raise LoadError("the system refused the memory for the model and its cache") from None
+        for file in recorder.files:
+            file.check()
+        self._mapped_files = recorder.files if maps else set()
+        self._failure: str | None = None
         self.num_adapter_slots = _count_slots(model, options) if options.enable_lora else 0
         cache_bytes = self.num_pages * self.page_bytes
         sizing.log_sizes(model.weight_bytes, cache_bytes, self.num_pages * self.page_tokens)
@@ -75,10 +79,13 @@ class CpuExecutor:
 
     def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[Drawn]]:
         results = [Drawn(*row) for row in self._program.step(batch)]
+        self._check_files()
         return lambda: results
 
     def logits(self, batch: Sequence[Chunk]) -> Floats:
-        return self._program.forward(batch)
+        rows = self._program.forward(batch)
+        self._check_files()
+        return rows
 
     def exposed(self) -> Callable[[], Floats]:
         rows = self._program.exposed()
@@ -95,10 +102,20 @@ class CpuExecutor:
         self._program.set_adapter(slot, prepared)
 
     def check(self) -> None:
-        """Nothing runs between steps, so nothing can fail there."""
+        if self._failure:
+            raise BackendError(self._failure)
 
     def close(self) -> None:
         """The threads and the memory go with this object."""
+
+    def _check_files(self) -> None:
+        """After a step that read from files, and before its pages or its tokens are used."""
+        try:
+            for file in self._mapped_files:
+                file.check()
+        except LoadError as error:
+            self._failure = str(error)
+        self.check()
 
 
 def _count_slots(model: Model, options: EngineOptions) -> int:
@@ -114,6 +131,10 @@ def _open_device(options: EngineOptions) -> _native.Device:
     if name == "auto":
         name = _native.instruction_sets()[0]
     num_threads = options.threads or machine.default_threads()
+    if num_threads > (most := len(machine.allowed_cpus())):
+        logger.warning(
+            "--threads %d is more than the %d processors here, which is slow", num_threads, most
+        )
     try:
         device = _native.Device(name, num_threads)
     except (ValueError, TypeError, RuntimeError) as error:

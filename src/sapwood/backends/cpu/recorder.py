@@ -7,7 +7,7 @@ import numpy as np
 from sapwood.backends.cpu import _native
 from sapwood.core.errors import LoadError
 from sapwood.core.ops import Linear, Mlp, Rope, Site
-from sapwood.core.weight import Weight
+from sapwood.core.weight import Weight, WeightFile
 from sapwood.weights.codebooks import codebook
 
 PIECE_BYTES = 16 << 20  # Of a file, held in memory beside its packed copy.
@@ -30,6 +30,7 @@ class Recorder:
         self._maps = maps
         self.program = _native.Program(device, int8_cache, is_encoder)
         self.sites: dict[Site, _native.Matrix] = {}
+        self.files: set[WeightFile] = set()
         self._device = device
         self._matrices = {} if matrices is None else matrices
         self._angles: dict[Rope, int] = {}
@@ -104,6 +105,8 @@ class Recorder:
     def _matrix(self, layer: Linear) -> _native.Matrix:
         if (key := (layer.weight, layer.bias)) not in self._matrices:
             self._matrices[key] = self._load(*key)
+        if layer.weight.file:
+            self.files.add(layer.weight.file)
         if layer.site:
             self.sites[layer.site] = self._matrices[key]
         return self._matrices[key]
@@ -117,6 +120,8 @@ class Recorder:
             )
         except ValueError as error:
             raise LoadError(f"cannot load tensor {weight.name}: {error}") from None
+        if weight.scale != 1:
+            matrix.set_scale(weight.scale)
         if self._maps and weight.compute is None:
             matrix.map(weight.data, [] if weight.order is None else weight.order.tolist())
             return matrix

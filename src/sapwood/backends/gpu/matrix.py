@@ -32,15 +32,23 @@ class Matrix:
         if kind not in ALL_FORMATS and kind not in FLOAT_TYPES:
             raise LoadError(f"cannot load tensor {parts[0].name}: no kernel for tensor type {kind}")
         matrix = cls(sum(part.shape[0] for part in parts), num_columns, ALL_FORMATS.get(kind), {})
+        is_scaled = any(part.scale != 1 for part in parts)
+        if is_scaled and isinstance(matrix.format, Format):
+            raise LoadError(f"on a GPU, {parts[0].name} of type {kind} cannot have a .scale")
         row = 0
         for part in parts:
             for _, piece in part.pieces(PIECE_WEIGHTS // num_columns + 1):
                 data = torch.from_numpy(np.array(piece)).to(device)
                 if matrix.format is None:
-                    matrix._put("dense", data.view(FLOAT_TYPES[kind]).to(dtype), 0, row)
+                    values = data.view(FLOAT_TYPES[kind])
+                    values = values.float() * part.scale if is_scaled else values
+                    matrix._put("dense", values.to(dtype), 0, row)
                 else:
                     for name, plane in matrix.format.pack(data).items():
                         matrix._put(name, plane, 1, row)
+                    if is_scaled:
+                        scales = torch.full((1, len(piece)), part.scale, device=device)
+                        matrix._put("row_scales", scales, 1, row)
                 row += len(piece)
         return matrix
 

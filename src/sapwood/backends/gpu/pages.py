@@ -22,14 +22,14 @@ class LayerCache(NamedTuple):
 class Pages:
     def __init__(self, dtype: torch.dtype, device: torch.device, *, lasts: bool = True) -> None:
         """Unless it `lasts` beyond a layer, as an encoder's need not, all layers have one place."""
-        self.page_bytes, self._lasts, self._end = ALIGNMENT, lasts, 0
+        self.page_bytes, self.lasts, self._end = ALIGNMENT, lasts, 0
         self.layers: list[LayerCache] = []
         self._dtype = dtype
         self._places: list[tuple[int, int, tuple[int, ...]]] = []
         self._bytes = torch.empty(0, dtype=torch.uint8, device=device)
 
     def add_layer(self, num_heads: int, dim: int) -> int:
-        shape, first = (2, num_heads, PAGE_TOKENS, dim), self._end if self._lasts else 0
+        shape, first = (2, num_heads, PAGE_TOKENS, dim), self._end if self.lasts else 0
         middle = first + math.prod(shape) * self._dtype.itemsize
         end = middle + math.prod(shape[:-1]) * 4 * (self._dtype == torch.int8)
         self._end = -(-end // ALIGNMENT) * ALIGNMENT

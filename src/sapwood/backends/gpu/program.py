@@ -1,6 +1,7 @@
 """Turns a traced model into a list of calls on one rank's shard of the weights."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import groupby
 from typing import NamedTuple
@@ -219,6 +220,9 @@ class Program:
         def attend(inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
             cache = self._pages.layers[layer]
             q = self._kernels.turn_and_store(q, k, v, turns, cache, inputs)
+            if node.window and not self._pages.lasts:  # An encoder's window has two sides.
+                reaches = inputs.reaches.minimum(inputs.positions + (node.window - 1))
+                inputs = replace(inputs, reaches=reaches)
             return [self._kernels.attend(q, cache, inputs, node.scale, node.window, node.soft_cap)]
 
         return attend

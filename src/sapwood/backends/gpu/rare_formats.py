@@ -27,7 +27,8 @@ class RareFormat:
         rows = planes["bytes"].T
         blocks = rows.reshape(-1, self.block_bytes)
         scales, levels = self.decode(blocks, _codebook(self.name, rows.device))
-        return (scales[:, :, None] * levels.reshape(*scales.shape, -1)).reshape(len(rows), -1)
+        values = (scales[:, :, None] * levels.reshape(*scales.shape, -1)).reshape(len(rows), -1)
+        return values * planes["row_scales"].T if "row_scales" in planes else values
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The adapters that requests may name. For any thread."""
 
+import logging
 import os
 import threading
 from dataclasses import dataclass, replace
@@ -7,9 +8,11 @@ from pathlib import Path
 
 from sapwood.core.errors import LoadError, NotFoundError, RequestError
 from sapwood.core.options import EngineOptions
-from sapwood.models.adapting import Fitter
+from sapwood.models.adapting import Fitter, changes_vision
 from sapwood.weights.hub import locate
 from sapwood.weights.lora import Pair
+
+logger = logging.getLogger(__name__)
 
 MAX_NAME_CHARS = 256
 
@@ -24,6 +27,7 @@ class Adapter:
     rank: int
     is_confined: bool  # To the folder that clients may load from.
     version: int = 0
+    is_text_only: bool = False  # It changes the vision tower too, which is never adapted.
 
 
 class Registry:
@@ -100,7 +104,10 @@ class Registry:
     def _describe(self, name: str, source: str, path: Path, is_confined: bool) -> Adapter:
         if not (0 < len(name) <= MAX_NAME_CHARS and name.isprintable()):
             raise LoadError(f"its name must be 1 to {MAX_NAME_CHARS} printable characters")
-        return Adapter(name, source, path, _rank(self.read(path, is_confined)), is_confined)
+        pairs = self.read(path, is_confined)
+        if is_text_only := changes_vision(pairs):
+            logger.warning("adapter %r changes the vision tower, so it will refuse images", name)
+        return Adapter(name, source, path, _rank(pairs), is_confined, is_text_only=is_text_only)
 
     def _keep(self, adapter: Adapter, *, replaces: bool) -> Adapter:
         with self._lock:

@@ -37,7 +37,7 @@ class Encoder:
         self.max_tokens = limit or min(model.context_length, recipe.max_tokens or sys.maxsize)
         self._recipe = recipe
         self._token_types = model.token_types if isinstance(model, Bert) else None
-        self._is_causal = isinstance(model, Llama) and model.config.get("is_causal") is not False
+        self._is_causal = model.is_causal
         usual = GPU_STEP_TOKENS if backend.options.device == "cuda" else CPU_STEP_TOKENS
         most = max(usual, self.max_tokens)
         self._executor = backend.open_beside(model, most, most)

@@ -74,7 +74,9 @@ def read_recipe(folder: Path | None, config: Config, *, is_causal: bool, scores:
     if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise LoadError(f"the embedder's {min(others):.80} module is not supported")
     if "Pooling" not in modules:
-        return Recipe("lasttoken" if is_causal else "cls", normalizes=True, max_tokens=limit)
+        stated = config.get("pooling") if config.get("is_gguf") else None
+        mode = stated or ("lasttoken" if is_causal else "cls")
+        return Recipe(mode, normalizes=True, max_tokens=limit)
     declared = settings(f"{Path(modules['Pooling']).name}/config.json")
     flagged = [mode for mode, flag in POOLINGS.items() if declared.get(f"pooling_mode_{flag}")]
     modes = declared.get("pooling_mode") or flagged

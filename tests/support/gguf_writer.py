@@ -1,16 +1,13 @@
-"""Writes a Hugging Face checkpoint as GGUF with the `gguf` package, for benchmarks and tests.
+"""Writes a Hugging Face checkpoint as GGUF with the `gguf` package, and nothing of Sapwood's.
 
-    python -m benchmarks.convert FOLDER OUT.gguf
-
-It uses nothing of Sapwood's, so that it can stand as a reference for Sapwood's reader.
+It serves tests that need a file with particular contents, and machines without the files from
+llama.cpp's own converter, against which tests/loading/test_converter.py checks it.
 """
 
 import json
 import math
 import re
-import sys
 from collections import defaultdict
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -67,6 +64,21 @@ def convert(folder, out, dtype="BF16", pre="smollm", edit=None, **writer_options
     writer.write_tensors_to_file()
     writer.close()
     return out
+
+
+def adding(keys=(), tensors=(), without=()):
+    """An `edit` that sets keys and adds tensors by their full names, and drops other keys."""
+
+    def edit(writer):
+        for key in without:
+            del writer.kv_data[0][key]
+        for key, value in dict(keys).items():
+            writer.kv_data[0].pop(key, None)
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        for name, values in dict(tensors).items():
+            writer.add_tensor(name, np.asarray(values, np.float32))
+
+    return edit
 
 
 def add_config(writer, config):
@@ -151,7 +163,3 @@ def stacked_tensors(folder):
                 yield name, tensor
     for name, each in experts.items():
         yield name, torch.stack([each[i] for i in range(len(each))])
-
-
-if __name__ == "__main__":
-    convert(Path(sys.argv[1]), Path(sys.argv[2]))

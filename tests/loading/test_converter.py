@@ -1,0 +1,37 @@
+"""Files from llama.cpp's own converter, which support/llama_cpp.py makes, against transformers."""
+
+import numpy as np
+import pytest
+
+from sapwood.weights.gguf import read_gguf
+from tests.support.architectures import CASES
+from tests.support.data import public_files
+from tests.support.gguf_writer import convert
+from tests.support.runs import logprob_errors, open_llm, random_ids, score
+from tests.support.tiny import reference_logprobs, reference_model
+
+TOKENS = random_ids(300)
+
+
+def errors(folder, **options):
+    with open_llm(folder / "model.gguf", **options) as llm:
+        found = score(llm, TOKENS)
+    return logprob_errors(found, reference_logprobs(reference_model(folder), TOKENS))
+
+
+@pytest.mark.parametrize("folder", public_files("gguf-converted/*"))
+def test_logprobs(folder):
+    if folder.name.endswith("nvfp4"):  # The native kernels round activations for it.
+        assert errors(folder, backend="torch", dtype="float32").mean() < 1e-3
+        assert errors(folder).mean() < 0.1
+    else:
+        assert errors(folder).mean() < 1.5e-4
+
+
+@pytest.mark.parametrize("folder", [x for k in CASES for x in public_files(f"gguf-converted/{k}")])
+def test_the_tests_own_writer_stores_the_same_tensors(folder, tmp_path):
+    theirs = read_gguf(folder / "model.gguf").weights
+    ours = read_gguf(convert(folder, tmp_path / "m.gguf", "F32")).weights
+    assert theirs.keys() - ours.keys() <= {"rope_freqs.weight"}
+    for name, weight in ours.items():
+        np.testing.assert_array_equal(weight.data, theirs[name].data, name)
