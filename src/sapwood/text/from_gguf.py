@@ -1,68 +1,65 @@
 """Builds a tokenizer from a GGUF file's metadata."""
 
+import logging
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, processors
 
 from sapwood.core.errors import LoadError, first_line
+from sapwood.text.gguf_pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from sapwood.text.gguf_vocabularies import (
+    CONTROL,
+    NORMAL,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+    Vocabulary,
+    bpe,
+    sentencepiece_bpe,
+    unigram,
+    wordpiece,
+    wordpiece_spelling,
+)
 from sapwood.text.tokenizer import Tokenizer
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
-NAMED_IDS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-# A file lists one EOS, but a model ends its turn with whichever of these it has.
-END_TOKENS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"} | {
-    "<|endoftext|>",
-    "<|end_of_text|>",
+logger = logging.getLogger(__name__)
+
+PREFIX = "tokenizer.ggml."
+# For each `tokenizer.ggml.model`: its builder, and the special ids of a file that gives none.
+MODELS = {
+    "gpt2": (bpe, {}),
+    "gemma4": (bpe, {}),
+    "whitespace": (bpe, {}),
+    "llama": (sentencepiece_bpe, {"unknown": 0, "bos": 1, "eos": 2}),
+    "t5": (unigram, {"padding": 0, "eos": 1, "unknown": 2}),
+    "bert": (wordpiece, {"padding": 0, "unknown": 100, "cls": 101, "seperator": 102}),
 }
-
-
-@dataclass(frozen=True)
-class Splitting:
-    """How text is cut before merging. A file gives only the name; the patterns are the model's."""
-
-    patterns: tuple[str, ...]
-    whole_words: bool = False  # A piece that is in the vocabulary skips the merges.
-    adds_bos: bool = False  # Unless the file says.
-    composes: bool = False  # To Unicode's NFC.
-
-
-def _words(letters: str, digits: str, after_symbols: str = "") -> str:
-    symbols = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_symbols}]*"
-    return "|".join((letters, digits, symbols, r"\s*[\r\n]+|\s+(?!\S)|\s+"))
-
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_ENDINGS, _DIGITS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\p{N}{1,3}"
-_LETTERS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
-SPLITTINGS = {
-    name: splitting
-    for names, splitting in {
-        "gpt-2 gpt2 phi-2 mpt olmo jais": Splitting((_GPT2,)),
-        "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitting(
-            (r"\p{N}", _GPT2)
-        ),
-        "llama-bpe llama3 llama-v3 falcon3": Splitting((_words(_LETTERS, _DIGITS),), True, True),
-        "dbrx smaug-bpe": Splitting((_words(_LETTERS, _DIGITS),)),
-        "gpt-4o": Splitting((_words(f"(?:{_CASED}){_ENDINGS}?", _DIGITS, "/"),)),
-        "qwen2 deepseek-r1-qwen": Splitting((_words(_LETTERS, r"\p{N}"),), composes=True),
-        "tekken": Splitting((_words(_CASED, r"\p{N}", "/"),), True, True),
-        "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
-    }.items()
-    for name in names.split()
+USED_KEYS = re.compile(
+    r"model|pre|tokens|token_type|token_type_count|scores|merges|\w+_token_id|eos_token_ids"
+    r"|add_(bos|eos|sep)_token|add_space_prefix|remove_extra_whitespaces|precompiled_charsmap"
+    r"|normalizer\.(nfc|lowercase|strip_accents)|metaspace\.prepend_scheme"
+)
+# Decoding never tidies spaces, and no tokenizer adds padding, masks or unknowns to a text.
+HARMLESS_KEYS = re.compile(r"clean_spaces|add_(pad|padding|mask|unk|unknown|cls)_token")
+NAMED_IDS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+END_IDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# A file lists one EOS, but a model ends its turn, or a file of code, with any of these that it has.
+END_TOKENS = {
+    *("<|im_end|>", "<|ifm|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<turn|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~["),
+    *("<|endoftext|>", "<|end_of_text|>", "<\uff5cend▁of▁sentence\uff5c>", "<eos>", "</s>"),
+    *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
 }
 
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
-    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     try:
-        return _build(fields)
+        _check_keys(metadata)
+        return _build({key.removeprefix(PREFIX): value for key, value in metadata.items()})
     except LoadError as error:
         raise LoadError(f"{error}: name the model's tokenizer with --tokenizer") from None
     except Exception as error:  # Any field may be absent or of any type.
@@ -70,89 +67,122 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         raise LoadError(f"the file's tokenizer is damaged ({problem}): pass --tokenizer") from None
 
 
-def _build(fields: Mapping[str, Any]) -> Tokenizer:
-    if fields.get("model") not in ("gpt2", "llama"):
-        raise LoadError(f"the file's kind of tokenizer, {fields.get('model')!r}, is not supported")
-    tokens: list[str] = fields["tokens"]
-    kinds: list[int] = fields.get("token_type") or [NORMAL] * len(tokens)
-    vocab = {token: i for i, token in enumerate(tokens)}
-    if fields["model"] == "gpt2":
-        backend, adds_bos = _byte_level(fields, vocab)
-    else:
-        backend, adds_bos = _sentencepiece(fields, vocab, kinds), True
-    # Phi-3's special tokens swallow the whitespace after them, which its files do not record.
-    strips = fields.get("general.architecture") == "phi3" and fields["model"] == "llama"
-    backend.add_tokens(
-        [
-            AddedToken(
-                token,
-                special=kind != USER_DEFINED,
-                normalized=False,
-                rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
-            )
-            for token, kind in zip(tokens, kinds, strict=True)
-            if kind in (UNKNOWN, CONTROL, USER_DEFINED)
-        ]
-    )
+def _check_keys(metadata: Mapping[str, Any]) -> None:
+    if (model := metadata.get(f"{PREFIX}model")) not in MODELS:
+        raise LoadError(f"the file's kind of tokenizer, {model!r}, is not supported")
+    for key, value in metadata.items():
+        name = key.removeprefix(PREFIX)
+        is_known = USED_KEYS.fullmatch(name) or HARMLESS_KEYS.fullmatch(name)
+        if key.startswith(PREFIX) and not is_known and value != []:
+            raise LoadError(f"the file's {key:.100} is not supported")
 
-    ids = {
-        name: found
-        for name in (*NAMED_IDS.values(), "eot", "eom")
-        if 0 <= (found := fields.get(f"{name}_token_id", -1)) < len(tokens)
-    }
-    before = ["bos"] if fields.get("add_bos_token", adds_bos) and "bos" in ids else []
-    after = ["eos"] if fields.get("add_eos_token") and "eos" in ids else []
-    backend.post_processor = processors.TemplateProcessing(
-        single=[*before, "$A", *after], special_tokens=[(x, ids[x]) for x in before + after]
-    )
-    ends = [ids[name] for name in ("eos", "eot", "eom") if name in ids]
-    ends += [vocab[x] for x in END_TOKENS if x in vocab and kinds[vocab[x]] != NORMAL]
+
+def _build(fields: Mapping[str, Any]) -> Tokenizer:
+    vocabulary = _read_vocabulary(fields)
+    end_tokens = _end_tokens(vocabulary)
+    for token in end_tokens:  # Some converters gave these the type of ordinary text.
+        vocabulary.token_types[vocabulary.ids[token]] = CONTROL
+    backend = MODELS[fields["model"]][0](vocabulary)
+    backend.add_tokens(_added_tokens(vocabulary))
+    backend.post_processor = _post_processor(vocabulary)
+
+    tokens, ids = vocabulary.tokens, vocabulary.special_ids
+    end_ids = [ids[name] for name in END_IDS if name in ids]
+    end_ids += [vocabulary.ids[token] for token in end_tokens]
+    end_ids += [i for i in fields.get("eos_token_ids", ()) if 0 <= i < len(tokens)]
     template = fields.get("tokenizer.chat_template")
     return Tokenizer(
         backend,
         named_tokens={key: tokens[ids[name]] for key, name in NAMED_IDS.items() if name in ids},
-        end_token_ids=ends,
+        end_token_ids=end_ids,
         chat_template=template if isinstance(template, str) else None,
     )
 
 
-def _byte_level(
-    fields: Mapping[str, Any], vocab: dict[str, int]
-) -> tuple[tokenizers.Tokenizer, bool]:
-    name = fields.get("pre", "gpt-2")
-    if (splitting := SPLITTINGS.get(name)) is None:
-        raise LoadError(f"the file's pre-tokenizer, {name!r}, is unknown")
-    merges = [tuple(merge.split(" ", 1)) for merge in fields["merges"]]
-    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, ignore_merges=splitting.whole_words))
-    if splitting.composes:
-        backend.normalizer = normalizers.NFC()
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
-    backend.decoder = decoders.ByteLevel()
-    return backend, splitting.adds_bos
-
-
-def _sentencepiece(
-    fields: Mapping[str, Any], vocab: dict[str, int], kinds: list[int]
-) -> tokenizers.Tokenizer:
-    # SentencePiece joins the two neighbours whose union scores highest: BPE, with implied merges.
-    scores = fields["scores"]
-    pieces = sorted(
-        (x for x, i in vocab.items() if kinds[i] == NORMAL), key=lambda x: -scores[vocab[x]]
-    )
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in pieces
-        for cut in range(1, len(piece))
-        if piece[:cut] in vocab and piece[cut:] in vocab
+def _read_vocabulary(fields: Mapping[str, Any]) -> Vocabulary:
+    build, default_ids = MODELS[fields["model"]]
+    types = list(fields.get("token_type") or [NORMAL] * len(fields["tokens"]))
+    tokens = fields["tokens"]
+    if build is wordpiece:
+        tokens = list(map(wordpiece_spelling, tokens, types))
+    tokens = [
+        "" if kind == UNUSED and token.startswith("[PAD") else token
+        for token, kind in zip(tokens, types, strict=True)
     ]
-    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
-    encoding: list[Any] = [normalizers.Replace(" ", "▁")]
-    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if fields.get("add_space_prefix", "gemma" not in str(fields.get("general.architecture"))):
-        encoding.append(normalizers.Prepend("▁"))
-        decoding.append(decoders.Strip(" ", 1, 0))
-    backend.normalizer = normalizers.Sequence(encoding)
-    backend.decoder = decoders.Sequence(decoding)
-    return backend
+    if UNKNOWN in types:
+        default_ids = default_ids | {"unknown": types.index(UNKNOWN)}
+    given_ids = {
+        key.removesuffix("_token_id"): value
+        for key, value in fields.items()
+        if key.endswith("_token_id") and "." not in key
+    }
+    special_ids = {
+        name: i for name, i in (*default_ids.items(), *given_ids.items()) if 0 <= i < len(tokens)
+    }
+    pre = _pre_tokenizer(fields) if build is bpe else PreTokenizer(())
+    return Vocabulary(fields, tokens, types, special_ids, pre)
+
+
+def _pre_tokenizer(fields: Mapping[str, Any]) -> PreTokenizer:
+    name = fields.get("pre") if fields["model"] == "gpt2" else fields["model"]
+    if not name:
+        logger.warning("the file names no pre-tokenizer, so GPT-2's is used: --tokenizer is safer")
+        name = "gpt-2"
+    if name not in PRE_TOKENIZERS:
+        raise LoadError(f"the file's pre-tokenizer, {name!r}, is unknown")
+    return PRE_TOKENIZERS[name]
+
+
+def _end_tokens(vocabulary: Vocabulary) -> set[str]:
+    ids = vocabulary.ids
+    found = END_TOKENS & ids.keys()
+    if vocabulary.fields.get("pre") == "flint":
+        found |= {"<|user|>", "<|observation|>"} & ids.keys()
+    if found >= {"<|return|>", "<|call|>"} or found >= {"<|flush|>", "<|calls|>"}:
+        found.discard("<|end|>")  # In these formats it ends one message of a turn.
+    if "</s>" in found and ("<eos>" in found or vocabulary.token_types[ids["</s>"]] == NORMAL):
+        found.discard("</s>")  # To Gemma and Qwen it is an HTML tag.
+    return found
+
+
+def _added_tokens(vocabulary: Vocabulary) -> list[AddedToken]:
+    """Files do not record which tokens swallow the whitespace beside them, so families decide."""
+    fields = vocabulary.fields
+    family = f"{fields.get('general.architecture')} {fields.get('general.name')}".lower()
+    is_phi3 = fields["model"] == "llama" and ("phi3" in family or "phi-3" in family)
+    mask_lstrip = vocabulary.pre.mask_lstrip or "bert" in str(fields.get("general.architecture"))
+    return [
+        AddedToken(
+            token,
+            special=kind != USER_DEFINED,
+            normalized=kind == USER_DEFINED and fields["model"] == "bert",
+            lstrip=mask_lstrip and token in ("<mask>", "[MASK]"),
+            rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for token, kind in zip(vocabulary.tokens, vocabulary.token_types, strict=True)
+        if kind in (UNKNOWN, CONTROL, USER_DEFINED)
+    ]
+
+
+def _post_processor(vocabulary: Vocabulary) -> processors.TemplateProcessing:
+    """Puts special tokens around one text, and around and between a pair."""
+    fields, ids, pre = vocabulary.fields, vocabulary.special_ids, vocabulary.pre
+    model = fields["model"]
+
+    def added(name: str, wanted: bool) -> list[str]:
+        return [name] if wanted and name in ids else []
+
+    if model == "bert":
+        before, after, separator = ["bos" if "bos" in ids else "cls"], ["seperator"], []
+    else:
+        add_bos = fields.get("add_bos_token", pre.add_bos or model == "llama")
+        before = added("bos", add_bos or pre.forces_bos)
+        after = added("eos", fields.get("add_eos_token", model == "t5"))
+        separator = added("seperator", fields.get("add_sep_token", pre.add_sep or model == "t5"))
+    between = after + separator or before
+    second_type = int(fields.get("token_type_count", 1 + (model == "bert")) > 1)
+    return processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        pair=[*before, "$A", *between, *(f"{x}:{second_type}" for x in ("$B", *after))],
+        special_tokens=[(name, ids[name]) for name in {*before, *after, *separator}],
+    )
