@@ -7,6 +7,7 @@ import tokenizers
 
 from sapwood.core.errors import LoadError, first_line
 from sapwood.text.tokenizer import Tokenizer
+from sapwood.text.tokenizer_config import apply_config
 from sapwood.weights.files import read_json, read_text
 
 
@@ -21,12 +22,10 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer:
         raise LoadError(f"{file} is not a tokenizer: {first_line(error)}") from None
 
     config = read_json(folder / "tokenizer_config.json", required=False)
-    named = {}
-    for source in (read_json(folder / "special_tokens_map.json", required=False), config):
-        for key, value in source.items():
-            token = value.get("content") if isinstance(value, dict) else value
-            if key.endswith("_token") and isinstance(token, str):
-                named[key] = token
+    try:
+        named = apply_config(backend, folder, config)
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise LoadError(f"{folder} has damaged tokenizer settings: {first_line(error)}") from None
     eos_id = backend.token_to_id(named.get("eos_token", ""))
     return Tokenizer(
         backend,
