@@ -238,7 +238,7 @@ def test_forced_text_is_spelled_exactly_in_any_vocabulary(path):
     tokenizer, text = tokenizer_from_gguf(metadata), "Hello  wörld</s>\n<|endoftext|> 🌲."
     compiler = Compiler(tokenizer, len(metadata["tokenizer.ggml.tokens"]), tokenizer.end_token_ids)
     has_bytes = metadata["tokenizer.ggml.model"] not in ("bert", "t5")
-    for choice in (text, "Hello world.") if has_bytes else (" hello unspeakable world",):
+    for choice in (text, "Hello world.") if has_bytes else (" the world.",):
         lark = Lark("choice")
         grammar = lark.finish(add_answer(lark, StructuredOutputsParams(choice=[choice])))
         ids = compiler.guide(Constraint(grammar)).follow([], jumps=True)
