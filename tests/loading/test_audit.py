@@ -124,7 +124,24 @@ def test_a_vision_tower_is_audited_only_if_it_runs(tmp_path):
         name = next(x for x in names if part in x).replace(part, "stray")
         folder = with_tensors(tmp_path / "a", tmp_path / part, {name: ONES})
         assert name in refusal(folder)
+        with pytest.raises(LoadError, match=name):
+            inspect(EngineOptions(str(folder)))
         assert scores(folder, language_model_only=True) == scores(tmp_path / "a")
+
+
+def test_inspect_takes_a_bidirectional_model_for_an_embedder(tiny, tmp_path, capsys):
+    inspect(EngineOptions(str(edited_copy(tiny, tmp_path, is_causal=False))))
+    assert "KV cache" not in capsys.readouterr().out
+
+
+def test_a_quantised_layer_may_have_no_other_tensors(tiny, tmp_path):
+    layer, codes = "model.layers.0.mlp.up_proj", torch.ones(160, 96).to(torch.float8_e4m3fn)
+    tensors = {f"{layer}.weight": codes, f"{layer}.weight_scale": torch.tensor(0.5)}
+    settings = {"hf_overrides": {"quantization_config": {"quant_method": "fp8"}}}
+    floats = with_tensors(tiny, tmp_path / "a", {f"{layer}.weight": codes.float() / 2})
+    assert_matches(with_tensors(tiny, tmp_path / "b", tensors), reference_model(floats), **settings)
+    with_tensors(tiny, tmp_path / "c", tensors | {f"{layer}.pre_quant_scale": torch.ones(96)})
+    assert f"tensors {layer}.pre_quant_scale, which" in refusal(tmp_path / "c", **settings)
 
 
 def test_bert_leaves_its_training_heads_and_no_others(tmp_path):

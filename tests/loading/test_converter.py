@@ -24,6 +24,9 @@ def test_logprobs(folder):
     if folder.name.endswith("nvfp4"):  # The native kernels round activations for it.
         assert errors(folder, backend="torch", dtype="float32").mean() < 1e-3
         assert errors(folder).mean() < 0.1
+    elif folder.name.endswith("fp8"):  # The converter rounds the other matrices to 16 bits.
+        assert "F8_E4M3" in {x.dtype for x in read_gguf(folder / "model.gguf").weights.values()}
+        assert errors(folder).mean() < 0.01
     else:
         assert errors(folder).mean() < 1.5e-4
 

@@ -7,6 +7,8 @@ import pytest
 
 from sapwood import LoadError
 from sapwood.weights.hub import choose_gguf, locate
+from sapwood.weights.safetensors import read_folder
+from tests.support.tiny import save_model
 
 NAMES = [
     "README.md",
@@ -89,3 +91,11 @@ def test_a_gguf_repository(hub, tiny_gguf, name, fetched):
 def test_a_missing_path_is_not_sent_to_the_hub(hub, name):
     with pytest.raises(LoadError, match="is not a file, a folder or a hub id"):
         hub.locate(name)
+
+
+def test_a_repository_with_a_stale_index(hub, tmp_path):
+    folder = save_model(tmp_path / "m", "llama", max_shard_size="200KB")
+    index = folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("-of-0", "-of-1"))
+    hub.files = {file.name: file for file in folder.iterdir()}
+    assert read_folder(hub.locate("a/b")).keys() == read_folder(folder).keys()

@@ -40,7 +40,7 @@ def test_draft_logits_match_pytorch(fitted, method, backend):
     ("settings", "tapped"),
     [
         ({"eagle_aux_hidden_state_layer_ids": [1, 3, 5]}, (1, 3, 5)),
-        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 3, 5]}}, (1, 4, 6)),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 3, 6]}}, (1, 4, 7)),
         ({"eagle_config": {"use_aux_hidden_state": False, "use_last_layernorm": True}}, ()),
     ],
 )

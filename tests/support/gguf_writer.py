@@ -74,7 +74,9 @@ def adding(keys=(), tensors=(), without=()):
             del writer.kv_data[0][key]
         for key, value in dict(keys).items():
             writer.kv_data[0].pop(key, None)
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kinds = gguf.GGUFValueType
+            kind = kinds.UINT32 if type(value) is int else kinds.get_type(value)
+            writer.add_key_value(key, value, kind)
         for name, values in dict(tensors).items():
             writer.add_tensor(name, np.asarray(values, np.float32))
 

@@ -100,10 +100,13 @@ class Eagle3(Head):
         self.lm_head.weight.data = target.lm_head.weight[kept].clone()
 
     def states(self, ids):
-        outputs = self.target(ids, output_hidden_states=True)
+        last = []  # transformers reports this one only after the final norm.
+        with self.last_layer().register_forward_hook(lambda *given: last.append(given[-1])):
+            outputs = self.target(ids, output_hidden_states=True)
         if not self.tapped:
             return outputs.last_hidden_state
-        return self.fc(torch.cat([outputs.hidden_states[i] for i in self.tapped], -1))
+        states = [*outputs.hidden_states[:-1], *last]
+        return self.fc(torch.cat([states[i] for i in self.tapped], -1))
 
     def step(self, states, next_ids):
         layer = self.midlayer

@@ -67,7 +67,7 @@ def convert(source, folder, *flags):
     config = json.loads((folder / "config.json").read_text())
     model = conversion.get_model_class(config["architectures"][0])
     model.set_vocab, model.get_vocab_base_pre = model._set_vocab_gpt2, lambda *_: "gpt-2"
-    sys.argv = ["", str(folder), "--outfile", str(folder / "model.gguf"), "--outtype=f32", *flags]
+    sys.argv = ["", str(folder), "--outfile", str(folder / "model.gguf"), *flags]
     runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
 
 
@@ -75,7 +75,9 @@ def make_case(source, folder, name):
     """Leaves model.gguf beside FP32 safetensors that have the same values."""
     model_type, settings, flags = CONVERSIONS[name]
     save_model(folder, model_type, **settings, **({"n_ctx": 1024} if name == "gpt2" else {}))
-    if (kind := name.rpartition("-")[2]) not in ROUNDINGS:
+    kind = name.rpartition("-")[2]
+    flags += ("--outtype=auto" if kind == "fp8" else "--outtype=f32",)  # Only auto keeps FP8.
+    if kind not in ROUNDINGS:
         return convert(source, folder, *flags)
     (round_weight, quantization), file = ROUNDINGS[kind], folder / "model.safetensors"
     floats = {key: x.clone() for key, x in load_file(file).items()}

@@ -8,13 +8,20 @@ from sapwood.chat.turn import Chat
 from sapwood.core.errors import LoadError
 from sapwood.core.options import EngineOptions
 from sapwood.engine.opening import cut_context, open_checkpoint, open_tokenizer
+from sapwood.engine.suite import is_encoder
+from sapwood.models.llama import Llama
 from sapwood.models.registry import build_model
+from sapwood.models.siglip import build_vision
 
 
 def inspect(options: EngineOptions) -> None:
-    """Reads headers, and no weights."""
+    """Reads headers, and loads no weights."""
     source, checkpoint = open_checkpoint(options)
+    checkpoint.config["is_embedder"] = is_encoder((source, checkpoint), options)
     model, sizes = build_model(checkpoint), Counter[str]()
+    sees = isinstance(model, Llama) and model.takes_images and not model.is_encoder
+    if sees and not options.language_model_only:
+        build_vision(checkpoint, model.config.size("hidden_size"))  # For what it would refuse.
     for weight in model.checkpoint.taken:
         sizes[weight.dtype] += weight.data.size
     layers = [node for node in trace(model) if isinstance(node, Attention)]

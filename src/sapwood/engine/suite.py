@@ -28,7 +28,7 @@ class Suite:
         self.encoders: dict[str, Encoder] = {}  # By what each was loaded from.
         opened, backend = open_checkpoint(options), Backend(options)
         self.options = backend.options  # With each auto decided.
-        generates = not _is_encoder(opened, options)
+        generates = not is_encoder(opened, options)
         with ExitStack() as stack:
             self._stack = stack
             for name, reranks in ((options.embedding_model, False), (options.rerank_model, True)):
@@ -91,7 +91,7 @@ class Suite:
         return encoder
 
 
-def _is_encoder(opened: Opened, options: EngineOptions) -> bool:
+def is_encoder(opened: Opened, options: EngineOptions) -> bool:
     source, checkpoint = opened
     kind = ARCHITECTURES.get(str(checkpoint.config.get("model_type")))
     if kind and kind.is_encoder:

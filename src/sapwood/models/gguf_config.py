@@ -66,7 +66,10 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "rope.scaling.finetuned": (True,),
     "hidden_activation": ("silu",),
 }
-HARMLESS_PREFIXES = ("vocab_size", "decoder_start_token_id", "vision.", "mm.")
+HARMLESS_PREFIXES = (
+    *("vocab_size", "decoder_start_token_id", "vision.", "mm."),
+    *("expert_shared_feed_forward_length", "ssm."),  # Sizes of tensors that are refused if present.
+)
 ROTATED_WEIGHTS_KEY = "prism.hadamard.version"
 POOLING_TYPES = {1: "mean", 2: "cls", 3: "lasttoken"}
 GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}

@@ -18,11 +18,9 @@ class Qwen2(Llama):
     defaults = {"sliding_window": 4096}
 
     def window(self, index: int) -> int | None:
-        if not self.config.get("use_sliding_window"):
-            return None
-        return self.listed_window(
-            index, index >= self.config.size("max_window_layers", 28, least=0)
-        )
+        first = self.config.size("max_window_layers", 28, least=0)
+        size = self.listed_window(index, index >= first)
+        return size if self.config.get("use_sliding_window") else None
 
 
 class Qwen3(Qwen2):
