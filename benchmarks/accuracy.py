@@ -14,9 +14,9 @@ import torch
 import transformers
 
 from benchmarks.peer import LlamaCpp, make_parser, output_of
-from sapwood.core.batch import Chunk, Draw
+from sapwood.core.batch import Chunk, SampleSpec
 from sapwood.core.options import EngineOptions
-from sapwood.engine.loading import load
+from sapwood.engine.startup.loading import load
 
 NUM_TOKENS = 512
 TEXTS = [Path(__file__).parents[1] / "LICENSE", Path(argparse.__file__)]
@@ -44,10 +44,10 @@ def llama_logits(llama, file, threads, ids):
 
 def sapwood_logits(file, threads, ids):
     """The API reports at most 20 logprobs a token, so this asks the backend."""
-    _, stepper = load(EngineOptions(str(file), device="cpu", threads=threads))
-    pages = list(range(NUM_TOKENS // stepper.executor.page_tokens))
-    chunks = [Chunk(row, 0, pages, [Draw()] * NUM_TOKENS) for row in ids.tolist()]
-    return np.stack([stepper.executor.logits([chunk]) for chunk in chunks])
+    _, core = load(EngineOptions(str(file), device="cpu", threads=threads))
+    pages = list(range(NUM_TOKENS // core.executor.page_tokens))
+    chunks = [Chunk(row, 0, pages, [SampleSpec()] * NUM_TOKENS) for row in ids.tolist()]
+    return np.stack([core.executor.logits([chunk]) for chunk in chunks])
 
 
 def divergence(original, logits):

@@ -16,46 +16,48 @@ from benchmarks.peer import make_parser, summary
 from benchmarks.random_adapter import write_adapters
 from sapwood import SamplingParams
 from sapwood.core.options import EngineOptions
-from sapwood.engine.loading import load
+from sapwood.engine.startup.loading import load
 
 NUM_STREAMS, NUM_ADAPTERS = 16, 200
 
 
-def add(intake, stepper, name, rng, num_prompt=32, num_output=48):
+def add(input_processor, core, name, rng, num_prompt=32, num_output=48):
     prompt = [rng.randrange(100, 10000) for _ in range(num_prompt)]
     params = SamplingParams(max_tokens=num_output, ignore_eos=True)
-    [request] = intake.requests(prompt, params, adapter=intake.adapters.get(str(name)))
-    stepper.scheduler.add(request)
+    [request] = input_processor.requests(
+        prompt, params, adapter=input_processor.adapters.get(str(name))
+    )
+    core.scheduler.add(request)
     return request
 
 
-def step(stepper):
+def step(core):
     began = time.perf_counter()
-    if not stepper.step():
+    if not core.step():
         time.sleep(0.002)
     return time.perf_counter() - began
 
 
-def throughput(intake, stepper, names, rng):
-    began, left, scheduler = time.perf_counter(), list(names), stepper.scheduler
-    while left or stepper.has_work:
+def throughput(input_processor, core, names, rng):
+    began, left, scheduler = time.perf_counter(), list(names), core.scheduler
+    while left or core.has_work:
         while left and len(scheduler.running) + len(scheduler.waiting) < NUM_STREAMS:
-            add(intake, stepper, left.pop(), rng)
-        step(stepper)
+            add(input_processor, core, left.pop(), rng)
+        step(core)
     return 48 * len(names) / (time.perf_counter() - began)
 
 
-def cold_load(intake, stepper, name, rng):
+def cold_load(input_processor, core, name, rng):
     """The time that the other streams lose, in steps."""
-    streams = [add(intake, stepper, i % 8, rng, 1, 500) for i in range(NUM_STREAMS - 1)]
+    streams = [add(input_processor, core, i % 8, rng, 1, 500) for i in range(NUM_STREAMS - 1)]
     while not all(request.is_streaming for request in streams):
-        step(stepper)
-    usual_s, times = statistics.median(step(stepper) for _ in range(9)), []
-    cold = add(intake, stepper, name, rng, 1, 1)
+        step(core)
+    usual_s, times = statistics.median(step(core) for _ in range(9)), []
+    cold = add(input_processor, core, name, rng, 1, 1)
     while not cold.is_finished:
-        times.append(step(stepper))
+        times.append(step(core))
     for request in streams:
-        stepper.abort(request)
+        core.abort(request)
     return sum(times) / usual_s - len(times)
 
 

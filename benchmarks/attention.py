@@ -14,7 +14,7 @@ from benchmarks.ceilings import multiply_adds
 from benchmarks.peer import make_parser, ratio, summary
 from sapwood.backends.cpu import _native
 from sapwood.backends.cpu.recorder import Recorder
-from sapwood.core.batch import Chunk, Draw
+from sapwood.core.batch import Chunk, SampleSpec
 from sapwood.core.weight import Weight
 
 HEADS, KV_HEADS, DIM, LAYERS = 15, 5, 64, 32
@@ -43,7 +43,7 @@ def make_step(device, int8_cache, shares):
         pages = [*range(num_shared), *range(first + num_shared, first + num_pages)]
         for page in pages:
             program.copy_page(0, page)
-        batch.append(Chunk([first % 256], length - 1, pages, [Draw()]))
+        batch.append(Chunk([first % 256], length - 1, pages, [SampleSpec()]))
 
     def step():
         began = time.perf_counter()

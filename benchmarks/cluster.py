@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.peer import make_parser, summary
 from sapwood.core.options import EngineOptions
-from sapwood.engine.opening import open_checkpoint, open_tokenizer
+from sapwood.engine.startup.checkpoints import open_checkpoint, open_tokenizer
 from sapwood.weights.hub import locate
 from tests.cluster.isolation import Island
 from tests.cluster.remote import Remote, total

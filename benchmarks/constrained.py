@@ -11,9 +11,9 @@ import time
 from benchmarks.peer import make_parser, ratio, summary
 from sapwood import SamplingParams, StructuredOutputsParams
 from sapwood.chat.conversation import Conversation
-from sapwood.chat.turn import Chat
+from sapwood.chat.processor import ChatProcessor
 from sapwood.core.options import EngineOptions
-from sapwood.engine.loading import load
+from sapwood.engine.startup.loading import load
 
 NUM_STREAMS, NUM_STEPS = 16, 24
 ROW = {"type": "array", "items": {"type": ["string", "integer"]}, "minItems": 2}
@@ -26,7 +26,7 @@ KINDS = {
 }
 
 
-def start(intake, stepper, chat, schema, may_call, seed):
+def start(input_processor, core, chat, schema, may_call, seed):
     wanted = schema and StructuredOutputsParams(json=schema, whitespace_pattern=r"[ \n]{1,4}")
     params = SamplingParams(
         n=NUM_STREAMS, seed=seed, max_tokens=200, min_tokens=200, structured_outputs=wanted
@@ -34,12 +34,12 @@ def start(intake, stepper, chat, schema, may_call, seed):
     messages = [{"role": "user", "content": "Write a long story about a forest."}]
     turn = chat.turn(Conversation(messages, TOOLS if may_call else None), params)
     prompt = chat.prompt(Conversation(messages))  # The same for all, so that attention is.
-    requests = intake.requests(prompt, params, constraint=turn.constraint)
+    requests = input_processor.requests(prompt, params, constraint=turn.constraint)
     for request in requests:
-        stepper.scheduler.add(request)
+        core.scheduler.add(request)
     while not all(request.is_streaming for request in requests):
-        stepper.step()
-    running, stepper.scheduler.running = stepper.scheduler.running, []
+        core.step()
+    running, core.scheduler.running = core.scheduler.running, []
     return running
 
 
@@ -50,19 +50,19 @@ def main():
     options = EngineOptions(
         args.model, device="cpu", threads=args.threads, speculative_config="off"
     )
-    intake, stepper = load(options)
-    chat, medians = Chat(intake.tokenizer, options), {name: [] for name in KINDS}
+    input_processor, core = load(options)
+    chat, medians = ChatProcessor(input_processor.tokenizer, options), {name: [] for name in KINDS}
     for seed in range(args.runs):
-        groups = {k: start(intake, stepper, chat, *kind, seed) for k, kind in KINDS.items()}
+        groups = {k: start(input_processor, core, chat, *kind, seed) for k, kind in KINDS.items()}
         times = {name: [] for name in KINDS}
         for _ in range(NUM_STEPS):
             for name, running in groups.items():
-                stepper.scheduler.running = running
+                core.scheduler.running = running
                 is_plain = [request.backlog for request in running] == [1] * NUM_STREAMS
                 began = time.perf_counter()
-                stepper.step()
+                core.step()
                 times[name] += [1000 * (time.perf_counter() - began)] * is_plain
-        stepper.scheduler.running = []
+        core.scheduler.running = []
         for name in KINDS:
             medians[name].append(statistics.median(times[name]))
     print("| Reply | ms | Of a free step |\n|---|---|---|")

@@ -78,22 +78,24 @@ def idle_share(work):
 def measure_sapwood(setting, **options):
     """Tokens a second through the scheduler, the model and the sampler."""
     kind = {"device": setting.device, "dtype": setting.dtype, "backend": setting.backend}
-    intake, stepper = make_engine(setting.config, enable_prefix_caching=False, **kind, **options)
+    input_processor, core = make_engine(
+        setting.config, enable_prefix_caching=False, **kind, **options
+    )
     rng, requests = random.Random(0), []
 
     def start(count, length, max_tokens):
         while requests:
-            stepper.abort(requests.pop())
+            core.abort(requests.pop())
         params = SamplingParams(temperature=0, max_tokens=max_tokens)
         for _ in range(count):
-            requests.extend(intake.requests(rng.choices(range(100), k=length), params))
-            stepper.scheduler.add(requests[-1])
-        while stepper.has_work and (max_tokens == 1 or len(requests[-1].tokens) < length + 2):
-            stepper.step()
+            requests.extend(input_processor.requests(rng.choices(range(100), k=length), params))
+            core.scheduler.add(requests[-1])
+        while core.has_work and (max_tokens == 1 or len(requests[-1].tokens) < length + 2):
+            core.step()
 
     def decode():
         for _ in range(setting.num_steps):
-            stepper.step()
+            core.step()
 
     count, length = setting.prompts
     rates = {"prefill": count * length / setting.seconds(lambda: start(count, length, 1))}

@@ -20,7 +20,7 @@ from benchmarks.peer import make_parser, request, summary
 from sapwood import SamplingParams
 from sapwood.core.options import EngineOptions
 from sapwood.core.server_options import ServerOptions
-from sapwood.engine.loading import load
+from sapwood.engine.startup.loading import load
 from sapwood.server.app import create_app
 from sapwood.server.listening import create_server
 from sapwood.server.service import open_service
@@ -46,7 +46,7 @@ def served(model, **options):
     with open_service(engine, own) as service, socket.create_server(("127.0.0.1", 0)) as bound:
         server = create_server(create_app(service), own)
         (thread := threading.Thread(target=server.run, args=([bound],))).start()
-        yield bound.getsockname()[1], service.engine.stepper.executor
+        yield bound.getsockname()[1], service.engine.core.executor
         server.should_exit = True
         thread.join()
 
@@ -108,8 +108,8 @@ def longest_gap(port):
 def planning(model, num_waiting, num_cached_pages):
     """Microseconds in a step, but for the backend's, while requests end and are admitted."""
     options = {"load_format": "dummy", "speculative_config": "off", "max_num_seqs": NUM_STREAMS}
-    intake, stepper = load(EngineOptions(model, device="cpu", **options))
-    launch, inside = stepper.executor.launch, []
+    input_processor, core = load(EngineOptions(model, device="cpu", **options))
+    launch, inside = core.executor.launch, []
 
     def timed(batch):
         began, wait = time.perf_counter(), launch(batch)
@@ -119,16 +119,16 @@ def planning(model, num_waiting, num_cached_pages):
     def add(count, num_prompt, most_output):
         for _ in range(count):
             params = SamplingParams(max_tokens=random.randint(1, most_output))
-            stepper.scheduler.add(*intake.requests(random_ids(num_prompt), params))
+            core.scheduler.add(*input_processor.requests(random_ids(num_prompt), params))
 
     add(num_cached_pages // 4, 64, 1)
-    while stepper.has_work:
-        stepper.step()
-    stepper.executor.launch, times = timed, []
+    while core.has_work:
+        core.step()
+    core.executor.launch, times = timed, []
     for _ in range(300):
-        add(num_waiting - len(stepper.scheduler.waiting), 20, 30)
+        add(num_waiting - len(core.scheduler.waiting), 20, 30)
         began = time.perf_counter()
-        stepper.step()
+        core.step()
         times.append(time.perf_counter() - began - inside[-1])
     return 1e6 * statistics.mean(times)
 

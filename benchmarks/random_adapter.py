@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from sapwood.core.options import EngineOptions
-from sapwood.engine.opening import open_checkpoint
+from sapwood.engine.startup.checkpoints import open_checkpoint
 
 
 def write_adapters(model, folder, count, rank=16, dtype="float16"):

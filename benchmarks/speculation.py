@@ -16,27 +16,27 @@ import yaml
 from benchmarks.peer import make_parser
 from sapwood import SamplingParams
 from sapwood.chat.conversation import Conversation
-from sapwood.chat.turn import Chat
+from sapwood.chat.processor import ChatProcessor
 from sapwood.core.options import EngineOptions
-from sapwood.engine.loading import load
 from sapwood.engine.speculation.lookup import LookupDrafter
+from sapwood.engine.startup.loading import load
 
 LOOP_TOKENS, TURN_S = 12, 0.08
 
 
 def begin(engine, prompts, lengths, temperature):
     """Runs every stream up to its first token."""
-    (intake, stepper), requests = engine, []
-    governor, stepper.governor = stepper.governor, None
-    if governor and isinstance(governor.drafter, LookupDrafter):
-        governor.drafter.clear()
+    (input_processor, core), requests = engine, []
+    draft_policy, core.draft_policy = core.draft_policy, None
+    if draft_policy and isinstance(draft_policy.drafter, LookupDrafter):
+        draft_policy.drafter.clear()
     for seed, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
         params = SamplingParams(temperature=temperature, seed=seed, max_tokens=length)
-        requests += intake.requests(prompt, params, add_special_tokens=False)
-        stepper.scheduler.add(requests[-1])
+        requests += input_processor.requests(prompt, params, add_special_tokens=False)
+        core.scheduler.add(requests[-1])
     while not all(request.is_streaming for request in requests):
-        stepper.step()
-    stepper.governor = governor
+        core.step()
+    core.draft_policy = draft_policy
     return requests
 
 
@@ -46,9 +46,9 @@ def decode(engines, *work):
     seconds = dict.fromkeys(engines, 0.0)
     while busy := [kind for kind in engines if engines[kind][1].has_work]:
         kind = min(busy, key=lambda kind: sum(len(x.tokens) for x in requests[kind]))
-        began, stepper = time.perf_counter(), engines[kind][1]
-        while stepper.has_work and time.perf_counter() - began < TURN_S:
-            stepper.step()
+        began, core = time.perf_counter(), engines[kind][1]
+        while core.has_work and time.perf_counter() - began < TURN_S:
+            core.step()
         seconds[kind] += time.perf_counter() - began
     first, *others = ([x.tokens[len(x.prompt.token_ids) :] for x in xs] for xs in requests.values())
     assert all(replies == first for replies in others)
@@ -72,7 +72,7 @@ def main():
         k: load(EngineOptions(args.model, speculative_config=v, **common))
         for k, v in configs.items()
     }
-    chat = Chat(engines["off"][0].tokenizer, EngineOptions(args.model))
+    chat = ChatProcessor(engines["off"][0].tokenizer, EngineOptions(args.model))
     for name, work in yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text()).items():
         if args.only and name not in args.only:
             continue

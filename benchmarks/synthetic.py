@@ -8,8 +8,8 @@ import numpy as np
 from sapwood.backends.choice import Backend
 from sapwood.core.options import EngineOptions
 from sapwood.core.weight import Weight
-from sapwood.engine.intake import Intake
-from sapwood.engine.loading import make_stepper
+from sapwood.engine.inputs.processor import InputProcessor
+from sapwood.engine.startup.loading import make_core
 from sapwood.models.registry import build_model
 from sapwood.text.tokenizer import NoTokenizer
 from sapwood.weights.checkpoint import Checkpoint
@@ -93,11 +93,11 @@ def make_engine(config, quantized=False, **options):
     """(intake, stepper)"""
     reopen, options = partial(make_model, config, quantized), EngineOptions("random", **options)
     executor = Backend(options).open(model := reopen(), reopen)
-    intake = Intake(
+    input_processor = InputProcessor(
         NoTokenizer(),
         vocab_size=model.vocab_size,
         max_model_len=min(model.context_length, executor.num_pages * executor.page_tokens),
         end_ids=frozenset(),
         defaults={},
     )
-    return intake, make_stepper(executor, options)
+    return input_processor, make_core(executor, options)

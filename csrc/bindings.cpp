@@ -39,26 +39,26 @@ void read(nb::handle object, T& field) {
   if (!nb::try_cast(attribute<kName>(object), field)) refuse(kName.text);
 }
 
-void append_draws(nb::handle objects, std::vector<Draw>& draws) {
+void append_specs(nb::handle objects, std::vector<SampleSpec>& specs) {
   for (nb::handle object : objects) {
-    Draw& draw = draws.emplace_back();
-    read<"given_token">(object, draw.given_token);
-    read<"num_logprobs">(object, draw.num_logprobs);
-    read<"noise_key">(object, draw.noise_key);
-    read<"temperature">(object, draw.temperature);
-    read<"top_p">(object, draw.top_p);
-    read<"min_p">(object, draw.min_p);
-    read<"top_k">(object, draw.top_k);
-    read<"repetition_penalty">(object, draw.repetition_penalty);
-    read<"presence_penalty">(object, draw.presence_penalty);
-    read<"frequency_penalty">(object, draw.frequency_penalty);
-    read<"history">(object, draw.history);
-    read<"num_prompt_tokens">(object, draw.num_prompt_tokens);
-    read<"bias">(object, draw.bias);
-    read<"banned">(object, draw.banned);
+    SampleSpec& spec = specs.emplace_back();
+    read<"given_token">(object, spec.given_token);
+    read<"num_logprobs">(object, spec.num_logprobs);
+    read<"noise_key">(object, spec.noise_key);
+    read<"temperature">(object, spec.temperature);
+    read<"top_p">(object, spec.top_p);
+    read<"min_p">(object, spec.min_p);
+    read<"top_k">(object, spec.top_k);
+    read<"repetition_penalty">(object, spec.repetition_penalty);
+    read<"presence_penalty">(object, spec.presence_penalty);
+    read<"frequency_penalty">(object, spec.frequency_penalty);
+    read<"history">(object, spec.history);
+    read<"num_prompt_tokens">(object, spec.num_prompt_tokens);
+    read<"bias">(object, spec.bias);
+    read<"banned">(object, spec.banned);
     nb::bytes allowed;
     read<"allowed">(object, allowed);
-    draw.allowed.assign(allowed.c_str(), allowed.c_str() + allowed.size());
+    spec.allowed.assign(allowed.c_str(), allowed.c_str() + allowed.size());
   }
 }
 
@@ -72,18 +72,19 @@ struct Step {
       read<"page_ids">(item, chunk.page_ids);
       read<"adapter">(item, chunk.adapter);
       read<"spans">(item, chunk.spans);
-      for (nb::handle pair : attribute<"given">(item)) {
+      for (nb::handle pair : attribute<"input_embeddings">(item)) {
         const auto& rows = arrays.emplace_back(nb::cast<Array<float, 2>>(pair[1]));
-        chunk.given.push_back({nb::cast<int>(pair[0]), rows.shape(0), rows.shape(1), rows.data()});
+        chunk.input_embeddings.push_back(
+            {nb::cast<int>(pair[0]), rows.shape(0), rows.shape(1), rows.data()});
       }
-      const nb::object own = attribute<"draws">(item);
+      const nb::object own = attribute<"samples">(item);
       chunk.num_outputs = int(nb::len(own));
-      if (samples) append_draws(own, draws);
+      if (samples) append_specs(own, specs);
     }
   }
 
   Batch batch;
-  std::vector<Draw> draws;
+  std::vector<SampleSpec> specs;
   std::vector<Array<float, 2>> arrays;
 };
 
@@ -107,9 +108,10 @@ Rows to_python(std::vector<float> values, size_t width) {
 
 std::vector<float> copy_of(std::span<const float> values) { return {values.begin(), values.end()}; }
 
-nb::list to_python(const std::vector<Drawn>& results) {
+nb::list to_python(const std::vector<SampledToken>& results) {
   nb::list list;
-  for (const Drawn& r : results) list.append(nb::make_tuple(r.token_id, r.logprob, r.rank, r.top));
+  for (const SampledToken& r : results)
+    list.append(nb::make_tuple(r.token_id, r.logprob, r.rank, r.top));
   return list;
 }
 
@@ -117,33 +119,33 @@ nb::list step(Program& program, nb::handle object) {
   const Step step(object, true);
   const auto run = [&] {
     program.run(step.batch);
-    return program.sample(step.draws);
+    return program.sample(step.specs);
   };
-  return to_python(holding(run, program.mutex, program.device().baton));
+  return to_python(holding(run, program.mutex, program.device().mutex));
 }
 
 Rows forward(Program& program, nb::handle object) {
   const Step step(object, false);
   const auto run = [&] { return copy_of(program.run(step.batch)); };
-  return to_python(holding(run, program.mutex, program.device().baton), program.result_width());
+  return to_python(holding(run, program.mutex, program.device().mutex), program.result_width());
 }
 
-Rows exposed(Program& program) {
-  auto values = holding([&] { return copy_of(program.exposed()); }, program.mutex);
-  return to_python(std::move(values), program.exposed_width());
+Rows read_hidden_states(Program& program) {
+  auto values = holding([&] { return copy_of(program.read_hidden_states()); }, program.mutex);
+  return to_python(std::move(values), program.hidden_states_width());
 }
 
 nb::list sample(Device& device, Array<float, 2> logits, nb::handle objects) {
-  std::vector<Draw> draws;
-  append_draws(objects, draws);
-  require(draws.size() == logits.shape(0), "each row needs one draw");
+  std::vector<SampleSpec> specs;
+  append_specs(objects, specs);
+  require(specs.size() == logits.shape(0), "each row needs one spec");
   const auto run = [&] {
-    return Sampler(device).sample(logits.data(), int(logits.shape(1)), draws);
+    return Sampler(device).sample(logits.data(), int(logits.shape(1)), specs);
   };
-  return to_python(holding(run, device.baton));
+  return to_python(holding(run, device.mutex));
 }
 
-using TermArrays = std::tuple<MatrixRef, TermType, float, Array<uint8_t, 2>, Array<uint8_t, 2>>;
+using TermArrays = std::tuple<MatrixRef, LoraDtype, float, Array<uint8_t, 2>, Array<uint8_t, 2>>;
 
 void make_adapter(Adapter* place, const std::vector<TermArrays>& terms) {
   std::vector<Adapter::Source> sources;
@@ -222,19 +224,19 @@ NB_MODULE(_native, module) {
       .value("silu", Nonlinearity::kSilu)
       .value("gelu_tanh", Nonlinearity::kGeluTanh)
       .value("gelu", Nonlinearity::kGelu);
-  nb::enum_<TermType>(module, "TermType")
-      .value("F32", TermType::kF32)
-      .value("F16", TermType::kF16)
-      .value("BF16", TermType::kBF16);
+  nb::enum_<LoraDtype>(module, "LoraDtype")
+      .value("F32", LoraDtype::kF32)
+      .value("F16", LoraDtype::kF16)
+      .value("BF16", LoraDtype::kBF16);
   nb::class_<Adapter>(module, "Adapter").def("__init__", make_adapter);
   nb::class_<Mlps>(module, "Mlps")
       .def(nb::init<std::vector<MatrixRef>, std::vector<MatrixRef>, Nonlinearity>());
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Device>, bool, bool>())
-      .def("given", &Program::given)
+      .def("input_embeddings", &Program::input_embeddings)
       .def("concatenate", &Program::concatenate)
-      .def("expose", &Program::expose)
+      .def("hidden_states", &Program::hidden_states)
       .def("embed", &Program::embed)
       .def("rms_norm", &Program::rms_norm)
       .def("add", &Program::add)
@@ -256,7 +258,7 @@ NB_MODULE(_native, module) {
       .def("read_page", read_page)
       .def("write_page", write_page)
       .def("set_adapter", set_adapter)
-      .def("exposed", exposed)
+      .def("read_hidden_states", read_hidden_states)
       .def("forward", forward)
       .def("step", step);
 }

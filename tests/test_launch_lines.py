@@ -77,7 +77,10 @@ def test_tuning_flags_warn_once_and_others_are_refused(caplog, tiny):
     with open_llm(
         tiny, trust_remote_code=True, context_length=64, override_generation_config={"top_k": 3}
     ) as llm:
-        assert (llm._intake.max_model_len, llm.get_default_sampling_params().top_k) == (64, 3)
+        assert (llm._input_processor.max_model_len, llm.get_default_sampling_params().top_k) == (
+            64,
+            3,
+        )
     with pytest.raises(LoadError, match="no option 'made_up'"):
         open_llm(tiny, made_up=1)
 

@@ -7,14 +7,14 @@
 namespace sapwood::SAPWOOD_ISA {
 
 // An adapter stays in its file's type, since a step of decoding is bound by reading it.
-template <TermType kType>
+template <LoraDtype kType>
 SAPWOOD_INLINE F32 load_term(const uint8_t* terms, size_t index) {
-  if constexpr (kType == TermType::kF32) return load<F32>(terms + 4 * index);
-  if constexpr (kType == TermType::kF16) return load_halves(terms + 2 * index);
+  if constexpr (kType == LoraDtype::kF32) return load<F32>(terms + 4 * index);
+  if constexpr (kType == LoraDtype::kF16) return load_halves(terms + 2 * index);
   return F32(__builtin_convertvector(load<Vector<uint16_t, kLanes>>(terms + 2 * index), U32) << 16);
 }
 
-template <TermType kType, int kTokens>
+template <LoraDtype kType, int kTokens>
 void shrink_tile(const uint8_t* a, float scale, int width, const float* const* inputs,
                  float* const* outs, int first_rank) {
   constexpr int kBytes = term_bytes(kType);
@@ -39,7 +39,7 @@ void shrink_tile(const uint8_t* a, float scale, int width, const float* const* i
   }
 }
 
-template <TermType kType>
+template <LoraDtype kType>
 void shrink(const uint8_t* a, float scale, int rank, int width, const float* const* inputs,
             int num_tokens, float* const* outs) {
   constexpr int kTileTokens = kRegisters / 8;
@@ -53,7 +53,7 @@ void shrink(const uint8_t* a, float scale, int rank, int width, const float* con
   }
 }
 
-template <TermType kType>
+template <LoraDtype kType>
 void expand(const uint8_t* b, int rank, const float* const* shrunk, int num_tokens,
             float* const* sums) {
   constexpr int kVectors = kPanelRows / kLanes;
@@ -76,7 +76,7 @@ void expand(const uint8_t* b, int rank, const float* const* shrunk, int num_toke
   }
 }
 
-template <TermType kType>
-constexpr TermFormat kTermFormat{shrink<kType>, expand<kType>};
+template <LoraDtype kType>
+constexpr LoraFormat kTermFormat{shrink<kType>, expand<kType>};
 
 }  // namespace sapwood::SAPWOOD_ISA

@@ -96,12 +96,13 @@ struct Quantized {
   }
 
   static SAPWOOD_INLINE void multiply_group(const Panel panel, int row, const QuantizedBlock* input,
-                                            int num_tokens, size_t ahead, const uintptr_t*& errands,
+                                            int num_tokens, size_t ahead,
+                                            const uintptr_t*& prefetch_list,
                                             float* __restrict out) {
     const uint8_t* weights = panel.data + unit_offset(panel.num_units, row, 0);
     for (int unit = 0; unit < panel.num_units; ++unit, weights += kStrips * kStripBytes) {
-      for (int i = 0; i < kUnitBlocks && errands && *errands; ++i) {
-        prefetch<kToL2>(nullptr, *errands++, kErrandBytes);
+      for (int i = 0; i < kUnitBlocks && prefetch_list && *prefetch_list; ++i) {
+        prefetch<kToL2>(nullptr, *prefetch_list++, kErrandBytes);
       }
       if constexpr (Q::kUnrolls && kIsTuned) {
         SAPWOOD_UNROLL for (int block = 0; block < kUnitBlocks; ++block, input += num_tokens) {
@@ -118,7 +119,7 @@ struct Quantized {
 
   static void multiply(const Panel& panel, const void* inputs, int num_tokens, float* out) {
     const auto* blocks = static_cast<const QuantizedBlock*>(inputs);
-    const uintptr_t* errands = panel.errands;
+    const uintptr_t* prefetch_list = panel.prefetch_list;
     std::memset(out, 0, sizeof(float) * num_tokens * kPanelRows);
     for (int row = 0; row < kPanelRows; row += kGroupRows) {
       if (kIsTuned && num_tokens == 1) {  // The same loop, which can now stay in registers.
@@ -127,7 +128,7 @@ struct Quantized {
         multiply_group(panel, row, blocks, 1, kLoneAhead, none, sums);
         std::memcpy(out + row, sums, sizeof sums);
       } else {
-        multiply_group(panel, row, blocks, num_tokens, kPrefetchBytes, errands, out + row);
+        multiply_group(panel, row, blocks, num_tokens, kPrefetchBytes, prefetch_list, out + row);
       }
     }
   }

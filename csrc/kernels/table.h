@@ -21,12 +21,12 @@ constexpr int kMaxLanes = 16;
 // An adapter's rank is padded to a multiple of this.
 constexpr int kRankGroup = 4;
 
-enum class TermType { kF32, kF16, kBF16 };
-consteval int term_bytes(TermType type) { return type == TermType::kF32 ? 4 : 2; }
+enum class LoraDtype { kF32, kF16, kBF16 };
+consteval int term_bytes(LoraDtype type) { return type == LoraDtype::kF32 ? 4 : 2; }
 
 // a is [rank / kRankGroup][column / kMaxLanes][kRankGroup][kMaxLanes], and b is one panel's
 // [rank][kPanelRows].
-struct TermFormat {
+struct LoraFormat {
   void (*shrink)(const uint8_t* a, float scale, int rank, int width, const float* const* inputs,
                  int num_tokens, float* const* outs);
   void (*expand)(const uint8_t* b, int rank, const float* const* shrunk, int num_tokens,
@@ -49,7 +49,8 @@ struct Panel {
   const uint8_t* data;
   int num_units;
   Codebook codebook;
-  const uintptr_t* errands = nullptr;  // Other memory to fetch along the way. A 0 ends the list.
+  const uintptr_t* prefetch_list =
+      nullptr;  // Other memory to fetch along the way. A 0 ends the list.
 };
 constexpr int kErrandBytes = 512;
 
@@ -119,7 +120,7 @@ struct Kernels {
   void (*add_scaled)(const float* x, float factor, const float* base, int width, float* out);
   void (*cap)(const float* x, float limit, int width, float* out);
 
-  TermFormat terms[3];  // Of adapters, by TermType.
+  LoraFormat terms[3];  // Of adapters, by LoraDtype.
 
   // Attention.
   CacheFormat caches[2];  // FP16, and 8 bits.

@@ -9,7 +9,7 @@ namespace {
 constexpr size_t kMaxRank = 4096;
 constexpr int kItemRows = 24;
 
-size_t cell_bytes(TermType type) { return type == TermType::kF32 ? 4 : 2; }
+size_t cell_bytes(LoraDtype type) { return type == LoraDtype::kF32 ? 4 : 2; }
 size_t padded_width(const Matrix& matrix) {
   return round_up<size_t>(matrix.num_columns(), kMaxLanes);
 }
@@ -73,7 +73,7 @@ Adapter::Adapter(std::span<const Source> sources) {
   }
 }
 
-const Adapter::Term* Adapter::find(const Matrix& matrix) const {
+const Adapter::LoraWeights* Adapter::find(const Matrix& matrix) const {
   const auto found = terms_.find(&matrix);
   return found == terms_.end() ? nullptr : &found->second;
 }
@@ -116,7 +116,7 @@ void LowRank::shrink(const Grouping& grouping, const float* x, size_t stride,
   device_.pool.run(int(items_.size()), [&](int index, int) {
     const auto [group, which, first] = items_[index];
     const std::vector<int>& rows = grouping.groups[group].rows;
-    const Adapter::Term& term = *terms_[which * num_groups + group];
+    const Adapter::LoraWeights& term = *terms_[which * num_groups + group];
     const int count = std::min(kItemRows, int(rows.size()) - first);
     const float* inputs[kItemRows];
     float* outs[kItemRows];
@@ -131,29 +131,29 @@ void LowRank::shrink(const Grouping& grouping, const float* x, size_t stride,
 
 // The terms' own arithmetic is too little to hide their reading, and the base's is not. A panel
 // fetches its part of each B, and then its share of the As that the next op will want.
-bool LowRank::list_errands(int which, int panel, uintptr_t* errands) const {
+bool LowRank::list_prefetches(int which, int panel, uintptr_t* prefetch_list) const {
   if (items_.empty()) return false;
   const auto& groups = grouping_->groups;
   int count = 0;
   const auto add = [&](const uint8_t* base, size_t begin, size_t end) {
-    for (size_t at = round_up<size_t>(begin, kErrandBytes); at < end && count < kMaxErrands;
+    for (size_t at = round_up<size_t>(begin, kErrandBytes); at < end && count < kMaxPrefetches;
          at += kErrandBytes) {
-      errands[count++] = reinterpret_cast<uintptr_t>(base) + at;
+      prefetch_list[count++] = reinterpret_cast<uintptr_t>(base) + at;
     }
   };
-  const Adapter::Term* const* terms = &terms_[which * groups.size()];
+  const Adapter::LoraWeights* const* terms = &terms_[which * groups.size()];
   for (size_t group = 0; group < groups.size(); ++group) {
-    const Adapter::Term* term = terms[group];
+    const Adapter::LoraWeights* term = terms[group];
     if (term) add(term->b + panel * term->panel_bytes, 0, term->panel_bytes);
   }
   for (size_t group = 0; group < groups.size(); ++group) {
-    if (const Adapter::Term* term = terms[group]) {
+    if (const Adapter::LoraWeights* term = terms[group]) {
       const size_t share = term->a_bytes / term->matrix->num_panels();
       const size_t begin = groups[group].adapter->largest_a_bytes() + panel * share;
       add(term->a, begin, begin + share);
     }
   }
-  errands[count] = 0;
+  prefetch_list[count] = 0;
   return count > 0;
 }
 
@@ -161,7 +161,7 @@ void LowRank::expand(int which, int panel, int first_token, int num_tokens, floa
   if (items_.empty()) return;
   const auto& groups = grouping_->groups;
   for (size_t group = 0; group < groups.size(); ++group) {
-    const Adapter::Term* term = terms_[which * groups.size() + group];
+    const Adapter::LoraWeights* term = terms_[which * groups.size() + group];
     if (!term) continue;
     const uint8_t* b = term->b + panel * term->panel_bytes;
     const std::vector<int>& rows = groups[group].rows;

@@ -13,14 +13,14 @@ class Adapter {
  public:
   struct Source {
     MatrixRef matrix;
-    TermType type;
+    LoraDtype type;
     float scale;
     size_t rank;
     std::span<const uint8_t> a, b;  // [rank][input] and [output][rank]
   };
-  struct Term {
+  struct LoraWeights {
     MatrixRef matrix;  // Kept alive, since its address is the key.
-    TermType type;
+    LoraDtype type;
     float scale;
     int rank;  // Padded with zeros.
     const uint8_t *a, *b;
@@ -30,13 +30,13 @@ class Adapter {
   // Packs copies, without the device's threads. The As lie end to end, in the order given.
   explicit Adapter(std::span<const Source> sources);
 
-  const Term* find(const Matrix& matrix) const;
+  const LoraWeights* find(const Matrix& matrix) const;
   int max_rank() const { return max_rank_; }
   size_t largest_a_bytes() const { return largest_a_bytes_; }
 
  private:
   Region memory_;
-  std::unordered_map<const Matrix*, Term> terms_;
+  std::unordered_map<const Matrix*, LoraWeights> terms_;
   int max_rank_ = 0;
   size_t largest_a_bytes_ = 0;
 };
@@ -58,14 +58,14 @@ struct Grouping {
 // The terms of one op: `shrink` before its products, and `expand` on each panel of theirs.
 class LowRank {
  public:
-  static constexpr int kMaxErrands = 128;
+  static constexpr int kMaxPrefetches = 128;
 
   explicit LowRank(Device& device) : device_(device) {}
 
   void shrink(const Grouping& grouping, const float* x, size_t stride,
               std::span<const MatrixRef> matrices);
   // What the base's product should fetch while it computes a panel. False if there is nothing.
-  bool list_errands(int which, int panel, uintptr_t* errands) const;
+  bool list_prefetches(int which, int panel, uintptr_t* prefetch_list) const;
   // sums: [token][kPanelRows], of matrices[which].
   void expand(int which, int panel, int first_token, int num_tokens, float* sums) const;
 
@@ -78,7 +78,7 @@ class LowRank {
 
   Device& device_;
   const Grouping* grouping_ = nullptr;
-  std::vector<const Adapter::Term*> terms_;  // [matrix][group]
+  std::vector<const Adapter::LoraWeights*> terms_;  // [matrix][group]
   std::vector<Item> items_;
   int max_rank_ = 0;
   Region shrunk_;

@@ -10,7 +10,7 @@ namespace sapwood {
 class Adapter;
 
 // Rows that a caller brings for some of a chunk's tokens.
-struct Given {
+struct InputEmbeddings {
   int position;
   size_t count, width;
   const float* data;
@@ -22,7 +22,7 @@ struct Chunk {
   std::vector<int> page_ids;  // From position 0 to at least the last token.
   int num_outputs = 0;        // This many of the last tokens need outputs.
   int adapter = -1;           // Its slot, if there is one.
-  std::vector<Given> given;
+  std::vector<InputEmbeddings> input_embeddings;
   std::vector<std::pair<int, int>> spans;  // Of positions that see each other both ways.
 };
 
@@ -32,8 +32,8 @@ using Batch = std::vector<Chunk>;
 struct Token {
   int id, position;
   std::span<const int> page_ids;
-  int reach;           // The last position that it sees.
-  const float* given;  // Or null.
+  int reach;                      // The last position that it sees.
+  const float* input_embeddings;  // Or null.
 };
 
 }  // namespace sapwood

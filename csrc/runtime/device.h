@@ -4,14 +4,14 @@
 #include <string>
 
 #include "kernels/table.h"
-#include "runtime/baton.h"
+#include "runtime/fair_mutex.h"
 #include "runtime/memory.h"
 #include "runtime/pool.h"
 #include "runtime/processor.h"
 
 namespace sapwood {
 
-// Several programs may share a device. They take turns by holding its baton.
+// Several programs may share a device. They take turns by holding its mutex.
 struct Device {
   Device(const std::string& instruction_set, int num_threads);
 
@@ -27,7 +27,7 @@ struct Device {
   const Kernels& kernels;
   Pool pool;
   Arena arena;
-  Baton baton;
+  FairMutex mutex;
 };
 
 }  // namespace sapwood

@@ -47,7 +47,7 @@ void Matrix::fill(int first_row, const StoredRows& rows) {
       first_row >= 0 && first_row % kPanelRows == 0 && first_row + rows.count <= size_t(num_rows_),
       "these rows do not fit the matrix");
   const int count = int(rows.count);
-  std::lock_guard lock(device_->baton);
+  std::lock_guard lock(device_->mutex);
   if (weights_.bytes() == 0) weights_ = device_->arena.allocate(num_panels() * panel_bytes());
   device_->pool.run(ceil_div(count, kPanelRows), [&](int panel, int) {
     const int first = panel * kPanelRows, size = std::min(kPanelRows, count - first);
@@ -62,7 +62,7 @@ void Matrix::map(StoredRows rows, std::vector<uint32_t> order) {
   require((order.empty() ? rows.count : order.size()) == size_t(num_rows_) &&
               std::ranges::all_of(order, [&](uint32_t index) { return index < rows.count; }),
           "these rows do not fit the matrix");
-  std::lock_guard lock(device_->baton);
+  std::lock_guard lock(device_->mutex);
   mapped_ = std::move(rows);
   order_ = std::move(order);
 }
@@ -80,12 +80,12 @@ Panel Matrix::pack_mapped(int first_row, int count) const {
   return {data, num_units_, codebook_.data()};
 }
 
-void Matrix::multiply(int panel, const void* inputs, int num_tokens, const uintptr_t* errands,
+void Matrix::multiply(int panel, const void* inputs, int num_tokens, const uintptr_t* prefetch_list,
                       float* out) const {
   const int first_row = panel * kPanelRows;
   format_.multiply(mapped_.data
                        ? pack_mapped(first_row, std::min(kPanelRows, num_rows_ - first_row))
-                       : Panel{panel_data(panel), num_units_, codebook_.data(), errands},
+                       : Panel{panel_data(panel), num_units_, codebook_.data(), prefetch_list},
                    inputs, num_tokens, out);
   apply_scale(out, num_tokens * kPanelRows);
   if (!bias_.empty()) device_->kernels.add_bias(&bias_[first_row], num_tokens, out);

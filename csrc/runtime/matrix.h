@@ -34,7 +34,7 @@ class Matrix {
   void set_scale(float scale) { scale_ = scale; }
 
   // out: [token][kPanelRows], bias included.
-  void multiply(int panel, const void* inputs, int num_tokens, const uintptr_t* errands,
+  void multiply(int panel, const void* inputs, int num_tokens, const uintptr_t* prefetch_list,
                 float* out) const;
   // Writes padded_columns() floats.
   void read_row(int row, float* out) const;

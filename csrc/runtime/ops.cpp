@@ -52,16 +52,17 @@ Value Program::embed(MatrixRef table, bool by_position) {
   return out;
 }
 
-Value Program::given(int total, Value otherwise) {
-  require(total > 0 && given_width_ == 0, "a program is given one kind of row");
+Value Program::input_embeddings(int total, Value otherwise) {
+  require(total > 0 && input_width_ == 0, "a program is given one kind of row");
   require(otherwise < 0 || (width(otherwise) == total && !per_output(otherwise)),
           "given rows differ in shape from those that they replace");
-  given_width_ = total;
+  input_width_ = total;
   const Value out = define(total, false);
   record(std::vector<Value>(otherwise >= 0, otherwise), {out}, [=, this] {
     device_->for_rows(num_rows(out), [&](int i) {
-      if (tokens_[i].given || otherwise >= 0) {
-        std::copy_n(tokens_[i].given ? tokens_[i].given : row(otherwise, i), total, row(out, i));
+      if (tokens_[i].input_embeddings || otherwise >= 0) {
+        std::copy_n(tokens_[i].input_embeddings ? tokens_[i].input_embeddings : row(otherwise, i),
+                    total, row(out, i));
       } else {
         std::fill_n(row(out, i), total, 0.0f);
       }
@@ -87,9 +88,9 @@ Value Program::concatenate(std::vector<Value> parts) {
   return out;
 }
 
-void Program::expose(Value x) {
+void Program::hidden_states(Value x) {
   require(width(x) > 0 && result_ < 0, "the recording has ended");
-  exposed_ = x;
+  hidden_states_ = x;
 }
 
 Value Program::rms_norm(Value x, std::vector<float> weight, float eps) {

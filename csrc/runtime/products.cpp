@@ -80,10 +80,11 @@ void Products::stage(const float* x, std::span<const int> rows, std::span<const 
 
 void Products::sum_panel(const Staged& staged, const Staged::Tile& tile, const Matrix& matrix,
                          int which, int panel, float* sums) const {
-  uintptr_t errands[LowRank::kMaxErrands + 1];
-  const bool has_errands = tile.first == 0 && low_rank_.list_errands(which, panel, errands);
-  matrix.multiply(panel, staged.inputs(matrix, tile), tile.count, has_errands ? errands : nullptr,
-                  sums);
+  uintptr_t prefetch_list[LowRank::kMaxPrefetches + 1];
+  const bool has_prefetches =
+      tile.first == 0 && low_rank_.list_prefetches(which, panel, prefetch_list);
+  matrix.multiply(panel, staged.inputs(matrix, tile), tile.count,
+                  has_prefetches ? prefetch_list : nullptr, sums);
   low_rank_.expand(which, panel, tile.first, tile.count, sums);
 }
 

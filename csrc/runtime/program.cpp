@@ -45,7 +45,7 @@ void Program::finish(Value result) {
   require(result_ < 0 && per_output(result), "a program ends once, with a row for each output");
   result_ = result;
   activations_[result].last_use = int(ops_.size());
-  if (exposed_ >= 0) activations_[exposed_].last_use = int(ops_.size());
+  if (hidden_states_ >= 0) activations_[hidden_states_].last_use = int(ops_.size());
   std::vector<int> busy_until;
   for (int index = 0; index < int(ops_.size()); ++index) {
     for (Value value : ops_[index].outputs) {
@@ -80,8 +80,8 @@ void Program::check(const Chunk& chunk) const {
   require(
       chunk.adapter == -1 || (size_t(chunk.adapter) < adapters_.size() && adapters_[chunk.adapter]),
       "a chunk names an empty slot");
-  for (const Given& rows : chunk.given) {
-    require(rows.width == given_width_ && rows.position >= chunk.start &&
+  for (const InputEmbeddings& rows : chunk.input_embeddings) {
+    require(rows.width == input_width_ && rows.position >= chunk.start &&
                 rows.position + rows.count <= end,
             "given rows do not fit their chunk");
   }
@@ -108,9 +108,9 @@ void Program::accept(const Batch& batch) {
       groupings_[0].add_row(adapter);
     }
     const std::span<Token> own = std::span(tokens_).last(count);
-    for (const Given& rows : chunk.given) {
+    for (const InputEmbeddings& rows : chunk.input_embeddings) {
       for (size_t i = 0; i < rows.count; ++i) {
-        own[rows.position - chunk.start + i].given = rows.data + i * rows.width;
+        own[rows.position - chunk.start + i].input_embeddings = rows.data + i * rows.width;
       }
     }
     for (const auto& [first, stop] : chunk.spans) {
@@ -128,14 +128,14 @@ std::span<const float> Program::run(const Batch& batch) {
   }
   for (const Op& op : ops_) {
     op.run();
-    device_->baton.pass_if_due();
+    device_->mutex.pass_if_due();
   }
   return {row(result_), output_rows_.size() * result_width()};
 }
 
-std::span<const float> Program::exposed() const {
-  require(exposed_ >= 0 && result_ >= 0, "the program exposes nothing");
-  return {row(exposed_), size_t(num_rows(exposed_)) * width(exposed_)};
+std::span<const float> Program::read_hidden_states() const {
+  require(hidden_states_ >= 0 && result_ >= 0, "the program exposes nothing");
+  return {row(hidden_states_), size_t(num_rows(hidden_states_)) * width(hidden_states_)};
 }
 
 void Program::set_adapter(int slot, std::shared_ptr<Adapter> adapter) {
@@ -144,9 +144,9 @@ void Program::set_adapter(int slot, std::shared_ptr<Adapter> adapter) {
   adapters_[slot] = std::move(adapter);
 }
 
-std::vector<Drawn> Program::sample(std::span<const Draw> draws) {
-  require(draws.size() == output_rows_.size(), "each output needs one draw");
-  return sampler_.sample(row(result_), result_width(), draws);
+std::vector<SampledToken> Program::sample(std::span<const SampleSpec> specs) {
+  require(specs.size() == output_rows_.size(), "each output needs one spec");
+  return sampler_.sample(row(result_), result_width(), specs);
 }
 
 }  // namespace sapwood

@@ -23,9 +23,9 @@ class Program {
 
   // The ops are in ops.cpp. sapwood.core.ops says what each computes.
   Value embed(MatrixRef table, bool by_position);
-  Value given(int width, Value otherwise);  // -1 for zeros.
+  Value input_embeddings(int width, Value otherwise);  // -1 for zeros.
   Value concatenate(std::vector<Value> parts);
-  void expose(Value x);
+  void hidden_states(Value x);
   Value layer_norm(Value x, std::vector<float> weight, std::vector<float> bias, float eps);
   Value scale(Value x, float factor);
   Value soft_cap(Value x, float limit);
@@ -45,14 +45,14 @@ class Program {
 
   KvCache& cache() { return cache_; }
   Device& device() { return *device_; }
-  int exposed_width() const { return width(exposed_); }
+  int hidden_states_width() const { return width(hidden_states_); }
   int result_width() const { return width(result_); }
 
-  // The caller holds `mutex` and the device's baton, and may read the result until the next run.
+  // The caller holds `mutex` and the device's mutex, and may read the result until the next run.
   std::span<const float> run(const Batch& batch);
-  std::span<const float> exposed() const;
+  std::span<const float> read_hidden_states() const;
   void set_adapter(int slot, std::shared_ptr<Adapter> adapter);
-  std::vector<Drawn> sample(std::span<const Draw> draws);
+  std::vector<SampledToken> sample(std::span<const SampleSpec> specs);
 
   std::mutex mutex;
 
@@ -96,8 +96,8 @@ class Program {
   std::vector<Activation> activations_;
   std::vector<Region> slots_;
   std::vector<Value> slot_shapes_;  // The first value to use each slot.
-  Value result_ = -1, exposed_ = -1;
-  size_t given_width_ = 0;
+  Value result_ = -1, hidden_states_ = -1;
+  size_t input_width_ = 0;
   std::vector<std::shared_ptr<Adapter>> adapters_;  // By slot.
   int num_embeddings_ = 1 << 30, num_positions_ = 1 << 30;
 

@@ -18,12 +18,12 @@ bool is_better(std::pair<int, float> a, std::pair<int, float> b) {
 
 }  // namespace
 
-void Draw::check(int vocab_size) const {
+void SampleSpec::check(int vocab_size) const {
   const auto known = [&](int id) { return id >= 0 && id < vocab_size; };
   require((given_token == -1 || known(given_token)) && std::ranges::all_of(history, known) &&
               std::ranges::all_of(banned, known) &&
               std::ranges::all_of(bias, known, &std::pair<int, float>::first),
-          "a draw names a token outside the vocabulary");
+          "a spec names a token outside the vocabulary");
   require(allowed.empty() || allowed.size() * 8 >= size_t(vocab_size),
           "a token mask is shorter than the vocabulary");
   require(temperature >= 0, "a temperature must not be negative");
@@ -31,14 +31,15 @@ void Draw::check(int vocab_size) const {
 
 class Sampler::Row {
  public:
-  Row(const Kernels& kernels, Scratch& scratch, const float* logits, int size, const Draw& draw)
-      : kernels_(kernels), scratch_(scratch), logits_(logits), size_(size), draw_(draw) {}
+  Row(const Kernels& kernels, Scratch& scratch, const float* logits, int size,
+      const SampleSpec& spec)
+      : kernels_(kernels), scratch_(scratch), logits_(logits), size_(size), spec_(spec) {}
 
-  void run(Drawn& drawn) {
+  void run(SampledToken& sampled) {
     const float top = kernels_.maximum(logits_, size_);
     if (!std::isfinite(top)) return;
-    drawn.token_id = draw_.given_token >= 0 ? draw_.given_token : choose(top);
-    if (drawn.token_id >= 0 && draw_.num_logprobs >= 0) report(top, drawn);
+    sampled.token_id = spec_.given_token >= 0 ? spec_.given_token : choose(top);
+    if (sampled.token_id >= 0 && spec_.num_logprobs >= 0) report(top, sampled);
   }
 
  private:
@@ -46,56 +47,56 @@ class Sampler::Row {
     const float* logits = adjusted();
     if (logits != logits_) top = kernels_.maximum(logits, size_);
     if (!std::isfinite(top)) return -1;
-    if (draw_.temperature == 0) return kernels_.find_above(logits, 0, size_, just_below(top));
+    if (spec_.temperature == 0) return kernels_.find_above(logits, 0, size_, just_below(top));
 
     float* weights = scratch_.row.data();  // The likeliest token weighs 1.
-    kernels_.exponentiate(logits, size_, top, 1 / draw_.temperature, weights);
-    float floor = draw_.min_p > 0 ? just_below(draw_.min_p) : 0;
-    if (draw_.top_k > 0 && draw_.top_k < size_) {
-      const auto best = select_best(weights, draw_.top_k, floor);
-      if (int(best.size()) == draw_.top_k) floor = just_below(best.back().second);
+    kernels_.exponentiate(logits, size_, top, 1 / spec_.temperature, weights);
+    float floor = spec_.min_p > 0 ? just_below(spec_.min_p) : 0;
+    if (spec_.top_k > 0 && spec_.top_k < size_) {
+      const auto best = select_best(weights, spec_.top_k, floor);
+      if (int(best.size()) == spec_.top_k) floor = just_below(best.back().second);
     }
-    int winner = kernels_.race(weights, size_, floor, draw_.noise_key);
-    if (draw_.top_p >= 1) return winner;
+    int winner = kernels_.race(weights, size_, floor, spec_.noise_key);
+    if (spec_.top_p >= 1) return winner;
 
     // A winner inside the nucleus has also won the nucleus's race. One outside it rules out all
     // that weigh no more, and the rest race again under the same noise.
-    const float nucleus = draw_.top_p * kernels_.sum_above(weights, size_, floor);
+    const float nucleus = spec_.top_p * kernels_.sum_above(weights, size_, floor);
     while (winner >= 0 && weights[winner] < 1 &&
            kernels_.sum_above(weights, size_, weights[winner]) >= nucleus) {
-      winner = kernels_.race(weights, size_, weights[winner], draw_.noise_key);
+      winner = kernels_.race(weights, size_, weights[winner], spec_.noise_key);
     }
     return winner;
   }
 
   // The logits after masks, bias and penalties.
   const float* adjusted() {
-    if (draw_.allowed.empty() && draw_.banned.empty() && draw_.bias.empty() &&
-        draw_.history.empty()) {
+    if (spec_.allowed.empty() && spec_.banned.empty() && spec_.bias.empty() &&
+        spec_.history.empty()) {
       return logits_;
     }
     float* row = scratch_.row.data();
     std::copy_n(logits_, size_, row);
-    for (const auto& [id, value] : draw_.bias) row[id] += value;
+    for (const auto& [id, value] : spec_.bias) row[id] += value;
     penalize(row);
-    for (int id : draw_.banned) row[id] = -INFINITY;
-    if (!draw_.allowed.empty()) kernels_.keep_allowed(row, size_, draw_.allowed.data());
+    for (int id : spec_.banned) row[id] = -INFINITY;
+    if (!spec_.allowed.empty()) kernels_.keep_allowed(row, size_, spec_.allowed.data());
     return row;
   }
 
   void penalize(float* row) {
     std::vector<int>& counts = scratch_.counts;  // 1 for being seen, plus 2 for each output.
-    for (int i = 0; i < int(draw_.history.size()); ++i) {
-      int& count = counts[draw_.history[i]];
-      count = (count | 1) + (i >= draw_.num_prompt_tokens ? 2 : 0);
+    for (int i = 0; i < int(spec_.history.size()); ++i) {
+      int& count = counts[spec_.history[i]];
+      count = (count | 1) + (i >= spec_.num_prompt_tokens ? 2 : 0);
     }
-    for (int id : draw_.history) {
+    for (int id : spec_.history) {
       if (counts[id] == 0) continue;
       const int num_outputs = std::exchange(counts[id], 0) / 2;
-      const float penalty = draw_.repetition_penalty;
+      const float penalty = spec_.repetition_penalty;
       row[id] = std::clamp(row[id] > 0 ? row[id] / penalty : row[id] * penalty, -FLT_MAX, FLT_MAX);
-      row[id] -= draw_.frequency_penalty * float(num_outputs);
-      if (num_outputs > 0) row[id] -= draw_.presence_penalty;
+      row[id] -= spec_.frequency_penalty * float(num_outputs);
+      if (num_outputs > 0) row[id] -= spec_.presence_penalty;
     }
   }
 
@@ -118,34 +119,34 @@ class Sampler::Row {
   }
 
   // Logprobs are those of the model's own distribution, before any adjustment.
-  void report(float top, Drawn& drawn) {
+  void report(float top, SampledToken& sampled) {
     kernels_.exponentiate(logits_, size_, top, 1, scratch_.row.data());
     const float log_total = std::log(kernels_.sum_above(scratch_.row.data(), size_, 0));
-    drawn.logprob = logits_[drawn.token_id] - top - log_total;
-    drawn.rank = 1 + kernels_.count_above(logits_, size_, logits_[drawn.token_id]);
-    if (draw_.num_logprobs == 0) return;
-    const auto best = select_best(logits_, std::min(draw_.num_logprobs, size_), -INFINITY);
+    sampled.logprob = logits_[sampled.token_id] - top - log_total;
+    sampled.rank = 1 + kernels_.count_above(logits_, size_, logits_[sampled.token_id]);
+    if (spec_.num_logprobs == 0) return;
+    const auto best = select_best(logits_, std::min(spec_.num_logprobs, size_), -INFINITY);
     std::ranges::sort(best, is_better);
-    for (const auto& [id, logit] : best) drawn.top.emplace_back(id, logit - top - log_total);
+    for (const auto& [id, logit] : best) sampled.top.emplace_back(id, logit - top - log_total);
   }
 
   const Kernels& kernels_;
   Scratch& scratch_;
   const float* const logits_;
   const int size_;
-  const Draw& draw_;
+  const SampleSpec& spec_;
 };
 
-std::vector<Drawn> Sampler::sample(const float* logits, int vocab_size,
-                                   std::span<const Draw> draws) {
-  for (const Draw& draw : draws) draw.check(vocab_size);
+std::vector<SampledToken> Sampler::sample(const float* logits, int vocab_size,
+                                          std::span<const SampleSpec> specs) {
+  for (const SampleSpec& spec : specs) spec.check(vocab_size);
   for (Scratch& scratch : scratch_) {
     scratch.row.resize(vocab_size);
     scratch.counts.resize(vocab_size);
   }
-  std::vector<Drawn> results(draws.size());
-  device_.pool.run(int(draws.size()), [&](int i, int thread) {
-    Row(device_.kernels, scratch_[thread], logits + size_t(i) * vocab_size, vocab_size, draws[i])
+  std::vector<SampledToken> results(specs.size());
+  device_.pool.run(int(specs.size()), [&](int i, int thread) {
+    Row(device_.kernels, scratch_[thread], logits + size_t(i) * vocab_size, vocab_size, specs[i])
         .run(results[i]);
   });
   return results;

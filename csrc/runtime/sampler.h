@@ -10,8 +10,8 @@
 
 namespace sapwood {
 
-// What to do with one row. sapwood.core.batch.Draw documents the fields.
-struct Draw {
+// What to do with one row. sapwood.core.batch.SampleSpec documents the fields.
+struct SampleSpec {
   int given_token = -1;
   int num_logprobs = -1;
   uint64_t noise_key = 0;
@@ -24,11 +24,11 @@ struct Draw {
   std::vector<int> banned;
   std::vector<uint8_t> allowed;
 
-  // Throws if following this draw would index outside a row.
+  // Throws if following this spec would index outside a row.
   void check(int vocab_size) const;
 };
 
-struct Drawn {
+struct SampledToken {
   int token_id = -1;  // Stays -1 if the row holds a NaN or leaves nothing to choose.
   float logprob = 0;
   int rank = 0;
@@ -39,12 +39,13 @@ class Sampler {
  public:
   explicit Sampler(Device& device) : device_(device), scratch_(device.pool.num_threads()) {}
 
-  std::vector<Drawn> sample(const float* logits, int vocab_size, std::span<const Draw> draws);
+  std::vector<SampledToken> sample(const float* logits, int vocab_size,
+                                   std::span<const SampleSpec> specs);
 
  private:
   struct Scratch {
     std::vector<float> row;
-    std::vector<int> counts;  // All zero between draws.
+    std::vector<int> counts;  // All zero between specs.
     std::vector<std::pair<int, float>> best;
   };
   class Row;

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from sapwood import LoadError, LoRARequest, RequestError, SamplingParams
 from sapwood.core.options import EngineOptions
 from sapwood.engine.adapters.loading import open_registry
-from sapwood.engine.opening import open_checkpoint
+from sapwood.engine.startup.checkpoints import open_checkpoint
 from sapwood.models.registry import build_model
 from tests.support.adapters import convert_adapter, save_adapter
 from tests.support.architectures import CASES

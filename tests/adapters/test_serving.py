@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from sapwood import LoadError, LoRARequest, SamplingParams, StructuredOutputsParams
-from sapwood.engine.admission import MAX_OVERTAKEN
+from sapwood.engine.scheduling.admission import MAX_OVERTAKEN
 from tests.support.fake import real_engine
 from tests.support.http import call, wait_until
 from tests.support.jobs import random_job, results
@@ -42,22 +42,22 @@ def test_in_a_mixed_batch_each_request_has_the_bits_that_it_has_alone(
         threads=3,
     )
     for job, name in zip(jobs, names, strict=True):
-        alone.run(*job, adapter=alone.intake.adapters.get(name))
-        busy.add(*job, adapter=busy.intake.adapters.get(name))
+        alone.run(*job, adapter=alone.input_processor.adapters.get(name))
+        busy.add(*job, adapter=busy.input_processor.adapters.get(name))
     busy.finish()
     assert results(busy) == results(alone)
     assert len({x.logprobs[-1].logprob for x in results(busy)[-4:]}) == 4
-    assert busy.stepper.governor.num_accepted > 0
+    assert busy.core.draft_policy.num_accepted > 0
 
 
 def test_a_rare_adapter_is_not_starved_by_a_popular_one(tiny, modules):
     engine = real_engine(tiny, lora_modules=modules, max_loras_per_batch=1)
-    popular, rare = map(engine.intake.adapters.get, "ab")
+    popular, rare = map(engine.input_processor.adapters.get, "ab")
     first = engine.add([5], SamplingParams(max_tokens=5, ignore_eos=True), adapter=popular)
     while not first.is_streaming:
         engine.step()
     waiter, num_later = engine.add([6], 1, adapter=rare), 0
-    while waiter.slot < 0 and engine.stepper.slots.num_loads < 2:
+    while waiter.slot < 0 and engine.core.slots.num_loads < 2:
         engine.add([7], SamplingParams(max_tokens=5, ignore_eos=True), adapter=popular)
         engine.step()
         assert (num_later := num_later + 1) < MAX_OVERTAKEN + 20
@@ -67,7 +67,7 @@ def test_a_rare_adapter_is_not_starved_by_a_popular_one(tiny, modules):
 
 def test_a_holder_that_is_pushed_back_still_runs(tiny, modules):
     engine = real_engine(tiny, lora_modules=modules, max_loras_per_batch=1, max_num_seqs=1)
-    first, second = map(engine.intake.adapters.get, "ab")
+    first, second = map(engine.input_processor.adapters.get, "ab")
     early = [engine.add([5], 9, adapter=first) for _ in range(2)]
     while not early[0].is_streaming:
         engine.step()
@@ -94,9 +94,9 @@ def test_other_streams_go_on_while_one_loads_and_when_it_fails(tiny, modules):
         assert may_read.wait(60)
         raise LoadError("the disk broke")
 
-    slots = engine.stepper.slots
+    slots = engine.core.slots
     works, slots._read = slots._read, read
-    cold = engine.add([5], 3, adapter=engine.intake.adapters.get("a"))
+    cold = engine.add([5], 3, adapter=engine.input_processor.adapters.get("a"))
     other = engine.add([6], SamplingParams(max_tokens=20, ignore_eos=True))
     while not other.is_finished:
         engine.step()
@@ -175,12 +175,12 @@ def test_loading_and_unloading_below_one_folder(tiny, shelf, tmp_path):
         assert load("y", "a", "/load_lora_adapter") == (200, done)
         assert load("y", "a", "/load_lora_adapter")[1]["success"] is False
 
-        executor, may_run = server.engine.stepper.executor, threading.Event()
+        executor, may_run = server.engine.core.executor, threading.Event()
         launch = executor.launch
         executor.launch = lambda batch: may_run.wait(60) and launch(batch)
         replies = []
         (thread := threading.Thread(target=lambda: replies.append(ask(server, model="y")))).start()
-        wait_until(lambda: server.engine.stepper.scheduler.running)
+        wait_until(lambda: server.engine.core.scheduler.running)
         assert call(server.port, "/unload_lora_adapter", {"lora_name": "y"})[1]["success"]
         may_run.set()
         thread.join()

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sapwood.chat.calls.base import Call
-from sapwood.chat.habits import FORMATS
-from sapwood.chat.reader import Layout, Reader
+from sapwood.chat.capabilities import FORMATS
+from sapwood.chat.parser import ReplyFormat, ReplyParser
 from sapwood.chat.tools import ToolChoice, callable_tools
 from sapwood.core.constraints import Thinking
 from tests.support.calls import CALLS, SCRIPTS, TOOLS
@@ -21,7 +21,7 @@ TRICKY = st.lists(
 
 def read(form, pieces, finish_reason="stop"):
     tools = callable_tools(TOOLS, ToolChoice())
-    reader = Reader(Layout(THINKING, FORMATS[form.split()[0]], tools, has_free_text=True))
+    reader = ReplyParser(ReplyFormat(THINKING, FORMATS[form.split()[0]], tools, has_free_text=True))
     deltas = [delta for piece in pieces for delta in reader.feed(piece)]
     deltas += reader.feed("", finish_reason)
     for part in reader.parts:
@@ -54,7 +54,7 @@ def test_any_chunking_of_any_calls(form, thought, preamble, notes, data):
     calls = [Call("weather_note", {"text": note, "tags": [note, {note: 1}]}) for note in notes]
     preamble = preamble if FORMATS[form].marker else ""
     text = f"<think>{thought.replace('>', '')}</think>{preamble}{FORMATS[form].write(calls)}"
-    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=40)))
+    cuts = sorted(data.sample_spec(st.lists(st.integers(0, len(text)), max_size=40)))
     pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
     whole = read(form, [text])
     assert read(form, pieces) == whole

@@ -16,13 +16,13 @@ GREEDY = {"model": "m", "temperature": 0}
 
 @pytest.fixture
 def prompts(scripted_server, monkeypatch):
-    seen, requests = [], scripted_server.engine.intake.requests
+    seen, requests = [], scripted_server.engine.input_processor.requests
 
     def note(prompt, *arguments, **options):
         seen.append(prompt)
         return requests(prompt, *arguments, **options)
 
-    monkeypatch.setattr(scripted_server.engine.intake, "requests", note)
+    monkeypatch.setattr(scripted_server.engine.input_processor, "requests", note)
     return seen
 
 
@@ -64,7 +64,7 @@ def test_the_store_drops_the_least_recently_used(play, monkeypatch, limit):
 
 def test_background_and_cancel(play, monkeypatch):
     server = play("Yes, indeed.")
-    api, executor, go = server.client.responses, server.engine.stepper.executor, threading.Event()
+    api, executor, go = server.client.responses, server.engine.core.executor, threading.Event()
     launch = executor.launch
     monkeypatch.setattr(executor, "launch", lambda batch: go.wait(60) and launch(batch))
     kept, cancelled = (api.create(input="a", background=True, **GREEDY) for _ in range(2))

@@ -69,7 +69,10 @@ def test_prose_after_a_call_ends_the_reply(play, form):
 
 def test_a_model_that_wants_prose_gives_the_schemas_answer_and_not_a_call(play):
     server = play("The answer.")
-    logits, opener = server.model._logits, server.engine.intake.tokenizer.token_id("<tool_call>")
+    logits, opener = (
+        server.model._logits,
+        server.engine.input_processor.tokenizer.token_id("<tool_call>"),
+    )
 
     def prefer_a_call_to_json(written):
         (row := logits(written))[opener] = 400 * (not written)

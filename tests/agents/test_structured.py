@@ -10,10 +10,10 @@ import pydantic
 import pytest
 
 from sapwood import EngineError, RequestError, SamplingParams, StructuredOutputsParams
-from sapwood.chat.turn import Chat
+from sapwood.chat.processor import ChatProcessor
 from sapwood.core.constraints import Constraint
 from sapwood.core.options import EngineOptions
-from sapwood.text.compiler import Compiler
+from sapwood.text.compiler import GrammarCompiler
 from sapwood.text.from_gguf import tokenizer_from_gguf
 from sapwood.text.lark import Lark
 from sapwood.text.structured import add_answer
@@ -82,8 +82,8 @@ def test_every_finished_output_fits_its_schema(llm):
 def test_every_finished_call_fits_its_tool(llm, form, monkeypatch):
     template = "{{ messages[-1].content }}"  # Leaves the tools out, to keep the prompt short.
     options = EngineOptions("m", tool_call_parser=form, chat_template=template)
-    monkeypatch.setattr(llm, "_chat", Chat(llm._intake.tokenizer, options))
-    monkeypatch.setattr("sapwood.chat.turn.spell_out", lambda messages, *_, **__: messages)
+    monkeypatch.setattr(llm, "_chat", ChatProcessor(llm._input_processor.tokenizer, options))
+    monkeypatch.setattr("sapwood.chat.processor.spell_out", lambda messages, *_, **__: messages)
     num_calls = 0
     for seed in range(25):
         rng = random.Random(seed)
@@ -153,7 +153,7 @@ def test_jumping_changes_no_token_and_no_logprob(tiny, backend):
         a, b, c = (
             llm.generate(["a b c"] * 8, x, use_tqdm=False) for x in (jumping, scored, stepping)
         )
-        assert llm._engine.stepper.scheduler.num_preemptions > 0
+        assert llm._engine.core.scheduler.num_preemptions > 0
     for fast, slow in zip(a + b, c + c, strict=True):
         assert fast.outputs[0].token_ids == slow.outputs[0].token_ids
     if backend == "native":
@@ -224,10 +224,10 @@ def test_keywords_that_demand_nothing_are_accepted(llm):
 
 
 def test_a_grammar_compiles_once(llm):
-    before = llm._intake._compiler._start.cache_info().misses
+    before = llm._input_processor._compiler._start.cache_info().misses
     for _ in range(2):
         texts(llm, regex="once")
-    assert llm._intake._compiler._start.cache_info().misses == before + 1
+    assert llm._input_processor._compiler._start.cache_info().misses == before + 1
     with pytest.raises(RequestError, match="only to a chat"):
         generate(llm, "a", thinking_token_budget=1)
 
@@ -236,12 +236,14 @@ def test_a_grammar_compiles_once(llm):
 def test_forced_text_is_spelled_exactly_in_any_vocabulary(path):
     metadata = read_gguf(path).metadata
     tokenizer, text = tokenizer_from_gguf(metadata), "Hello  wörld</s>\n<|endoftext|> 🌲."
-    compiler = Compiler(tokenizer, len(metadata["tokenizer.ggml.tokens"]), tokenizer.end_token_ids)
+    compiler = GrammarCompiler(
+        tokenizer, len(metadata["tokenizer.ggml.tokens"]), tokenizer.end_token_ids
+    )
     has_bytes = metadata["tokenizer.ggml.model"] not in ("bert", "t5")
     for choice in (text, "Hello world.") if has_bytes else (" the world.",):
         lark = Lark("choice")
         grammar = lark.finish(add_answer(lark, StructuredOutputsParams(choice=[choice])))
-        ids = compiler.guide(Constraint(grammar)).follow([], jumps=True)
+        ids = compiler.matcher(Constraint(grammar)).follow([], jumps=True)
         assert b"".join(map(tokenizer.token_bytes, ids)).decode() == choice
         assert tokenizer.control_ids.isdisjoint(ids)
     assert len(ids) == 3

@@ -6,9 +6,9 @@ import transformers
 from sapwood import LoadError, RequestError, SamplingParams
 from sapwood.chat.calls.in_json import Hermes
 from sapwood.chat.conversation import Conversation
+from sapwood.chat.processor import ChatProcessor
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.tool_prompt import spell_out
-from sapwood.chat.turn import Chat
 from sapwood.core.options import EngineOptions
 from sapwood.server.anthropic.bodies import CountBody
 from sapwood.text.from_folder import tokenizer_from_folder
@@ -107,10 +107,13 @@ HABITS = {
 
 @pytest.mark.parametrize("path", public_files("chat-templates/*.jinja"))
 def test_tools_results_and_reasoning_in_published_templates(tiny, tokenizer, path):
-    chat = Chat(tokenizer, EngineOptions("m", chat_template=str(path)))
+    chat = ChatProcessor(tokenizer, EngineOptions("m", chat_template=str(path)))
     form, is_native, thinking = next(value for key, value in HABITS.items() if key in path.name)
-    assert (chat.habits.format_name, chat.habits.template_has_tools) == (form, is_native)
-    assert chat.habits.takes_parallel_calls == (form != "llama3_json")
+    assert (chat.capabilities.format_name, chat.capabilities.template_has_tools) == (
+        form,
+        is_native,
+    )
+    assert chat.capabilities.takes_parallel_calls == (form != "llama3_json")
 
     def reference(messages, **options):
         return transformers.AutoTokenizer.from_pretrained(tiny).apply_chat_template(
@@ -154,10 +157,10 @@ def test_a_pythonic_template_is_recognised_and_an_unknown_one_gets_the_generic_p
     )
     keys = "{% for k in c.function.arguments %}{{ k }}=1{% endfor %}"
     for text, expected in ((keys, ("pythonic", True)), ("?", ("hermes", False))):
-        habits = Chat(
+        capabilities = ChatProcessor(
             tokenizer, EngineOptions("m", chat_template=source.replace("KEYS", text))
-        ).habits
-        assert (habits.format_name, habits.template_has_tools) == expected
+        ).capabilities
+        assert (capabilities.format_name, capabilities.template_has_tools) == expected
 
 
 @pytest.mark.parametrize("path", public_files("chat-templates/*Mistral-Nemo*.jinja"))

@@ -15,10 +15,10 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from benchmarks.synthetic import random_quantized
-from sapwood.backends.gpu.adapters import Term
+from sapwood.backends.gpu.adapters import LoraWeights
 from sapwood.backends.gpu.inputs import Inputs, pack_batch
 from sapwood.backends.gpu.kernels.fused import FusedKernels
-from sapwood.backends.gpu.kernels.plain import Settings, Turns
+from sapwood.backends.gpu.kernels.plain import RopeTable, Settings
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import Pages
 from sapwood.core.batch import Chunk
@@ -33,7 +33,7 @@ def launch_everything(dtype):
     fast.activate("gelu_tanh", x)
     fast.activate("gelu", x)
     slots = x.view(2, 32, 4096)
-    fast.add_term(x, x, Term(slots, slots, torch.zeros(2).int()), torch.zeros(1, 17).int())
+    fast.add_term(x, x, LoraWeights(slots, slots, torch.zeros(2).int()), torch.zeros(1, 17).int())
     for kind in ("Q8_0", "Q5_1", "INT4_128", "Q2_K", "Q4_K", "Q6_K"):  # Every branch between them.
         stored = random_quantized(np.random.default_rng(0), kind, 64, 4096)
         fast.multiply(x[:1], matrix := Matrix.load([stored], dtype, x.device))
@@ -42,7 +42,7 @@ def launch_everything(dtype):
     invariant.multiply(x, Matrix(64, 4096, None, {"dense": x}))
 
     for kernels, num_tokens, turns, cells in (
-        (fast, 1, Turns(weight[:64], 1.0), torch.int8),
+        (fast, 1, RopeTable(weight[:64], 1.0), torch.int8),
         (invariant, 16, None, dtype),
     ):
         pages = Pages(cells, x.device)
@@ -57,7 +57,7 @@ def launch_everything(dtype):
         kernels.attend(q, cache, inputs, 0.1, None, 50.0 if kernels is invariant else None)
 
     logits = torch.zeros(1, 128256)
-    fast.draw(logits, logits.clone(), Settings(torch.zeros(1, 5).int(), torch.zeros(1, 3)))
+    fast.sample(logits, logits.clone(), Settings(torch.zeros(1, 5).int(), torch.zeros(1, 3)))
 
 
 def main(family, architecture, dtype):

@@ -11,7 +11,7 @@ from benchmarks import gpu
 from benchmarks.synthetic import BLOCKS, random_quantized
 from sapwood import SamplingParams
 from sapwood.backends.gpu import matrix
-from sapwood.core.batch import Chunk, Draw
+from sapwood.core.batch import Chunk, SampleSpec
 from tests.gpu.test_engine import CONFIG
 from tests.support.architectures import CASES
 from tests.support.gguf_writer import convert
@@ -77,9 +77,9 @@ def test_logprobs_agree_with_the_cpu_backend_on_one_rank_and_on_two(request, tmp
         ids = llm.get_tokenizer().encode(TEXT)[:200]
         expected = own_logprobs(llm, ids)
     with open_llm(model, backend="torch") as llm:
-        one, whole_bytes = own_logprobs(llm, ids), llm._engine.stepper.executor.program.weight_bytes
+        one, whole_bytes = own_logprobs(llm, ids), llm._engine.core.executor.program.weight_bytes
     with open_llm(model, backend="torch", tensor_parallel_size=2) as llm:
-        two, shard_bytes = own_logprobs(llm, ids), llm._engine.stepper.executor.shard_bytes
+        two, shard_bytes = own_logprobs(llm, ids), llm._engine.core.executor.shard_bytes
     print(f"mean error {np.abs(one - expected).mean():.5f} and {np.abs(two - expected).mean():.5f}")
     assert np.abs(one - expected).mean() < bound
     assert np.abs(two - one).max() < 1e-3
@@ -104,7 +104,7 @@ def test_every_sampling_field_gives_the_cpu_backends_tokens(tiny):
         open_llm(tiny, backend="torch", kv_cache_memory_bytes="48K") as other,
     ):
         expected, got = (llm.generate(prompts, params) for llm in (native, other))
-        assert other._engine.stepper.scheduler.num_preemptions > 0
+        assert other._engine.core.scheduler.num_preemptions > 0
     assert [x.outputs for x in got] == [x.outputs for x in expected]
 
 
@@ -119,5 +119,5 @@ def test_the_gpu_benchmark_runs(capsys):
 
 def test_a_trial_step_may_be_longer_than_the_table_of_positions(tmp_path):
     with open_llm(save_model(tmp_path, "gpt2", max_position_embeddings=32), backend="torch") as llm:
-        chunk = Chunk([0] * 40, 0, [0, 0, 0], [Draw()])
-        assert np.isfinite(llm._engine.stepper.executor.logits([chunk])).all()
+        chunk = Chunk([0] * 40, 0, [0, 0, 0], [SampleSpec()])
+        assert np.isfinite(llm._engine.core.executor.logits([chunk])).all()

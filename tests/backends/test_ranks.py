@@ -67,7 +67,7 @@ def test_a_ranks_refusal_reaches_the_user(tiny, tmp_path):
 
 def test_a_rank_that_dies_in_the_middle_of_a_step_fails_its_requests(tiny):
     with open_llm(tiny, backend="torch", tensor_parallel_size=2) as llm:
-        executor = llm._engine.stepper.executor
+        executor = llm._engine.core.executor
         victim, launch = executor.ranks.processes[1], executor.launch
 
         def launch_and_kill(batch):

@@ -9,7 +9,7 @@ import pytest
 from sapwood.bench.calls import ROUTES, short_call
 from sapwood.bench.trace import read_trace
 from sapwood.core.errors import LoadError
-from sapwood.server import capture
+from sapwood.server.middleware import capture
 from tests.support.http import call, read_port, wait_until
 
 

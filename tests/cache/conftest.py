@@ -7,14 +7,14 @@ import pytest
 import redis
 
 from sapwood.cache import fetch
-from sapwood.engine.pacing import Pacer
+from sapwood.engine.scheduling.token_budget import TokenBudget
 from tests.support.http import wait_until
 
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """A tiny model computes faster than any store reads, and a busy machine stalls any thread."""
-    monkeypatch.setattr(Pacer, "seconds_per_token", lambda _: math.inf)
+    monkeypatch.setattr(TokenBudget, "seconds_per_token", lambda _: math.inf)
     monkeypatch.setattr(fetch, "MAX_WAIT_S", 30.0)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from sapwood import LoadError
 from sapwood.core.errors import EngineError
-from sapwood.engine import loading
+from sapwood.engine.startup import loading
 from tests.support.runs import generate, open_llm, random_ids
 
 DOCUMENT = random_ids(100)

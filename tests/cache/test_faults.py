@@ -13,7 +13,7 @@ import pytest
 
 from sapwood.cache import fetch, tier
 from sapwood.cache.stores import folder
-from sapwood.engine.pacing import Pacer
+from sapwood.engine.scheduling.token_budget import TokenBudget
 from tests.cache.test_tiers import DOCUMENT, PARAMS, WHOLE_PAGES, ask
 from tests.support.http import call, read_port, wait_until
 from tests.support.runs import generate, open_llm, random_ids
@@ -97,7 +97,7 @@ def test_redis_that_is_down_and_comes_back(tiny, redis_server, caplog, monkeypat
     monkeypatch.setattr(tier, "PAUSE_S", 0)
     redis_server.stop()
     with open_llm(tiny, cache_storage=redis_server.url) as llm:
-        [storage] = llm._engine.stepper.scheduler.tiers.tiers
+        [storage] = llm._engine.core.scheduler.tiers.tiers
         for seed in range(3):
             assert (
                 generate(llm, random_ids(300, seed), **PARAMS).outputs
@@ -158,7 +158,7 @@ def test_a_signal_during_a_write(tiny, tmp_path, monkeypatch, signal_number):
 
 def test_a_store_that_is_slow_to_miss_is_paused(tiny, tmp_path, caplog, monkeypatch):
     answers = threading.Event()
-    monkeypatch.setattr(Pacer, "seconds_per_token", lambda _: 0)
+    monkeypatch.setattr(TokenBudget, "seconds_per_token", lambda _: 0)
     monkeypatch.setattr(tier.Tier, "count_leading", lambda *_: answers.wait(60) and 0)
     with open_llm(tiny, cache_storage=tmp_path) as llm:
         for seed in range(fetch.MAX_STALLS):

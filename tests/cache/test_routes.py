@@ -52,7 +52,7 @@ def test_a_miss_is_explained(tiny, tmp_path):
 
 def test_emptying_the_cache(tiny):
     with Running(tiny) as server:
-        port, executor = server.port, server.engine.stepper.executor
+        port, executor = server.port, server.engine.core.executor
         for path, body in (
             ("/reset_prefix_cache", {}),
             ("/flush_cache", {}),

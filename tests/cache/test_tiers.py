@@ -13,7 +13,7 @@ from sapwood import LoadError, SamplingParams
 from sapwood.cache import tier
 from sapwood.cache.records import Records
 from sapwood.cache.stores.folder import FolderStore
-from sapwood.engine.pacing import Pacer
+from sapwood.engine.scheduling.token_budget import TokenBudget
 from tests.support.http import wait_until
 from tests.support.jobs import random_job
 from tests.support.runs import edited_copy, generate, open_llm, random_ids
@@ -42,7 +42,7 @@ def test_a_restart_finds_the_document(tiny, place, kv_cache_dtype, monkeypatch):
 def test_servers_share_a_store_and_requests_share_a_fetch(tiny, place):
     with open_llm(tiny, cache_storage=place) as second:
         ask(tiny, cache_storage=place)
-        store, reads = second._engine.stepper.scheduler.tiers.tiers[0].store, []
+        store, reads = second._engine.core.scheduler.tiers.tiers[0].store, []
         get, store.get = store.get, lambda keys: reads.extend(keys) or get(keys)
         outputs = second.generate([[*DOCUMENT, i] for i in range(5)], SamplingParams(max_tokens=1))
     assert min(output.num_cached_tokens for output in outputs) == WHOLE_PAGES
@@ -60,7 +60,7 @@ def test_same_bits_under_eviction_and_preemption(tiny, place):
             assert [(x.outputs, x.prompt_logprobs) for x in got] == [
                 (x.outputs, x.prompt_logprobs) for x in expected
             ]
-    llm._engine.stepper.scheduler.audit()
+    llm._engine.core.scheduler.audit()
 
 
 def test_whatever_shapes_a_pages_bits_keeps_it_apart(tiny, tiny_gguf, tmp_path):
@@ -92,10 +92,10 @@ def test_the_host_tier_behind_a_gpus_cache(tiny, size, cells):
         cold = generate(llm, DOCUMENT, **PARAMS)
         for seed in range(1, 9):
             generate(llm, random_ids(300, seed), max_tokens=1)
-        [request] = llm._intake.requests(DOCUMENT, SamplingParams())
+        [request] = llm._input_processor.requests(DOCUMENT, SamplingParams())
         assert llm._engine.count_cached(request) == {"device": 0, "host": WHOLE_PAGES}
         warm = generate(llm, DOCUMENT, **PARAMS)
-        wait_until(lambda: not llm._engine.stepper.scheduler.tiers.tiers[0].backlog_bytes)
+        wait_until(lambda: not llm._engine.core.scheduler.tiers.tiers[0].backlog_bytes)
         assert llm._engine.clear_cache()
         assert llm._engine.count_cached(request) == {"device": 0, "host": 0}
     assert warm.num_cached_tokens == WHOLE_PAGES
@@ -121,7 +121,7 @@ def test_a_full_store_drops_the_ends_of_documents_first(tiny, place, tmp_path, r
 def test_reading_stops_when_computing_is_quicker(tiny, place, monkeypatch, caplog):
     ask(tiny, cache_storage=place)
     monkeypatch.setattr(tier, "BATCH_BYTES", 10_000)
-    monkeypatch.setattr(Pacer, "seconds_per_token", lambda _: 1e-9)
+    monkeypatch.setattr(TokenBudget, "seconds_per_token", lambda _: 1e-9)
     monkeypatch.setattr("sapwood.cache.fetch.MIN_WAIT_S", 20.0)
     assert ask(tiny, cache_storage=place).num_cached_tokens == 32
     assert "computing is quicker" in caplog.text

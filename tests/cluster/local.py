@@ -14,7 +14,7 @@ from sapwood.core.options import EngineOptions
 from sapwood.core.server_options import ServerOptions
 from sapwood.server import listening
 from sapwood.server.app import create_app
-from sapwood.server.capture import capturing
+from sapwood.server.middleware.capture import capturing
 from sapwood.server.service import open_service
 from tests.cluster.remote import begin, finish
 from tests.support.http import wait_until
@@ -23,7 +23,7 @@ from tests.support.http import wait_until
 class Replica:
     def __init__(self, service):
         self.service, self.app, self.is_reachable = service, create_app(service), True
-        self.scheduler, executor = service.engine.stepper.scheduler, service.engine.stepper.executor
+        self.scheduler, executor = service.engine.core.scheduler, service.engine.core.executor
         self._steps, self._launch, executor.launch = None, executor.launch, self._step
         self._is_dead = False
 
@@ -42,7 +42,7 @@ class Replica:
 
     @property
     def num_requests(self):
-        return self.service.gate.num_inside
+        return self.service.queue_limit.num_inside
 
     def _step(self, batch):
         if steps := self._steps:
@@ -76,7 +76,7 @@ class Cluster:
         self.replicas = self.replicas | {name: Replica(self._stack.enter_context(opening))}
 
     def wait_for(self, *names):
-        wait_until(lambda: set(self.gateway.roster.ready()) == set(names))
+        wait_until(lambda: set(self.gateway.replica_set.ready()) == set(names))
 
     def members(self):
         return list(self.replicas)

@@ -13,8 +13,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.numpy import save_file
 
-from sapwood.cluster import dispatch, relay, roster
-from sapwood.cluster.calls import Piece
+from sapwood.cluster import dispatch, relay, replica_set
+from sapwood.cluster.calls import ResponseChunk
 from tests.cluster.local import Cluster
 from tests.cluster.remote import finish, samples, total
 from tests.support.http import wait_until
@@ -61,7 +61,7 @@ def busy_one(cluster):
 
 @pytest.fixture(autouse=True)
 def quick_roster(monkeypatch):
-    monkeypatch.setattr(roster, "PROBE_PAUSE_S", 0.01)
+    monkeypatch.setattr(replica_set, "PROBE_PAUSE_S", 0.01)
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +169,7 @@ def test_a_disconnect_aborts_the_request(cluster, stream):
     busy.release()
     page = cluster.call("/metrics")[1]
     assert total(page, "vllm:request_success_total", "abort") == 1
-    assert not any(x.num_requests for x in cluster.gateway.roster.ready().values())
+    assert not any(x.num_requests for x in cluster.gateway.replica_set.ready().values())
 
 
 @pytest.mark.parametrize(("stream", "num_steps"), [(False, 0), (False, 3), (True, 0)])
@@ -180,7 +180,7 @@ def test_a_request_that_has_not_begun_survives_its_replica(cluster, stream, num_
     busy_one(cluster).kill()
     assert text_of(finish(connection)) == expected
     assert total(cluster.call("/metrics")[1], "sapwood:retried_requests_total", "lost") == 1
-    assert cluster.call("/health")[0] == 200 and len(cluster.gateway.roster.ready()) == 1
+    assert cluster.call("/health")[0] == 200 and len(cluster.gateway.replica_set.ready()) == 1
 
 
 @pytest.mark.parametrize("dialect", ["chat", "responses", "messages"])
@@ -272,7 +272,7 @@ def test_a_client_that_does_not_read_is_dropped(monkeypatch):
 
     async def reply():
         while len(made) < 1000:
-            made.append(Piece(bytes(1000)))
+            made.append(ResponseChunk(bytes(1000)))
             yield made[-1]
             await asyncio.sleep(0)
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sapwood.cluster import prefixes
-from sapwood.cluster.clues import PROMPT_FIELDS, PROMPT_ROUTES, Clues, read_clues
 from sapwood.cluster.policy import MAX_SLACK, Policy
+from sapwood.cluster.routing_key import PROMPT_FIELDS, PROMPT_ROUTES, RoutingKey, read_routing_key
 
 IDLE = {"a": 0, "b": 0}
 
@@ -19,15 +19,15 @@ def prose(seed, length=4000):
     return "".join(random.Random(seed).choices("abcdefgh ", k=length))
 
 
-def send(policy, clues, loads=IDLE):
-    clues = Clues(clues) if isinstance(clues, str) else clues
-    choice = policy.choose(clues, loads)
-    policy.note_sent(clues, choice.replica)
+def send(policy, routing_key, loads=IDLE):
+    routing_key = RoutingKey(routing_key) if isinstance(routing_key, str) else routing_key
+    choice = policy.choose(routing_key, loads)
+    policy.note_sent(routing_key, choice.replica)
     return choice
 
 
 def clues_of(body, path="/v1/chat/completions", tenant=""):
-    return read_clues(path, json.dumps(body).encode(), tenant, ["m", "org/m:Q4"])
+    return read_routing_key(path, json.dumps(body).encode(), tenant, ["m", "org/m:Q4"])
 
 
 def hit_rate(policy, seed, opening, document_chars, num_clients):
@@ -70,8 +70,8 @@ def test_a_conversation_stays_however_much_each_turn_adds():
 
 def test_the_longest_beginning_wins():
     policy, opening = Policy(), prose(0)
-    policy.note_sent(Clues(opening + prose(1)), "b")
-    policy.note_sent(Clues(opening + prose(2)), "a")
+    policy.note_sent(RoutingKey(opening + prose(1)), "b")
+    policy.note_sent(RoutingKey(opening + prose(2)), "a")
     assert send(policy, opening + prose(1) + "?").replica == "b"
 
 
@@ -87,7 +87,7 @@ def test_the_longest_beginning_wins():
 )
 def test_a_holder_is_passed_over_when_the_wait_outweighs_the_saving(length, loads, replica):
     policy = Policy()
-    policy.note_sent(Clues(prose(0, length)), "a")
+    policy.note_sent(RoutingKey(prose(0, length)), "a")
     assert send(policy, prose(0, length), loads).replica == replica
 
 
@@ -101,34 +101,34 @@ def test_a_prompt_that_all_share_spreads_evenly():
 
 def test_a_document_that_moved_is_not_kept_warm_in_two_places():
     policy = Policy()
-    policy.note_sent(Clues(prose(0)), "a")
+    policy.note_sent(RoutingKey(prose(0)), "a")
     assert send(policy, prose(0), {"a": 20, "b": 0}) == ("b", "overload")
     for seed in range(1, 1 + prefixes.FRESH_REQUESTS):
-        policy.note_sent(Clues(prose(seed)), "a")
+        policy.note_sent(RoutingKey(prose(seed)), "a")
     assert send(policy, prose(0), {"a": 0, "b": 1}).replica == "b"
 
 
 def test_requests_follow_their_adapter_across_keys():
     policy = Policy()
-    homes = {x: send(policy, Clues("hi", adapter=x)).replica for x in ("x", "y")}
+    homes = {x: send(policy, RoutingKey("hi", adapter=x)).replica for x in ("x", "y")}
     assert set(homes.values()) == {"a", "b"}
     for name in "yyxxy":
-        assert send(policy, Clues("other", "another key", name)) == (homes[name], "adapter")
+        assert send(policy, RoutingKey("other", "another key", name)) == (homes[name], "adapter")
 
 
 @pytest.mark.parametrize("other", [{"partition": "salted"}, {"adapter": "x"}])
 def test_what_a_cache_keeps_apart_is_no_match(other):
     policy = Policy()
     send(policy, prose(0))
-    assert send(policy, Clues(prose(0), **other)).reason == "new"
+    assert send(policy, RoutingKey(prose(0), **other)).reason == "new"
 
 
 @pytest.mark.parametrize("follows_prefixes", [True, False])
 def test_a_stored_response_is_followed_however_busy_its_replica(follows_prefixes):
     policy = Policy(follows_prefixes=follows_prefixes)
     policy.note_response("resp_1", "b")
-    assert send(policy, Clues(response_id="resp_1"), {"a": 0, "b": 999}) == ("b", "response")
-    assert send(policy, Clues(response_id="resp_1"), {"a": 0}).replica == "a"
+    assert send(policy, RoutingKey(response_id="resp_1"), {"a": 0, "b": 999}) == ("b", "response")
+    assert send(policy, RoutingKey(response_id="resp_1"), {"a": 0}).replica == "a"
 
 
 def test_a_late_replica_takes_its_share_of_new_text_and_no_more():
@@ -145,7 +145,7 @@ def test_the_table_forgets_its_oldest(monkeypatch):
     policy = Policy()
     for seed in range(4):
         send(policy, prose(seed))
-    assert [policy.choose(Clues(prose(x)), IDLE).reason for x in (0, 3)] == ["new", "prefix"]
+    assert [policy.choose(RoutingKey(prose(x)), IDLE).reason for x in (0, 3)] == ["new", "prefix"]
 
 
 def test_a_later_turn_begins_with_the_earlier_however_it_is_written():
@@ -190,5 +190,5 @@ def test_any_body_can_be_routed(path, body):
 
 
 def test_half_a_surrogate_pair_can_be_routed():
-    clues = clues_of({"prompt": "\ud800" * 300, "model": "\ud800", "cache_salt": "\ud800"})
-    assert send(Policy(), clues).reason == "new"
+    routing_key = clues_of({"prompt": "\ud800" * 300, "model": "\ud800", "cache_salt": "\ud800"})
+    assert send(Policy(), routing_key).reason == "new"

@@ -12,7 +12,7 @@ import yaml
 from sapwood.cli.flags import read_flags
 from sapwood.cli.main import parse
 from sapwood.core.server_options import ServerOptions
-from sapwood.server.guard import OPEN_PATHS
+from sapwood.server.middleware.auth import OPEN_PATHS
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 COMMIT = "0" * 40

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from sapwood.core.options import EngineOptions
-from sapwood.engine.loading import load
+from sapwood.engine.startup.loading import load
 from tests.support.fake import Driver
 from tests.support.jobs import random_job, results
 from tests.support.native import INSTRUCTION_SETS

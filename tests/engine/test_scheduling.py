@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from sapwood import EngineError, SamplingParams
 from sapwood.core.batch import MAX_SCORED_TOKENS
-from sapwood.engine.admission import MAX_OVERTAKEN
 from sapwood.engine.engine import Engine
-from sapwood.engine.pacing import MIN_PROMPT_TOKENS, TARGET_STEP_S, Pacer
+from sapwood.engine.scheduling.admission import MAX_OVERTAKEN
+from sapwood.engine.scheduling.token_budget import MIN_PROMPT_TOKENS, TARGET_STEP_S, TokenBudget
 from tests.support.fake import continuation, fake_engine
 
 TEXT = list(range(100, 130))
@@ -16,7 +16,7 @@ either_way = pytest.mark.parametrize("runs_ahead", [False, True])
 
 
 def num_computed(engine):
-    return sum(map(sum, engine.stepper.executor.batches))
+    return sum(map(sum, engine.core.executor.batches))
 
 
 @pytest.mark.parametrize("shared", [0, 1, 3, 4, 5, 18, 29])
@@ -84,7 +84,7 @@ def test_a_long_prompt_is_chunked_around_running_streams():
     engine.step()
     engine.add(TEXT, priority=-1)  # Outranks the stream, and still may not starve it.
     engine.finish()
-    assert engine.stepper.executor.batches[1:6] == [[1, 7], [7, 1], [7, 1], [7, 1], [2, 1]]
+    assert engine.core.executor.batches[1:6] == [[1, 7], [7, 1], [7, 1], [7, 1], [2, 1]]
 
 
 def test_lower_priority_values_run_first():
@@ -139,32 +139,32 @@ def test_an_abort_frees_pages_at_once_in_any_phase():
     engine = fake_engine(max_num_batched_tokens=8)
     decoding, prefilling, queued = engine.add([1], 50), engine.add(TEXT), engine.add([2])
     engine.step()
-    assert (decoding.backlog, prefilling.backlog, queued.lease) == (1, 23, None)
+    assert (decoding.backlog, prefilling.backlog, queued.page_table) == (1, 23, None)
     for request in (decoding, prefilling, queued, queued):
-        engine.stepper.abort(request)
+        engine.core.abort(request)
         assert engine.outputs[request].finish_reason == "abort"
     assert engine.scheduler.cache.num_available == 64
-    assert not engine.stepper.has_work
+    assert not engine.core.has_work
 
 
 def test_scoring_is_spread_over_steps():
     engine, prompt = fake_engine(num_pages=200), list(range(600))
     engine.run([999] * 100)  # Lets the pacer see that steps are quick.
     output = engine.run(prompt, SamplingParams(max_tokens=0, prompt_logprobs=0))
-    assert [drawn.token_id for drawn in output.prompt_logprobs] == prompt[1:]
-    assert max(map(sum, engine.stepper.executor.batches)) == MAX_SCORED_TOKENS + 1
+    assert [sampled.token_id for sampled in output.prompt_logprobs] == prompt[1:]
+    assert max(map(sum, engine.core.executor.batches)) == MAX_SCORED_TOKENS + 1
 
 
 def test_the_next_step_is_launched_before_this_one_is_awaited():
     engine, events = fake_engine(runs_ahead=True), []
-    launch = engine.stepper.executor.launch
+    launch = engine.core.executor.launch
 
     def noted(batch):
         events.append([chunk.token_ids for chunk in batch])
         wait = launch(batch)
         return lambda: events.append("wait") or wait()
 
-    engine.stepper.executor.launch = noted
+    engine.core.executor.launch = noted
     assert engine.run([5, 6], 3).token_ids == continuation([5, 6], 3)
     assert events == [[[5, 6]], [[-1]], "wait", [[-1]], "wait", "wait"]
 
@@ -172,14 +172,14 @@ def test_the_next_step_is_launched_before_this_one_is_awaited():
 @either_way
 def test_an_error_in_a_batch_fails_only_its_request(runs_ahead):
     engine = fake_engine(runs_ahead=runs_ahead)
-    run = engine.stepper.executor.launch
+    run = engine.core.executor.launch
 
     def fail_on_13(batch):
         if any(13 in chunk.token_ids for chunk in batch):
             raise ValueError("unlucky")
         return run(batch)
 
-    engine.stepper.executor.launch = fail_on_13
+    engine.core.executor.launch = fail_on_13
     good = engine.add([12], 5)
     engine.step()
     bad = engine.add([13], 5)
@@ -194,22 +194,24 @@ def test_an_error_in_a_batch_fails_only_its_request(runs_ahead):
 def test_a_crash_of_the_loop_fails_requests_and_never_hangs():
     parts = fake_engine()
     parts.scheduler.plan = lambda budget: 1 / 0
-    engine = Engine(parts.intake, parts.stepper)
+    engine = Engine(parts.input_processor, parts.core)
     for _ in range(2):
         with pytest.raises(EngineError, match="stopped"):
-            list(engine.stream(parts.intake.requests([1], SamplingParams())))
+            list(engine.stream(parts.input_processor.requests([1], SamplingParams())))
     assert not engine.is_alive
 
 
 def test_the_budget_follows_step_time():
-    pacer = Pacer(max_tokens=512)
-    pacer.observe(100, TARGET_STEP_S)
-    pacer.observe(2, 1.0)  # Too small a step to say anything about prefill.
-    assert pacer.budget(2, has_streams=True) == 100 < pacer.budget(0, has_streams=False)
-    pacer.observe(100, 60.0)
-    assert pacer.budget(2, has_streams=True) == 2 + MIN_PROMPT_TOKENS
-    pacer.observe(100, 0.001)
-    assert pacer.budget(2, has_streams=True) == 512
+    token_budget = TokenBudget(max_tokens=512)
+    token_budget.observe(100, TARGET_STEP_S)
+    token_budget.observe(2, 1.0)  # Too small a step to say anything about prefill.
+    assert (
+        token_budget.budget(2, has_streams=True) == 100 < token_budget.budget(0, has_streams=False)
+    )
+    token_budget.observe(100, 60.0)
+    assert token_budget.budget(2, has_streams=True) == 2 + MIN_PROMPT_TOKENS
+    token_budget.observe(100, 0.001)
+    assert token_budget.budget(2, has_streams=True) == 512
 
 
 submits = st.fixed_dictionaries(
@@ -251,11 +253,11 @@ def test_pages_balance_and_answers_hold_after_any_submits_and_aborts(
         elif isinstance(action, dict):
             engine.add(**action)
         elif engine.outputs:
-            engine.stepper.abort(list(engine.outputs)[action % len(engine.outputs)])
+            engine.core.abort(list(engine.outputs)[action % len(engine.outputs)])
             engine.scheduler.audit()
     engine.finish()
     assert engine.scheduler.cache.num_available == num_pages
-    assert all(sum(batch) <= budget for batch in engine.stepper.executor.batches)
+    assert all(sum(batch) <= budget for batch in engine.core.executor.batches)
     for request, output in engine.outputs.items():
         prompt = request.prompt.token_ids
         assert output.token_ids == continuation(prompt, len(output.token_ids))

@@ -44,7 +44,7 @@ def start(quantized=False, config=CONFIG, **options):
 
 
 def run(engine, *, together=True):
-    with closing(engine.stepper.executor):
+    with closing(engine.core.executor):
         for prompt, params in JOBS:
             engine.add(prompt, SamplingParams(seed=1, logprobs=1, **params))
             if not together:
@@ -67,9 +67,9 @@ def assert_alike(got, expected):
 def test_triton_under_graphs_agrees_with_plain_eager_steps(quantized):
     config = SHALLOW if quantized else CONFIG
     plain = start(quantized, config, backend="torch", dtype="float32", enforce_eager=True)
-    plain.stepper.executor.runs_ahead = False
+    plain.core.executor.runs_ahead = False
     engine, replayed = start(quantized, config, backend="triton", dtype="float32"), []
-    graphs = engine.stepper.executor._graphs
+    graphs = engine.core.executor._graphs
     replay = graphs.run
 
     def noted(batch):
@@ -106,7 +106,7 @@ def test_deterministic_under_load_on_a_gpu():
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 def test_launching_never_waits_for_the_gpu():
     engine = start(backend="triton")
-    launch = engine.stepper.executor.launch
+    launch = engine.core.executor.launch
 
     def launch_strictly(batch):
         torch.cuda.set_sync_debug_mode("error")
@@ -115,7 +115,7 @@ def test_launching_never_waits_for_the_gpu():
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    engine.stepper.executor.launch = launch_strictly
+    engine.core.executor.launch = launch_strictly
     assert [output.error for output in run(engine)] == [None] * len(JOBS)
 
 

@@ -8,11 +8,11 @@ import torch
 
 from benchmarks.synthetic import random_quantized
 from sapwood.backends.gpu import sharing
-from sapwood.backends.gpu.adapters import Term
+from sapwood.backends.gpu.adapters import StackedLora
 from sapwood.backends.gpu.formats import FORMATS
 from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, pack_batch, tile_tokens
 from sapwood.backends.gpu.kernels.fused import FusedKernels
-from sapwood.backends.gpu.kernels.plain import PlainKernels, Settings, Turns
+from sapwood.backends.gpu.kernels.plain import PlainKernels, RopeTable, Settings
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import Pages
 from sapwood.core.batch import Chunk
@@ -62,7 +62,7 @@ def test_adapters_terms(rng, dtype):
     inputs = Inputs.from_views(packed.views(torch.from_numpy(packed.words).to(DEVICE)), 1)
     x, base = randn(25, 600, dtype=dtype), randn(25, 200, dtype=dtype)
     got, expected = base.clone(), base.clone()
-    SPLITTING.add_term(x, got[:, 50:], Term(a, b, ranks), inputs.adapter_tiles[0])
+    SPLITTING.add_term(x, got[:, 50:], StackedLora(a, b, ranks), inputs.adapter_tiles[0])
     for row, slot in enumerate(x for x, n in sizes for _ in range(n)):
         if slot >= 0:
             expected[row, 50:] += x[row] @ a[slot].T @ b[slot]
@@ -127,7 +127,7 @@ class Sequences:
         self.widths = [heads * dim, kv_heads * dim, kv_heads * dim]
         self.tables = rng.permutation(40).reshape(4, 10).tolist()
         self.cache_shape = cells or dtype, kv_heads, dim
-        self.turns = Turns(torch.rand(dim // 2).to(DEVICE), 1.1)
+        self.turns = RopeTable(torch.rand(dim // 2).to(DEVICE), 1.1)
 
     def empty(self):
         return empty_cache(*self.cache_shape, 40)
@@ -247,7 +247,7 @@ def test_sampling(rng, size):
     masked = logits.masked_fill(randn(len(rows), size) > 0, -math.inf)
     settings = settings_for(rng, rows)
     for adjusted in (logits, masked):
-        got, expected = (x.draw(logits, adjusted, settings).cpu() for x in (SPLITTING, PLAIN))
+        got, expected = (x.sample(logits, adjusted, settings).cpu() for x in (SPLITTING, PLAIN))
         assert got[:, 0].tolist() == expected[:, 0].tolist()
         for (_, count, *_), ours, plain in zip(rows, got, expected, strict=True):
             if count >= 0:
@@ -262,5 +262,5 @@ def test_a_row_with_nothing_to_choose_says_so(rng, kernels):
     logits[0, 30] = math.nan
     adjusted = logits.clone()
     adjusted[1] = -math.inf
-    chosen = kernels.draw(logits, adjusted, settings_for(rng, [(-1, 1, 3, 1, 0, 0.5)] * 3))[:, 0]
+    chosen = kernels.sample(logits, adjusted, settings_for(rng, [(-1, 1, 3, 1, 0, 0.5)] * 3))[:, 0]
     assert (chosen >= 0).tolist() == [False, False, True]

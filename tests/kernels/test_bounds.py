@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sapwood.backends.cpu import _native
-from sapwood.core.batch import Chunk, Draw
+from sapwood.core.batch import Chunk, SampleSpec
 from sapwood.core.ops import Linear
 from tests.support.native import INSTRUCTION_SETS, record, weight
 
@@ -39,16 +39,16 @@ PROGRAMS = [small_model(isa) for isa in INSTRUCTION_SETS]
         (Chunk([1], 2**31 - 1, [0]), "outside its pages"),
         (Chunk([1], 0, [4]), "page outside"),
         (Chunk([1], 0, [-1]), "page outside"),
-        (Chunk([1], 0, [0], [Draw(), Draw()]), "more outputs"),
-        (Chunk([1], 0, [0], [Draw(given_token=VOCAB_SIZE)]), "vocabulary"),
-        (Chunk([1], 0, [0], [Draw(bias=[(VOCAB_SIZE, 1.0)])]), "vocabulary"),
-        (Chunk([1], 0, [0], [Draw(banned=[-1])]), "vocabulary"),
-        (Chunk([1], 0, [0], [Draw(history=[VOCAB_SIZE])]), "vocabulary"),
-        (Chunk([1], 0, [0], [Draw(allowed=b"\xff")]), "mask"),
+        (Chunk([1], 0, [0], [SampleSpec(), SampleSpec()]), "more outputs"),
+        (Chunk([1], 0, [0], [SampleSpec(given_token=VOCAB_SIZE)]), "vocabulary"),
+        (Chunk([1], 0, [0], [SampleSpec(bias=[(VOCAB_SIZE, 1.0)])]), "vocabulary"),
+        (Chunk([1], 0, [0], [SampleSpec(banned=[-1])]), "vocabulary"),
+        (Chunk([1], 0, [0], [SampleSpec(history=[VOCAB_SIZE])]), "vocabulary"),
+        (Chunk([1], 0, [0], [SampleSpec(allowed=b"\xff")]), "mask"),
     ],
 )
 def test_a_bad_chunk_is_refused_and_the_program_goes_on(bad, cause):
-    good = [Chunk([1, 2], 0, [1], [Draw(num_logprobs=2)])]
+    good = [Chunk([1, 2], 0, [1], [SampleSpec(num_logprobs=2)])]
     before = PROGRAMS[0].step(good)
     with pytest.raises(ValueError, match=cause):
         PROGRAMS[0].step([*good, bad])
@@ -91,8 +91,8 @@ def test_mismatched_shapes_are_refused_as_they_are_recorded():
 token_ids = st.integers(0, VOCAB_SIZE - 1)
 any_int = st.integers(-(2**31), 2**31 - 1) | st.integers(-2, 50)
 any_float = st.floats(width=32)
-draws = st.builds(
-    Draw,
+samples = st.builds(
+    SampleSpec,
     num_logprobs=any_int,
     history=st.lists(token_ids),
     num_prompt_tokens=any_int,
@@ -112,7 +112,7 @@ chunks = st.builds(
     st.lists(token_ids, min_size=2, max_size=40),
     st.integers(0, 30),
     st.lists(st.integers(0, 3), min_size=4, max_size=6),
-    st.lists(draws, max_size=2),
+    st.lists(samples, max_size=2),
 )
 
 

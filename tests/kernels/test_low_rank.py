@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sapwood.backends.cpu import _native
-from sapwood.core.ops import Linear, Site
+from sapwood.core.ops import Linear, LoraTarget
 from sapwood.core.weight import as_floats
 from tests.support.native import INSTRUCTION_SETS, chunk, record, weight
 
@@ -16,7 +16,7 @@ RUNS = [(0, 30), (-1, 2), (1, 1), (2, 3), (1, 5), (0, 1), (2, 60)]  # (slot, tok
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 def test_each_row_gets_its_own_term_and_the_same_bits_alone(isa):
-    rng, site, matrices = np.random.default_rng(0), Site("m", HEIGHT), {}
+    rng, site, matrices = np.random.default_rng(0), LoraTarget("m", HEIGHT), {}
     x, base = rng.standard_normal((60, WIDTH)), rng.standard_normal((HEIGHT, WIDTH))
 
     def body(ops, tensor):
@@ -27,7 +27,7 @@ def test_each_row_gets_its_own_term_and_the_same_bits_alone(isa):
     program, wholes = record(isa, body, x), {-1: base}
     for slot, (name, rank) in enumerate([("F32", 3), ("F16", 16), ("BF16", 9)]):
         a, b = (weight(rng.standard_normal(n), name).data for n in ((rank, WIDTH), (HEIGHT, rank)))
-        term = matrices[site], _native.TermType[name], 0.7, a, b
+        term = matrices[site], _native.LoraDtype[name], 0.7, a, b
         program.set_adapter(slot, _native.Adapter([term]))
         wholes[slot] = base + 0.7 * as_floats(b, name) @ as_floats(a, name)
         with pytest.raises(ValueError, match="does not match"):
@@ -48,7 +48,7 @@ def test_each_row_gets_its_own_term_and_the_same_bits_alone(isa):
 
 
 def test_rows_and_spans_outside_a_chunk_are_refused():
-    program = record("portable", lambda ops, x: ops.given(8, x), np.ones((4, 8)))
+    program = record("portable", lambda ops, x: ops.input_embeddings(8, x), np.ones((4, 8)))
     rows = np.zeros((2, 8), np.float32)
     assert program.forward([replace(chunk(range(3)), given=[(1, rows)])])[:, 0].tolist() == [
         1,
@@ -56,9 +56,9 @@ def test_rows_and_spans_outside_a_chunk_are_refused():
         0,
     ]
     for change in (
-        {"given": [(2, rows)]},
-        {"given": [(-1, rows)]},
-        {"given": [(0, rows[:, :4].copy())]},
+        {"input_embeddings": [(2, rows)]},
+        {"input_embeddings": [(-1, rows)]},
+        {"input_embeddings": [(0, rows[:, :4].copy())]},
         {"spans": [(1, 4)]},
     ):
         with pytest.raises(ValueError, match=r"given|span"):

@@ -32,7 +32,7 @@ NEEDS = {
 STEP = """
 import numpy as np
 from sapwood.core.ops import Linear, Mlp, Rope
-from tests.support.native import INSTRUCTION_SETS, Chunk, Draw, record, weight
+from tests.support.native import INSTRUCTION_SETS, Chunk, SampleSpec, record, weight
 
 table = np.random.default_rng(0).standard_normal((64, 64))
 layers = [Linear(weight(table, dtype)) for dtype in ("Q8_0", "Q4_0", "BF16")]
@@ -42,7 +42,7 @@ def body(ops, x):
     x = ops.add(x, ops.attention(x, x, x, head_dim=16, scale=0.2, window=None))
     return ops.linear(ops.experts(x, x, [Mlp(*layers)] * 64, 2, True), layers[0])[0]
 
-draw = Draw(temperature=1, top_p=0.9, top_k=5, num_logprobs=2)
+draw = SampleSpec(temperature=1, top_p=0.9, top_k=5, num_logprobs=2)
 [(token, *_)] = record(INSTRUCTION_SETS[0], body, table).step([Chunk([1, 2, 3], 0, [0], [draw])])
 assert token >= 0
 print(*INSTRUCTION_SETS)

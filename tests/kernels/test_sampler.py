@@ -4,23 +4,23 @@ import numpy as np
 import pytest
 
 from sapwood.backends.cpu import _native
-from sapwood.core.batch import Draw, Drawn
+from sapwood.core.batch import SampledToken, SampleSpec
 
 
 @pytest.fixture
 def sample(isa):
     device = _native.Device(isa, 2)
 
-    def run(logits, *draws):
-        rows = np.tile(np.asarray(logits, np.float32), (len(draws), 1))
-        return [Drawn(*row) for row in device.sample(rows, draws)]
+    def run(logits, *samples):
+        rows = np.tile(np.asarray(logits, np.float32), (len(samples), 1))
+        return [SampledToken(*row) for row in device.sample(rows, samples)]
 
     return run
 
 
 def tokens(sample, logits, keys, **fields):
     return np.array(
-        [x.token_id for x in sample(logits, *(Draw(noise_key=k, **fields) for k in keys))]
+        [x.token_id for x in sample(logits, *(SampleSpec(noise_key=k, **fields) for k in keys))]
     )
 
 
@@ -59,9 +59,9 @@ def test_tokens_follow_the_distribution(sample, rng, fields):
 def test_a_long_tail_gets_its_share(sample, rng):
     logits = np.zeros(20_000)
     logits[77] = np.log(len(logits) - 1)
-    drawn = tokens(sample, logits, rng.integers(0, 2**63, 600).tolist(), temperature=1)
-    assert 0.42 < np.mean(drawn == 77) < 0.58
-    assert 9000 < drawn[drawn != 77].mean() < 11_000
+    sampled = tokens(sample, logits, rng.integers(0, 2**63, 600).tolist(), temperature=1)
+    assert 0.42 < np.mean(sampled == 77) < 0.58
+    assert 9000 < sampled[sampled != 77].mean() < 11_000
 
 
 def test_noise_belongs_to_a_token_so_a_filter_only_removes_rivals(sample, rng):
@@ -75,8 +75,8 @@ def test_noise_belongs_to_a_token_so_a_filter_only_removes_rivals(sample, rng):
 
 
 def test_greedy_takes_the_lowest_id_of_a_tie(sample):
-    assert sample([0] * 40 + [3, 1, 3], Draw())[0].token_id == 40
-    assert sample([-1, 0, 0], Draw())[0].token_id == 1
+    assert sample([0] * 40 + [3, 1, 3], SampleSpec())[0].token_id == 40
+    assert sample([-1, 0, 0], SampleSpec())[0].token_id == 1
 
 
 def test_masks_bias_and_penalties(sample, rng):
@@ -85,7 +85,7 @@ def test_masks_bias_and_penalties(sample, rng):
         history, banned = rng.integers(0, 21, 12), rng.integers(0, 21, 2)
         allowed = rng.random(21) < 0.8
         repetition, presence, frequency = rng.uniform([0.5, -1, -1], [2, 1, 1])
-        draw = Draw(
+        sample_spec = SampleSpec(
             allowed=np.packbits(allowed, bitorder="little").tobytes(),
             banned=banned.tolist(),
             bias=[(3, 1.5), (20, -0.5)],
@@ -101,7 +101,9 @@ def test_masks_bias_and_penalties(sample, rng):
         counts = np.bincount(history[5:], minlength=21)
         x -= frequency * counts + presence * (counts > 0)
         x[~allowed] = x[banned] = -np.inf
-        assert [drawn.token_id for drawn in sample(logits, draw, draw, draw)] == [x.argmax()] * 3
+        assert [
+            sampled.token_id for sampled in sample(logits, sample_spec, sample_spec, sample_spec)
+        ] == [x.argmax()] * 3
 
 
 @pytest.mark.parametrize("size", [3, 1001, 151_936])
@@ -111,18 +113,18 @@ def test_logprobs_are_of_the_raw_logits(sample, rng, size):
     order = np.argsort(-logits, kind="stable").tolist()
     forced, given = sample(
         logits,
-        Draw(num_logprobs=20, temperature=0.3, bias=[(2, 100.0)]),
-        Draw(num_logprobs=0, given_token=1),
+        SampleSpec(num_logprobs=20, temperature=0.3, bias=[(2, 100.0)]),
+        SampleSpec(num_logprobs=0, given_token=1),
     )
     assert [token for token, _ in forced.top] == order[:20]
     np.testing.assert_allclose([x for _, x in forced.top], expected[order[:20]], atol=1e-5)
-    for drawn, token in ((forced, 2), (given, 1)):
-        assert (drawn.token_id, drawn.rank) == (token, order.index(token) + 1)
-        assert drawn.logprob == pytest.approx(expected[token], abs=1e-5)
+    for sampled, token in ((forced, 2), (given, 1)):
+        assert (sampled.token_id, sampled.rank) == (token, order.index(token) + 1)
+        assert sampled.logprob == pytest.approx(expected[token], abs=1e-5)
     assert given.top == []
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_row_with_nothing_to_choose_says_so(sample, temperature):
-    assert sample([1, np.nan, 2], Draw(temperature=temperature))[0].token_id == -1
-    assert sample([1, 2], Draw(temperature=temperature, banned=[0, 1]))[0].token_id == -1
+    assert sample([1, np.nan, 2], SampleSpec(temperature=temperature))[0].token_id == -1
+    assert sample([1, 2], SampleSpec(temperature=temperature, banned=[0, 1]))[0].token_id == -1

@@ -16,7 +16,7 @@ from PIL import Image, ImageFile
 
 from sapwood import RequestError, SamplingParams
 from sapwood.images.layouts import Idefics3Layout
-from sapwood.images.pictures import Picture
+from sapwood.images.pictures import ImageInput
 from sapwood.weights.hub import locate
 from tests.support.fake import real_engine
 from tests.support.http import call, wait_until
@@ -106,8 +106,8 @@ def test_the_cache_knows_images_by_their_content_and_changes_no_bit(gemma):
     params = SamplingParams(temperature=0, max_tokens=9, logprobs=2)
     alone = real_engine(gemma[0], enable_prefix_caching=False, speculative_config="off")
     busy = real_engine(gemma[0], always_drafts=True, max_num_batched_tokens=9, max_total_tokens=96)
-    sight, tiles = busy.intake.sight, []
-    encode, sight._encode = sight._encode, lambda tile: tiles.append(tile) or encode(tile)
+    vision, tiles = busy.input_processor.vision, []
+    encode, vision._encode = vision._encode, lambda tile: tiles.append(tile) or encode(tile)
     for text, images in prompts:
         alone.run(text, params, images=images)
         busy.add(text, params, images=images)
@@ -153,7 +153,7 @@ def test_all_dialects_take_the_same_images(gemma):
 def test_text_does_not_queue_behind_images(gemma):
     with Running(gemma[0]) as server, ThreadPoolExecutor(50) as pool:
         body = {"messages": asking("hi", data_url(noise())), "max_tokens": 1}
-        with server.engine.intake.sight._encoding:
+        with server.engine.input_processor.vision._encoding:
             replies = [
                 pool.submit(call, server.port, "/v1/chat/completions", body) for _ in range(50)
             ]
@@ -178,7 +178,7 @@ def test_ordinary_photos():
         (data_url(grey), grey),
         (data_url(Image.fromarray(np.asarray(grey, np.uint16) * 257)), grey),
     ]:
-        picture = Picture(url, ())
+        picture = ImageInput(url, ())
         assert picture.size == upright.size
         assert np.abs(np.float32(picture.rgb()) - np.float32(expected.convert("RGB"))).mean() < 2
 
@@ -192,7 +192,7 @@ def claiming(width, height):
 
 def test_bad_images_are_refused_before_they_are_decoded(monkeypatch):
     with pytest.raises(RequestError, match="is broken"):
-        Picture(data_url(encoded(noise())[:200]), ()).rgb()
+        ImageInput(data_url(encoded(noise())[:200]), ()).rgb()
     cases = [
         (data_url(b"plain text"), "is broken, or is not one of"),
         (data_url(noise(), "TIFF"), "is not one of"),
@@ -206,7 +206,7 @@ def test_bad_images_are_refused_before_they_are_decoded(monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("it was decoded"))
     for url, cause in cases:
         with pytest.raises(RequestError, match=cause):
-            Picture(url, ())
+            ImageInput(url, ())
 
 
 def test_only_named_hosts_are_fetched_from():
@@ -225,9 +225,9 @@ def test_only_named_hosts_are_fetched_from():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as host:
         threading.Thread(target=host.serve_forever, daemon=True).start()
         base = f"http://127.0.0.1:{(port := host.server_port)}"
-        assert Picture(f"{base}/near", ["127.0.0.1"]).size == noise().size
+        assert ImageInput(f"{base}/near", ["127.0.0.1"]).size == noise().size
         for path, allowed in (("/image", []), ("/far", ["127.0.0.1"])):
             with pytest.raises(RequestError, match="--allowed-media-domains does not name"):
-                Picture(base + path, allowed)
+                ImageInput(base + path, allowed)
         host.shutdown()
     assert asked == ["/near", "/image", "/far"]

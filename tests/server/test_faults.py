@@ -81,7 +81,7 @@ def test_a_failure_in_the_middle_is_an_error_and_not_a_short_answer(tiny_server)
     error, done, _ = call(tiny_server.port, TEXT, body | {"stream": True})[1].split("\n\n")
     assert "no token can follow" in json.loads(error.removeprefix("data: "))["error"]["message"]
     assert done == "data: [DONE]"
-    tiny_server.engine.stepper.executor.launch = lambda batch: 1 / 0
+    tiny_server.engine.core.executor.launch = lambda batch: 1 / 0
     assert call(tiny_server.port, TEXT, {"prompt": "a"})[0] == 500
 
 
@@ -89,7 +89,7 @@ def test_an_engine_that_panics_says_so(tiny_server):
     def panic():
         raise BaseException("a panic")
 
-    tiny_server.engine.stepper.step = panic
+    tiny_server.engine.core.step = panic
     assert call(tiny_server.port, TEXT, {"prompt": "a"})[0] == 503
     assert call(tiny_server.port, "/health")[0] == 503
 
@@ -108,7 +108,7 @@ def test_a_client_that_hangs_up_is_dropped_after_the_current_step(
     tiny_server, stream, prompt_tokens, num_steps
 ):
     engine = tiny_server.engine
-    executor, scheduler = engine.stepper.executor, engine.stepper.scheduler
+    executor, scheduler = engine.core.executor, engine.core.scheduler
     run, abort = executor.launch, engine.abort
     steps, held, aborted = queue.Queue(), threading.Event(), threading.Event()
 
@@ -125,7 +125,7 @@ def test_a_client_that_hangs_up_is_dropped_after_the_current_step(
     connection = begin(tiny_server.port, TEXT, body | {"stream": stream})
     assert held.wait(60)
     connection.close()
-    wait_until(lambda: not engine.stepper.has_work)
+    wait_until(lambda: not engine.core.has_work)
     engine.close()
     assert steps.qsize() == num_steps
     assert scheduler.cache.num_available == executor.num_pages

@@ -11,7 +11,7 @@ from sapwood import LoadError
 from sapwood.core.options import EngineOptions
 from sapwood.core.server_options import ServerOptions
 from sapwood.server.listening import bind
-from sapwood.server.status import public_settings
+from sapwood.server.monitoring.log import public_settings
 from tests.support.http import call, exchange
 from tests.support.runs import random_ids
 from tests.support.server import Running

@@ -13,8 +13,9 @@ from contextlib import closing
 import pytest
 
 from benchmarks import soak
-from sapwood.server import generation, limits
-from sapwood.server.gate import Gate
+from sapwood.server.middleware import limits
+from sapwood.server.middleware.queue_limit import QueueLimit
+from sapwood.server.replies import generation
 from tests.support.http import begin, call, exchange, read_port, wait_until
 from tests.support.server import Running
 
@@ -27,7 +28,7 @@ def test_a_full_queue_refuses_at_once_and_what_it_took_completes(tiny):
         Running(tiny, max_num_seqs=1, max_num_queued_reqs=2) as server,
         ThreadPoolExecutor(9) as pool,
     ):
-        executor, may_run = server.engine.stepper.executor, threading.Event()
+        executor, may_run = server.engine.core.executor, threading.Event()
         launch = executor.launch
         executor.launch = lambda batch: may_run.wait(60) and launch(batch)
         body = {"prompt": "a", "stream": True}
@@ -42,12 +43,12 @@ def test_a_full_queue_refuses_at_once_and_what_it_took_completes(tiny):
         assert {(x.status, x.getheader("retry-after")) for x in refused} == {(503, "1")}
         assert [x.result()[1].endswith("[DONE]\n\n") for x in replies] == [True] * 3
         assert call(server.port, TEXT, {"prompt": ["a"] * 9})[0] == 200  # A body passes whole.
-        wait_until(lambda: server.service.gate.num_inside == 0)
+        wait_until(lambda: server.service.queue_limit.num_inside == 0)
 
 
 def test_choices_that_have_ended_give_their_places_back(tiny):
     with Running(tiny, speculative_config="off") as server:
-        executor, may_end = server.engine.stepper.executor, threading.Event()
+        executor, may_end = server.engine.core.executor, threading.Event()
         launch = executor.launch
         executor.launch = lambda batch: (batch[0].start < 5 or may_end.wait(60)) and launch(batch)
         settings = [{"max_new_tokens": count, "ignore_eos": True} for count in (1, 1, 1, 20)]
@@ -55,7 +56,7 @@ def test_choices_that_have_ended_give_their_places_back(tiny):
             begin(server.port, "/generate", {"text": ["a"] * 4, "sampling_params": settings})
         ):
             wait_until(lambda: server.service.metrics.num_generated == 8)
-            assert server.service.gate.num_inside == 1
+            assert server.service.queue_limit.num_inside == 1
             may_end.set()
 
 
@@ -102,8 +103,8 @@ def test_a_client_that_does_not_read_is_dropped(tiny_server, monkeypatch, module
     monkeypatch.setattr(module, name, value)
     body, metrics = json.dumps(LONG | {"n": 128, "logprobs": 20}), tiny_server.service.metrics
     with raw(tiny_server.port, len(body), body):
-        wait_until(lambda: metrics.num_generated and not tiny_server.service.gate.num_inside)
-        wait_until(lambda: not tiny_server.engine.stepper.is_busy)
+        wait_until(lambda: metrics.num_generated and not tiny_server.service.queue_limit.num_inside)
+        wait_until(lambda: not tiny_server.engine.core.is_busy)
         assert metrics.num_generated < 100 * 1000
 
 
@@ -136,7 +137,7 @@ def test_a_path_that_needs_no_key_is_given_no_body(path):
     async def receive():
         return {"type": "http.request", "body": b"unbounded"}
 
-    app = limits.Limits(reading_app, Gate(1, lambda: 1))
+    app = limits.Limits(reading_app, QueueLimit(1, lambda: 1))
     asyncio.run(app({"type": "http", "method": "POST", "path": path}, receive, None))
     assert bodies == [b""]
 

@@ -4,7 +4,7 @@ import logging
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from sapwood.server import status
+from sapwood.server.monitoring import log as status
 from tests.support.adapters import save_adapter
 from tests.support.fake import draft_always
 from tests.support.http import call, wait_until
@@ -36,7 +36,7 @@ def test_counts_agree_with_usage(tiny, tmp_path, monkeypatch, caplog):
     save_adapter(tiny, tmp_path / "a")
     options = {"cache_storage": str(tmp_path / "kv"), "lora_modules": [f"a={tmp_path / 'a'}"]}
     with Running(tiny, max_total_tokens=1024, max_loras_per_batch=3, **options) as server:
-        draft_always(server.engine.stepper.governor)
+        draft_always(server.engine.core.draft_policy)
         for more in ({}, {}, {"model": "a"}):
             call(server.port, "/v1/completions", ASK | more)
         value = read(server)

@@ -53,10 +53,10 @@ def test_same_bits_in_a_busy_engine(drafting):
         plain.finish()
         engine.finish()
         assert results(engine) == results(plain)
-        governor = engine.stepper.governor
-        num_accepted += governor.num_accepted
-        num_drafted += governor.num_drafted
-        if cache := getattr(governor.drafter, "cache", None):
+        draft_policy = engine.core.draft_policy
+        num_accepted += draft_policy.num_accepted
+        num_drafted += draft_policy.num_drafted
+        if cache := getattr(draft_policy.drafter, "cache", None):
             cache.audit([])
     assert 50 < num_accepted < num_drafted
 
@@ -70,7 +70,7 @@ def test_same_tokens_on_the_gpu_backend(drafting):
             each.add(*job)
         each.finish()
     assert [x.token_ids for x in results(engine)] == [x.token_ids for x in results(plain)]
-    assert engine.stepper.governor.num_accepted > 5
+    assert engine.core.draft_policy.num_accepted > 5
 
 
 def test_a_head_drafts_under_tensor_parallelism(fitted):
@@ -80,11 +80,11 @@ def test_a_head_drafts_under_tensor_parallelism(fitted):
         open_llm(model, **options) as plain,
         open_llm(model, tensor_parallel_size=2, speculative_config=config, **options) as llm,
     ):
-        draft_always(governor := llm._engine.stepper.governor)
+        draft_always(draft_policy := llm._engine.core.draft_policy)
         prompts = [random_ids(4, seed) for seed in range(3)]
         expected, got = (x.generate(prompts, params) for x in (plain, llm))
     assert [x.outputs for x in got] == [x.outputs for x in expected]
-    assert governor.num_accepted > 5
+    assert draft_policy.num_accepted > 5
 
 
 def test_a_real_model_quoting_and_calling_tools(smollm):
@@ -94,8 +94,8 @@ def test_a_real_model_quoting_and_calling_tools(smollm):
     outputs = []
     for config in ("off", {"method": "suffix"}):
         with open_llm(smollm, speculative_config=config) as llm:
-            if governor := llm._engine.stepper.governor:
-                draft_always(governor)
+            if draft_policy := llm._engine.core.draft_policy:
+                draft_always(draft_policy)
             choices = []
             for tools in (None, [{"type": "function", "function": tool}]):
                 for temperature in (0, 1):
@@ -107,17 +107,17 @@ def test_a_real_model_quoting_and_calling_tools(smollm):
                     choices.append((choice.token_ids, choice.logprobs, choice.finish_reason))
             outputs.append(choices)
     assert outputs[0] == outputs[1]
-    assert governor.num_accepted > 15
+    assert draft_policy.num_accepted > 15
 
 
 def test_suffix_learns_from_earlier_outputs_of_the_same_salt_only(tiny):
     def count_accepted(method, salts):
         engine = real_engine(tiny, always_drafts=True, speculative_config={"method": method})
-        governor, counts = engine.stepper.governor, []
+        draft_policy, counts = engine.core.draft_policy, []
         for salt in salts:
-            before = governor.num_accepted
+            before = draft_policy.num_accepted
             engine.run(random_ids(9), SamplingParams(seed=1, max_tokens=50), cache_salt=salt)
-            counts.append(governor.num_accepted - before)
+            counts.append(draft_policy.num_accepted - before)
         return counts
 
     first, other, again = count_accepted("suffix", "aba")

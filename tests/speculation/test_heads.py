@@ -73,7 +73,7 @@ def check_draft_logits(head, model, config, backend):
         max_num_batched_tokens=48,
         speculative_config=config | {"num_speculative_tokens": 3},
     )
-    drafter, seen = engine.stepper.governor.drafter, []
+    drafter, seen = engine.core.draft_policy.drafter, []
     guess, launch = drafter.guess, drafter.executor.launch
 
     def noting_guess(drafts):
@@ -81,7 +81,7 @@ def check_draft_logits(head, model, config, backend):
         return guess(drafts)
 
     def noting_launch(batch):
-        if batch[0].draws:
+        if batch[0].samples:
             seen[-1].append(drafter.executor.logits(batch)[0].copy())
         return launch(batch)
 
@@ -101,9 +101,9 @@ def acceptance(model, config):
     for seed in range(12):
         engine.add(random_ids(4, seed), GREEDY)
     engine.finish()
-    governor = engine.stepper.governor
-    assert governor.num_drafted > 100
-    return governor.num_accepted / governor.num_drafted
+    draft_policy = engine.core.draft_policy
+    assert draft_policy.num_drafted > 100
+    return draft_policy.num_accepted / draft_policy.num_drafted
 
 
 @pytest.mark.parametrize("method", METHODS)

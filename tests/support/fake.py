@@ -5,11 +5,11 @@ import zlib
 from collections import defaultdict
 
 from sapwood import SamplingParams
-from sapwood.core.batch import Drawn
+from sapwood.core.batch import SampledToken
 from sapwood.core.options import EngineOptions
 from sapwood.core.outputs import Update
-from sapwood.engine.intake import Intake
-from sapwood.engine.loading import load, make_stepper
+from sapwood.engine.inputs.processor import InputProcessor
+from sapwood.engine.startup.loading import load, make_core
 from sapwood.text.tokenizer import NoTokenizer
 
 
@@ -31,7 +31,7 @@ class FakeExecutor:
 
     def __init__(self, num_pages, step_tokens, runs_ahead):
         self.num_pages, self.step_tokens, self.runs_ahead = num_pages, step_tokens, runs_ahead
-        self.drawn = []
+        self.sampled = []
         self.pages = defaultdict(dict)
         self.batches = []
 
@@ -47,16 +47,20 @@ class FakeExecutor:
                 for i in range(chunk.start + len(chunk.token_ids))
             ]
             stored = [page[slot] for page, slot in slots[: chunk.start]]
-            new = [x if x >= 0 else self.drawn[-1 - x].token_id for x in chunk.token_ids]
+            new = [x if x >= 0 else self.sampled[-1 - x].token_id for x in chunk.token_ids]
             assert self.runs_ahead or new == chunk.token_ids
             tokens = (*(history[-1] for history in stored), *new)
             assert stored == [tokens[: i + 1] for i in range(chunk.start)]
             for i, (page, slot) in enumerate(slots[chunk.start :], chunk.start):
                 page[slot] = tokens[: i + 1]
-            for end, draw in enumerate(chunk.draws, len(tokens) - len(chunk.draws) + 1):
-                token = draw.given_token if draw.given_token >= 0 else next_token(tokens[:end])
-                results.append(Drawn(token, -float(end), 1, []))
-        self.drawn = results
+            for end, sample_spec in enumerate(chunk.samples, len(tokens) - len(chunk.samples) + 1):
+                token = (
+                    sample_spec.given_token
+                    if sample_spec.given_token >= 0
+                    else next_token(tokens[:end])
+                )
+                results.append(SampledToken(token, -float(end), 1, []))
+        self.sampled = results
         return lambda: results
 
     def check(self):
@@ -69,14 +73,14 @@ class FakeExecutor:
 class Driver:
     """Steps an engine by hand, auditing its pages as it goes."""
 
-    def __init__(self, intake, stepper):
-        self.intake, self.stepper, self.scheduler = intake, stepper, stepper.scheduler
+    def __init__(self, input_processor, core):
+        self.input_processor, self.core, self.scheduler = input_processor, core, core.scheduler
         self.outputs = {}
 
     def add(self, prompt, params=None, **options):
         if not isinstance(params, SamplingParams):
             params = SamplingParams(max_tokens=params or 1)
-        requests = self.intake.requests(prompt, params, **options)
+        requests = self.input_processor.requests(prompt, params, **options)
         for request in requests:
             self.outputs[request] = Update(0)
             request.listener = self.outputs[request].extend
@@ -84,13 +88,13 @@ class Driver:
         return requests[0]
 
     def step(self):
-        if self.stepper.has_work and not self.stepper.step():
+        if self.core.has_work and not self.core.step():
             time.sleep(0.002)
         self.scheduler.audit()
 
     def finish(self):
         for _ in range(10_000):
-            if not self.stepper.has_work:
+            if not self.core.has_work:
                 return
             self.step()
         raise AssertionError("the engine makes no progress")
@@ -103,25 +107,25 @@ class Driver:
 
 def fake_engine(num_pages=64, max_num_batched_tokens=512, runs_ahead=False, **options):
     executor = FakeExecutor(num_pages, max_num_batched_tokens, runs_ahead)
-    intake = Intake(
+    input_processor = InputProcessor(
         NoTokenizer(),
         vocab_size=1000,
         max_model_len=num_pages * executor.page_tokens,
         end_ids=frozenset(),
         defaults={},
     )
-    return Driver(intake, make_stepper(executor, EngineOptions("fake", **options)))
+    return Driver(input_processor, make_core(executor, EngineOptions("fake", **options)))
 
 
 def real_engine(model, *, always_drafts=False, **options):
     options = {"device": "cpu", "kv_cache_memory_bytes": "16M", **options}
     driver = Driver(*load(EngineOptions(str(model), **options)))
     if always_drafts:
-        draft_always(driver.stepper.governor)
+        draft_always(driver.core.draft_policy)
     return driver
 
 
-def draft_always(governor):
+def draft_always(draft_policy):
     """Whatever it costs, so that a test does not depend on the clock."""
-    governor._price = lambda *_: -1
-    governor._worth_asking = lambda drafts, *_: drafts
+    draft_policy._price = lambda *_: -1
+    draft_policy._worth_asking = lambda drafts, *_: drafts

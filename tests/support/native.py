@@ -5,7 +5,7 @@ import numpy as np
 
 from sapwood.backends.cpu import _native
 from sapwood.backends.cpu.recorder import Recorder
-from sapwood.core.batch import Chunk, Draw
+from sapwood.core.batch import Chunk, SampleSpec
 from sapwood.core.weight import Weight
 
 INSTRUCTION_SETS = _native.instruction_sets()
@@ -29,7 +29,7 @@ def record(isa, body, *inputs, threads=2, num_pages=1, **options):
 
 def chunk(token_ids, start=0, page_ids=None):
     page_ids = page_ids or [0] * ((start + len(token_ids)) // PAGE + 1)
-    return Chunk(list(token_ids), start, page_ids, [Draw()] * len(token_ids))
+    return Chunk(list(token_ids), start, page_ids, [SampleSpec()] * len(token_ids))
 
 
 def forward(program, *chunks):

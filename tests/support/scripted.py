@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 
 from sapwood.backends.cpu import _native
-from sapwood.core.batch import Drawn
+from sapwood.core.batch import SampledToken
 from tests.support.tiny import SHAPE
 
 PLAIN_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -31,12 +31,15 @@ class Scripted:
 
     def __init__(self, engine):
         self.script, self.batches = "", []
-        self._tokenizer, self._size = engine.intake.tokenizer, engine.intake.vocab_size
+        self._tokenizer, self._size = (
+            engine.input_processor.tokenizer,
+            engine.input_processor.vocab_size,
+        )
         self._ids = {self._tokenizer.token_bytes(i): i for i in range(self._size)}
         self._device = _native.Device(_native.instruction_sets()[0], 1)
         self._pages = defaultdict(dict)
-        engine.stepper.executor.launch = self._launch
-        engine.stepper.scheduler.cache.enabled = False
+        engine.core.executor.launch = self._launch
+        engine.core.scheduler.cache.enabled = False
 
     def _launch(self, batch):
         self.batches.append([len(chunk.token_ids) for chunk in batch])
@@ -46,10 +49,10 @@ class Scripted:
             slots = [(self._pages[chunk.page_ids[i // 16]], i % 16) for i in range(end)]
             for (page, slot), token in zip(slots[chunk.start :], chunk.token_ids, strict=True):
                 page[slot] = token
-            for stop, draw in enumerate(chunk.draws, end + 1 - len(chunk.draws)):
-                output = [page[slot] for page, slot in slots[draw.num_prompt_tokens : stop]]
+            for stop, sample_spec in enumerate(chunk.samples, end + 1 - len(chunk.samples)):
+                output = [page[slot] for page, slot in slots[sample_spec.num_prompt_tokens : stop]]
                 logits = self._logits(b"".join(map(self._tokenizer.token_bytes, output)))
-                results.append(Drawn(*self._device.sample(logits[None], [draw])[0]))
+                results.append(SampledToken(*self._device.sample(logits[None], [sample_spec])[0]))
         return lambda: results
 
     def _logits(self, written):

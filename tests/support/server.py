@@ -8,7 +8,7 @@ from dataclasses import fields
 import anthropic
 import openai
 
-from sapwood.chat.turn import Chat
+from sapwood.chat.processor import ChatProcessor
 from sapwood.core.options import EngineOptions
 from sapwood.core.server_options import ServerOptions
 from sapwood.server.app import create_app
@@ -25,7 +25,7 @@ class Running:
         self._stack = ExitStack()
         opening = open_service(EngineOptions(str(model), **fixed | options), server)
         self.service = self._stack.enter_context(opening)
-        self.engine, self.app = self.service.suite.generator, create_app(self.service)
+        self.engine, self.app = self.service.models.generator, create_app(self.service)
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
@@ -37,7 +37,9 @@ class Running:
         self._thread.start()
 
     def restyle(self, **options):
-        self.service.chat = Chat(self.engine.intake.tokenizer, EngineOptions("m", **options))
+        self.service.chat = ChatProcessor(
+            self.engine.input_processor.tokenizer, EngineOptions("m", **options)
+        )
 
     def __enter__(self):
         return self

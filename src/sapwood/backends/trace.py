@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Linear, Mlp, Model, Rope, Site
+from sapwood.core.ops import Linear, LoraTarget, Mlp, Model, Rope
 from sapwood.core.weight import Weight
 
 
@@ -112,7 +112,7 @@ def trace(model: Model) -> list[Node]:
     return tracer.nodes
 
 
-def adaptable_layers(nodes: Sequence[Node]) -> dict[Site, Linear]:
+def adaptable_layers(nodes: Sequence[Node]) -> dict[LoraTarget, Linear]:
     """Experts are not among them."""
     layers: list[Linear | None] = [node.layer for node in nodes if isinstance(node, Product)]
     layers += [x for node in nodes if type(node) is FeedForward for x in node.mlps[0][:3]]
@@ -133,10 +133,10 @@ class _Tracer:
     def embed(self, table: Weight, *, by_position: bool = False) -> Node:
         return self._note(Embed((), table.shape[1], table, by_position))
 
-    def given(self, width: int, otherwise: Node | None = None) -> Node:
+    def input_embeddings(self, width: int, otherwise: Node | None = None) -> Node:
         return self._note(Given((otherwise,) if otherwise else (), width))
 
-    def expose(self, x: Node) -> None:
+    def hidden_states(self, x: Node) -> None:
         self._note(Exposed((x,), x.width))
 
     def concatenate(self, *parts: Node) -> Node:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from sapwood.cache.pool import PagePool
 from sapwood.cache.tree import Node
-from sapwood.core.batch import Drawn
+from sapwood.core.batch import SampledToken
 
 
 @dataclass(slots=True)
@@ -19,7 +19,7 @@ class Hit:
 
 
 @dataclass(eq=False, slots=True)
-class Lease:
+class PageTable:
     """A request's pages.
 
     page_ids:  | full pages, perhaps shared | its own partial page | reserved, still empty |
@@ -88,70 +88,76 @@ class PrefixCache:
             or num_needed + sum(node in self._idle for node in hit.path) <= self.num_available
         )
 
-    def acquire(self, partition: Hashable, hit: Hit, num_tokens: int, spare: int) -> Lease | None:
+    def acquire(
+        self, partition: Hashable, hit: Hit, num_tokens: int, spare: int
+    ) -> PageTable | None:
         """Room for `num_tokens` that begin with a fresh `hit`, if `spare` pages would be left."""
         if not self.has_room(hit, num_tokens, spare):
             return None
-        lease = Lease(partition, [], [node.page_id for node in hit.path])
+        page_table = PageTable(partition, [], [node.page_id for node in hit.path])
         for node in hit.path:
-            self._hold(lease, node)
+            self._hold(page_table, node)
         if hit.partial is not None:
             if hit.partial in self._idle:
                 self._idle.move_to_end(hit.partial)
             # Taking a page may evict the source, whose bytes last until the next step or copy.
-            lease.page_ids.append(self._take_page())
-            self._copy_page(hit.partial.page_id, lease.page_ids[-1])
-        self.grow(lease, num_tokens)
-        return lease
+            page_table.page_ids.append(self._take_page())
+            self._copy_page(hit.partial.page_id, page_table.page_ids[-1])
+        self.grow(page_table, num_tokens)
+        return page_table
 
-    def grow(self, lease: Lease, num_tokens: int) -> bool:
-        num_new = self._num_pages_for(num_tokens) - len(lease.page_ids)
+    def grow(self, page_table: PageTable, num_tokens: int) -> bool:
+        num_new = self._num_pages_for(num_tokens) - len(page_table.page_ids)
         if num_new > self.num_available:
             return False
-        lease.page_ids += [self._take_page() for _ in range(num_new)]
+        page_table.page_ids += [self._take_page() for _ in range(num_new)]
         return True
 
-    def publish(self, lease: Lease, tokens: Sequence[int], num_computed: int) -> None:
+    def publish(self, page_table: PageTable, tokens: Sequence[int], num_computed: int) -> None:
         """Offers tokens[:num_computed] to other requests."""
         if not self.enabled:
             return
         scores = None
-        if self._ends_in_partial_page(lease):
-            scores = lease.path[-1].scores
-            self._detach(lease.path.pop())
-        for index in range(len(lease.path), self._num_pages_for(num_computed)):
+        if self._ends_in_partial_page(page_table):
+            scores = page_table.path[-1].scores
+            self._detach(page_table.path.pop())
+        for index in range(len(page_table.path), self._num_pages_for(num_computed)):
             start = index * self.page_tokens
             content = tuple(tokens[start : min(num_computed, start + self.page_tokens)])
-            parent = lease.path[-1] if lease.path else self._root(lease.partition)
+            parent = page_table.path[-1] if page_table.path else self._root(page_table.partition)
             node, length = parent.closest_child(content)
             if node is not None and length == self.page_tokens:
                 # Same tokens, same bits: one copy is enough.
-                self._pool.give_back(lease.page_ids[index])
-                lease.page_ids[index] = node.page_id
+                self._pool.give_back(page_table.page_ids[index])
+                page_table.page_ids[index] = node.page_id
             else:
-                node = parent.add_child(content, lease.page_ids[index])
+                node = parent.add_child(content, page_table.page_ids[index])
             node.offer_scores(scores)
             scores = None
-            self._hold(lease, node)
+            self._hold(page_table, node)
 
-    def annotate(self, lease: Lease, scores: Sequence[Drawn], start: int, depth: int) -> None:
+    def annotate(
+        self, page_table: PageTable, scores: Sequence[SampledToken], start: int, depth: int
+    ) -> None:
         """Keeps the scores of published tokens from `start` on. scores[i] is token i + 1's."""
         size = self.page_tokens
-        for index, node in enumerate(lease.path[start // size :], start // size):
+        for index, node in enumerate(page_table.path[start // size :], start // size):
             positions = range(index * size, min(index * size + len(node.tokens), len(scores) + 1))
             if positions:
                 node.offer_scores(([scores[i - 1] if i else None for i in positions], depth))
 
-    def scores(self, hit: Hit, start: int, depth: int) -> list[Drawn]:
+    def scores(self, hit: Hit, start: int, depth: int) -> list[SampledToken]:
         """Those kept for a hit's tokens from `start` on, each with its `depth` likeliest tokens."""
         found = []
         for position in range(start, hit.num_tokens):
             index, offset = divmod(position, self.page_tokens)
             node = hit.path[index] if index < len(hit.path) else hit.partial
             kept, kept_depth = (node and node.scores) or ([], 0)
-            if kept_depth < depth or offset >= len(kept) or (drawn := kept[offset]) is None:
+            if kept_depth < depth or offset >= len(kept) or (sampled := kept[offset]) is None:
                 break
-            found.append(drawn if kept_depth == depth else drawn._replace(top=drawn.top[:depth]))
+            found.append(
+                sampled if kept_depth == depth else sampled._replace(top=sampled.top[:depth])
+            )
         return found
 
     def restore(
@@ -165,51 +171,55 @@ class PrefixCache:
         """Takes in whole pages from page `first` on. None if that has no parent, or no room."""
         end = (first + len(pages)) * self.page_tokens
         path = self.match(partition, tokens, end).path
-        if len(path) < first or not (lease := self.acquire(partition, Hit(path), end, 0)):
+        if len(path) < first or not (page_table := self.acquire(partition, Hit(path), end, 0)):
             return None
-        if missing := lease.page_ids[len(path) :]:
+        if missing := page_table.page_ids[len(path) :]:
             write(missing, pages[len(path) - first :])
-        self.publish(lease, tokens, end)
-        self.release(lease)
-        return lease.path[len(path) :]
+        self.publish(page_table, tokens, end)
+        self.release(page_table)
+        return page_table.path[len(path) :]
 
     def clear(self) -> None:
         """Forgets all that no lease holds."""
         while self._idle:
             self._pool.give_back(self._evict())
 
-    def release(self, lease: Lease) -> None:
-        if self._ends_in_partial_page(lease) and lease.path[-1].is_covered():
-            self._detach(lease.path.pop())
-        for page_id in reversed(lease.page_ids[len(lease.path) :]):
+    def release(self, page_table: PageTable) -> None:
+        if self._ends_in_partial_page(page_table) and page_table.path[-1].is_covered():
+            self._detach(page_table.path.pop())
+        for page_id in reversed(page_table.page_ids[len(page_table.path) :]):
             self._pool.give_back(page_id)
-        for node in reversed(lease.path):
+        for node in reversed(page_table.path):
             node.num_users -= 1
             if node.num_users == 0:
                 self._idle[node] = None
 
-    def audit(self, leases: Iterable[Lease]) -> None:
+    def audit(self, page_tables: Iterable[PageTable]) -> None:
         """Asserts that every page is in exactly one place, given all the leases that are out."""
-        leases = list(leases)
+        page_tables = list(page_tables)
         nodes = [node for root in self._roots.values() for node in root.descendants()]
-        private = [page for lease in leases for page in lease.page_ids[len(lease.path) :]]
+        private = [
+            page
+            for page_table in page_tables
+            for page in page_table.page_ids[len(page_table.path) :]
+        ]
         everywhere = self._pool.free_ids() + [node.page_id for node in nodes] + private
         assert sorted(everywhere) == list(range(self._pool.num_pages))
-        users = Counter(node for lease in leases for node in lease.path)
+        users = Counter(node for page_table in page_tables for node in page_table.path)
         assert all(node.num_users == users[node] for node in nodes)
         assert set(self._idle) == {node for node in nodes if node.num_users == 0}
         assert all(root.children for root in self._roots.values())
 
-    def _ends_in_partial_page(self, lease: Lease) -> bool:
-        return bool(lease.path) and len(lease.path[-1].tokens) < self.page_tokens
+    def _ends_in_partial_page(self, page_table: PageTable) -> bool:
+        return bool(page_table.path) and len(page_table.path[-1].tokens) < self.page_tokens
 
     def _num_pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_tokens)
 
-    def _hold(self, lease: Lease, node: Node) -> None:
+    def _hold(self, page_table: PageTable, node: Node) -> None:
         self._idle.pop(node, None)
         node.num_users += 1
-        lease.path.append(node)
+        page_table.path.append(node)
 
     def _take_page(self) -> int:
         return self._pool.take() if self._pool.num_free > 0 else self._evict()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 from sapwood.cache.fetch import Fetch
-from sapwood.cache.prefix_cache import Hit, Lease, PrefixCache
+from sapwood.cache.prefix_cache import Hit, PageTable, PrefixCache
 from sapwood.cache.records import Records
 from sapwood.cache.stores.base import Store
 from sapwood.cache.stores.memory import MemoryStore
@@ -52,10 +52,10 @@ class Tiers:
     def has_work(self) -> bool:
         return bool(self._fetches) or any(tier.unsaved for tier in self.tiers)
 
-    def save(self, lease: Lease) -> None:
+    def save(self, page_table: PageTable) -> None:
         """Notes that a lease's pages were used: new ones will be written, and others renewed."""
-        path = [node for node in lease.path if len(node.tokens) == self._cache.page_tokens]
-        self._last_key(lease.partition, path)
+        path = [node for node in page_table.path if len(node.tokens) == self._cache.page_tokens]
+        self._last_key(page_table.partition, path)
         now = time.time() // TICK_S * TICK_S
         for tier in self.tiers:
             renewed = []

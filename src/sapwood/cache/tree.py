@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from sapwood.core.batch import Drawn
+from sapwood.core.batch import SampledToken
 
 Tokens = tuple[int, ...]
 _by_tokens = attrgetter("tokens")
@@ -22,11 +22,11 @@ class Node:
     # Sorted, so that whichever shares most with a query is one of its two neighbours.
     children: list["Node"] = field(default_factory=list)
     # The prompt logprobs of its first tokens, and how many of the likeliest tokens each lists.
-    scores: tuple[list[Drawn | None], int] | None = None
+    scores: tuple[list[SampledToken | None], int] | None = None
     key: bytes = b""  # Its name in the tiers, once one needs it.
     stamps: dict[str, float] = field(default_factory=dict)  # For each tier that has been given it.
 
-    def offer_scores(self, scores: tuple[list[Drawn | None], int] | None) -> None:
+    def offer_scores(self, scores: tuple[list[SampledToken | None], int] | None) -> None:
         own = self.scores
         if scores and (own is None or (len(scores[0]), scores[1]) > (len(own[0]), own[1])):
             self.scores = scores

@@ -1,7 +1,7 @@
 """One grammar for a whole reply: free thinking, then an answer or calls."""
 
 from sapwood.chat.calls.base import Entry
-from sapwood.chat.reader import GAP, MAX_NEWLINES, Layout
+from sapwood.chat.parser import GAP, MAX_NEWLINES, ReplyFormat
 from sapwood.chat.tools import ToolChoice
 from sapwood.core.constraints import Grammar, StructuredOutputsParams
 from sapwood.text.lark import ANY_TEXT, Lark, literal, one_of, pattern
@@ -9,7 +9,7 @@ from sapwood.text.structured import add_answer
 
 
 def reply_grammar(
-    layout: Layout, choice: ToolChoice, wanted: StructuredOutputsParams | None
+    layout: ReplyFormat, choice: ToolChoice, wanted: StructuredOutputsParams | None
 ) -> Grammar | None:
     if not layout.tools and wanted is None:
         return None

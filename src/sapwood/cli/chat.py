@@ -8,29 +8,29 @@ from contextlib import closing, suppress
 from rich.console import Console
 
 from sapwood.chat.conversation import Conversation, Message
+from sapwood.chat.parser import ReplyParser
 from sapwood.chat.parts import as_message
-from sapwood.chat.reader import Reader
-from sapwood.chat.turn import Chat, Turn
+from sapwood.chat.processor import ChatProcessor, PreparedChat
 from sapwood.core.errors import RequestError
 from sapwood.core.options import ChatOptions, EngineOptions
 from sapwood.core.sampling_params import SamplingParams
 from sapwood.engine.engine import Engine
-from sapwood.engine.suite import Suite
+from sapwood.engine.model_pool import ModelPool
 
 HELP = "/clear starts over, Ctrl-C stops a reply, and Ctrl-D or /exit leaves."
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These could drive the terminal.
 
 
 def chat(options: EngineOptions, own: ChatOptions) -> None:
-    with closing(Suite(options)) as suite:
-        _converse(suite.engine, options, own)
+    with closing(ModelPool(options)) as models:
+        _converse(models.engine, options, own)
 
 
 def _converse(engine: Engine, options: EngineOptions, own: ChatOptions) -> None:
-    model = Chat(engine.intake.tokenizer, options)
+    model = ChatProcessor(engine.input_processor.tokenizer, options)
     chosen = {"temperature": own.temperature, "max_tokens": own.max_tokens}
     chosen = {name: value for name, value in chosen.items() if value is not None}
-    params = SamplingParams(**{"max_tokens": None, **engine.intake.defaults, **chosen})
+    params = SamplingParams(**{"max_tokens": None, **engine.input_processor.defaults, **chosen})
     opening = [{"role": "system", "content": own.system_prompt}] if own.system_prompt else []
 
     notes = Console(stderr=True, style="dim", markup=False, highlight=False, emoji=False)
@@ -58,11 +58,11 @@ def _read_line() -> str:
         return "/exit"
 
 
-def _answer(engine: Engine, turn: Turn, params: SamplingParams, notes: Console) -> Message:
-    requests = engine.intake.requests(
+def _answer(engine: Engine, turn: PreparedChat, params: SamplingParams, notes: Console) -> Message:
+    requests = engine.input_processor.requests(
         turn.prompt, params, add_special_tokens=False, constraint=turn.constraint
     )
-    reader, num_tokens, began = Reader(turn.layout), 0, time.perf_counter()
+    reader, num_tokens, began = ReplyParser(turn.layout), 0, time.perf_counter()
     with suppress(KeyboardInterrupt), closing(engine.stream(requests)) as updates:
         for update in updates:
             num_tokens += len(update.token_ids)

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from sapwood.core import foreign
+from sapwood.core import foreign_flags as foreign
 from sapwood.core.options import Option, Options
 
 T = TypeVar("T", bound=Options)

@@ -4,11 +4,11 @@ from collections import Counter
 
 from sapwood.backends import machine, sizing
 from sapwood.backends.trace import Attention, trace
-from sapwood.chat.turn import Chat
+from sapwood.chat.processor import ChatProcessor
 from sapwood.core.errors import LoadError
 from sapwood.core.options import EngineOptions
-from sapwood.engine.opening import cut_context, open_checkpoint, open_tokenizer
-from sapwood.engine.suite import is_encoder
+from sapwood.engine.model_pool import is_encoder
+from sapwood.engine.startup.checkpoints import cut_context, open_checkpoint, open_tokenizer
 from sapwood.models.llama import Llama
 from sapwood.models.registry import build_model
 from sapwood.models.siglip import build_vision
@@ -39,10 +39,12 @@ def inspect(options: EngineOptions) -> None:
         "Context": f"{context:,} tokens",
     }
     try:
-        chat = Chat(open_tokenizer(source, options), options)
-        prompt = "its template's prompt" if chat.habits.template_has_tools else "a generic prompt"
-        rows["Tool calls"] = f"{chat.habits.format_name}, with {prompt}"
-        rows["Thinking"] = chat.habits.thinking_name or "none"
+        chat = ChatProcessor(open_tokenizer(source, options), options)
+        prompt = (
+            "its template's prompt" if chat.capabilities.template_has_tools else "a generic prompt"
+        )
+        rows["Tool calls"] = f"{chat.capabilities.format_name}, with {prompt}"
+        rows["Thinking"] = chat.capabilities.thinking_name or "none"
         if not chat.template.source:
             rows["Tool calls"] = "none: it has no chat template"
     except LoadError as error:

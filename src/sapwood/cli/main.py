@@ -12,7 +12,7 @@ from sapwood.cli.flags import add_flags, add_foreign_flags, read_flags, switches
 from sapwood.cli.spellings import config_flags, plain_flags
 from sapwood.core.cluster_options import ClusterOptions
 from sapwood.core.errors import EngineError, LoadError, RequestError, printable
-from sapwood.core.foreign import restate
+from sapwood.core.foreign_flags import restate
 from sapwood.core.options import ChatOptions, EngineOptions, Options
 from sapwood.core.server_options import ServerOptions
 

@@ -5,8 +5,8 @@ import json
 import logging
 from collections.abc import Collection
 
-from sapwood.cluster.calls import Call, Fleet, Piece, ask_each, ask_whole
-from sapwood.cluster.clues import json_object
+from sapwood.cluster.calls import Fleet, HttpRequest, ResponseChunk, ask_each, ask_whole
+from sapwood.cluster.routing_key import json_object
 
 logger = logging.getLogger(__name__)
 
@@ -18,11 +18,13 @@ TIMEOUT_S = 120
 class Adapters:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._changes: dict[str, Call] = {}  # The last that each name had.
+        self._changes: dict[str, HttpRequest] = {}  # The last that each name had.
         self.lacking: dict[str, set[str]] = {}  # What each replica failed to load as it caught up.
         self.lock = asyncio.Lock()  # Hold it, so that no replica joins partway through a change.
 
-    async def change(self, call: Call, replicas: Collection[str]) -> dict[str, Piece]:
+    async def change(
+        self, call: HttpRequest, replicas: Collection[str]
+    ) -> dict[str, ResponseChunk]:
         """The replies of those that lived. A load that some refuse is unloaded from the rest."""
         replies = await ask_each(self._fleet, replicas, call, TIMEOUT_S)
         if not (agreed := [x for x, reply in replies.items() if reply.status == 200]):
@@ -51,8 +53,10 @@ class Adapters:
                     lacking.add(name)
 
 
-def _unloading(name: str, like: Call) -> Call:
+def _unloading(name: str, like: HttpRequest) -> HttpRequest:
     """With the key of the call that it follows."""
     path, body = "/v1/unload_lora_adapter", json.dumps({"lora_name": name}).encode()
     headers = [x for x in like.scope["headers"] if x[0] != b"content-length"]
-    return Call({**like.scope, "path": path, "raw_path": path.encode(), "headers": headers}, body)
+    return HttpRequest(
+        {**like.scope, "path": path, "raw_path": path.encode(), "headers": headers}, body
+    )

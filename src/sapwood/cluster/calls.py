@@ -25,22 +25,22 @@ class ReplicaLostError(Exception):
 
 
 @dataclass(frozen=True, repr=False)  # Ray's messages can quote a call's arguments.
-class Call:
+class HttpRequest:
     scope: Scope
     body: bytes = b""
 
     @classmethod
-    def of(cls, scope: Scope, body: bytes = b"") -> "Call":
+    def of(cls, scope: Scope, body: bytes = b"") -> "HttpRequest":
         return cls({key: scope[key] for key in SCOPE_KEYS if key in scope}, body)
 
     @classmethod
-    def get(cls, path: str) -> "Call":
+    def get(cls, path: str) -> "HttpRequest":
         empty: Scope = {"query_string": b"", "headers": [], "client": None, "server": None}
         return cls({"type": "http", "method": "GET", "scheme": "http", "path": path, **empty})
 
 
 @dataclass
-class Piece:
+class ResponseChunk:
     """Some of a reply. The first has its status and headers, and always some of its body."""
 
     body: bytes = b""
@@ -53,33 +53,37 @@ class Fleet(Protocol):
     def members(self) -> Collection[str]:
         """The replicas that are running."""
 
-    def ask(self, replica: str, call: Call) -> AsyncGenerator[Piece, None]:
+    def ask(self, replica: str, call: HttpRequest) -> AsyncGenerator[ResponseChunk, None]:
         """Ends when the replica's work does, which may be after the last piece.
 
         Raises `ReplicaLostError` if there will be no last piece. Closing it aborts the request.
         """
 
 
-async def to_the_end(pieces: AsyncIterable[Piece]) -> AsyncGenerator[Piece, None]:
-    piece = Piece()
+async def to_the_end(pieces: AsyncIterable[ResponseChunk]) -> AsyncGenerator[ResponseChunk, None]:
+    piece = ResponseChunk()
     async for piece in pieces:
         yield piece
     if not piece.is_last:
         raise ReplicaLostError("it stopped answering")
 
 
-async def ask_whole(fleet: Fleet, replica: str, call: Call, timeout_s: float) -> Piece:
+async def ask_whole(
+    fleet: Fleet, replica: str, call: HttpRequest, timeout_s: float
+) -> ResponseChunk:
     try:
         async with asyncio.timeout(timeout_s), aclosing(fleet.ask(replica, call)) as reply:
             pieces = [piece async for piece in reply]
     except TimeoutError:
         raise ReplicaLostError(f"no answer in {timeout_s:g} s") from None
-    return Piece(b"".join(x.body for x in pieces), True, pieces[0].status, pieces[0].headers)
+    return ResponseChunk(
+        b"".join(x.body for x in pieces), True, pieces[0].status, pieces[0].headers
+    )
 
 
 async def ask_each(
-    fleet: Fleet, replicas: Collection[str], call: Call, timeout_s: float
-) -> dict[str, Piece]:
+    fleet: Fleet, replicas: Collection[str], call: HttpRequest, timeout_s: float
+) -> dict[str, ResponseChunk]:
     """The replies of those that give one."""
     replies = {}
 
@@ -91,7 +95,9 @@ async def ask_each(
     return replies
 
 
-async def answer(app: ASGIApp, call: Call, service: Service) -> AsyncGenerator[Piece, None]:
+async def answer(
+    app: ASGIApp, call: HttpRequest, service: Service
+) -> AsyncGenerator[ResponseChunk, None]:
     """Runs a call as an HTTP server would. Closing the generator is the client's disconnect.
 
     A dead engine says nothing, so that another replica gets the request.
@@ -116,7 +122,7 @@ async def answer(app: ASGIApp, call: Call, service: Service) -> AsyncGenerator[P
     _running.add(task := asyncio.create_task(run()))
     task.add_done_callback(_running.discard)
     try:
-        piece = Piece()
+        piece = ResponseChunk()
         while message := await messages.get():
             if message["type"] == "http.response.start":
                 # The request's id is the gateway's to give.
@@ -130,6 +136,6 @@ async def answer(app: ASGIApp, call: Call, service: Service) -> AsyncGenerator[P
                 if piece.status and not service.is_alive:
                     return
                 yield piece
-                piece = Piece()
+                piece = ResponseChunk()
     finally:
         is_gone.set()

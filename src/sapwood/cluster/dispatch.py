@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 
-from sapwood.cluster.calls import Call, Fleet, Piece, ReplicaLostError
-from sapwood.cluster.clues import Clues
+from sapwood.cluster.calls import Fleet, HttpRequest, ReplicaLostError, ResponseChunk
 from sapwood.cluster.policy import Policy
-from sapwood.cluster.roster import POLL_S, Member, Roster
+from sapwood.cluster.replica_set import POLL_S, Member, ReplicaSet
+from sapwood.cluster.routing_key import RoutingKey
 
 MAX_DEATHS = 3  # The request itself may be what kills them.
 MAX_WAIT_S = 120  # For a replica to load, when none is left.
@@ -18,21 +18,23 @@ RESPONSE_ID = re.compile(rb'"id": ?"(resp_[^"]+)"')
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, roster: Roster, policy: Policy) -> None:
-        self._fleet, self._roster, self._policy = fleet, roster, policy
+    def __init__(self, fleet: Fleet, replica_set: ReplicaSet, policy: Policy) -> None:
+        self._fleet, self._replica_set, self._policy = fleet, replica_set, policy
         self.num_routed: Counter[str] = Counter()
         self.num_retried = Counter({"lost": 0, "full": 0})
 
-    async def reply(self, call: Call, clues: Clues) -> AsyncGenerator[Piece, None]:
+    async def reply(
+        self, call: HttpRequest, routing_key: RoutingKey
+    ) -> AsyncGenerator[ResponseChunk, None]:
         full: set[str] = set()
         num_deaths, has_begun = 0, False
         while True:
-            replica, member = await self._choose(call, clues, full)
+            replica, member = await self._choose(call, routing_key, full)
             member.num_requests += 1
             try:
                 async with aclosing(self._fleet.ask(replica, call)) as pieces:
                     async for piece in pieces:
-                        if piece.status == 503 and self._candidates(clues, full | {replica}):
+                        if piece.status == 503 and self._candidates(routing_key, full | {replica}):
                             full.add(replica)
                             self.num_retried["full"] += 1
                             break
@@ -43,7 +45,7 @@ class Dispatcher:
                     else:
                         return
             except ReplicaLostError as error:
-                self._roster.suspend(replica, error)
+                self._replica_set.suspend(replica, error)
                 if has_begun:
                     raise ReplicaLostError("the replica was lost partway through") from None
                 if (num_deaths := num_deaths + 1) == MAX_DEATHS:
@@ -52,26 +54,32 @@ class Dispatcher:
             finally:
                 member.num_requests -= 1
 
-    async def _choose(self, call: Call, clues: Clues, full: set[str]) -> tuple[str, Member]:
+    async def _choose(
+        self, call: HttpRequest, routing_key: RoutingKey, full: set[str]
+    ) -> tuple[str, Member]:
         deadline = time.monotonic() + MAX_WAIT_S
-        while not (members := self._candidates(clues, full) or self._candidates(clues, ())):
+        while not (
+            members := self._candidates(routing_key, full) or self._candidates(routing_key, ())
+        ):
             if time.monotonic() > deadline:
                 raise ReplicaLostError("no replica is ready")
             await asyncio.sleep(POLL_S)
         loads = {name: member.num_requests for name, member in members.items()}
-        replica, reason = self._policy.choose(clues, loads)
+        replica, reason = self._policy.choose(routing_key, loads)
         if call.scope["path"] != "/cache/explain":  # It only asks what would happen.
-            self._policy.note_sent(clues, replica)
+            self._policy.note_sent(routing_key, replica)
             self.num_routed[reason] += 1
         return replica, members[replica]
 
-    def _candidates(self, clues: Clues, without: Collection[str]) -> dict[str, Member]:
-        members = self._roster.ready()
-        if (owner := self._policy.owner(clues)) in self._fleet.members():
+    def _candidates(self, routing_key: RoutingKey, without: Collection[str]) -> dict[str, Member]:
+        members = self._replica_set.ready()
+        if (owner := self._policy.owner(routing_key)) in self._fleet.members():
             members = {k: x for k, x in members.items() if k == owner}
-        able = {k: x for k, x in members.items() if not self._roster.lacks(k, clues.adapter)}
+        able = {
+            k: x for k, x in members.items() if not self._replica_set.lacks(k, routing_key.adapter)
+        }
         return {k: x for k, x in (able or members).items() if k not in without}
 
-    def _note_response(self, first: Piece, replica: str) -> None:
+    def _note_response(self, first: ResponseChunk, replica: str) -> None:
         if first.status == 200 and (found := RESPONSE_ID.search(first.body)):
             self._policy.note_response(found[1].decode(), replica)

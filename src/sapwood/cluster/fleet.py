@@ -13,7 +13,7 @@ from ray.serve.config import AutoscalingConfig
 from ray.serve.exceptions import RayServeException
 from ray.serve.request_router import RequestRouter
 
-from sapwood.cluster.calls import Call, Piece, ReplicaLostError, to_the_end
+from sapwood.cluster.calls import HttpRequest, ReplicaLostError, ResponseChunk, to_the_end
 from sapwood.cluster.placement import Placement
 from sapwood.cluster.replica import Replica
 from sapwood.core.cluster_options import ClusterOptions
@@ -37,7 +37,7 @@ class RayFleet:
         router = routers.get(self._name)
         return [x.unique_id for x in list(router.curr_replicas)] if router else []
 
-    async def ask(self, replica: str, call: Call) -> AsyncGenerator[Piece, None]:
+    async def ask(self, replica: str, call: HttpRequest) -> AsyncGenerator[ResponseChunk, None]:
         reply, is_open = self._handle.remote(replica, call), True
         try:
             async for piece in to_the_end(reply):

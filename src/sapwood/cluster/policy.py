@@ -4,8 +4,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sapwood.cluster.clues import Clues
 from sapwood.cluster.prefixes import BLOCK_CHARS, Prefixes, blocks_of, passage_after
+from sapwood.cluster.routing_key import RoutingKey
 
 MAX_RESPONSES = 200_000
 # How many more requests than the least busy one a replica may have and still be chosen.
@@ -29,17 +29,17 @@ class Policy:
         self._last_turns: Counter[str] = Counter()
         self._num_turns = 0
 
-    def owner(self, clues: Clues) -> str | None:
+    def owner(self, routing_key: RoutingKey) -> str | None:
         """Only one replica has a stored response, so that one is chosen however busy it is."""
-        return self._owners.get(clues.response_id or "")
+        return self._owners.get(routing_key.response_id or "")
 
-    def choose(self, clues: Clues, loads: Mapping[str, int]) -> Choice:
-        if (owner := self.owner(clues)) and owner in loads:
+    def choose(self, routing_key: RoutingKey, loads: Mapping[str, int]) -> Choice:
+        if (owner := self.owner(routing_key)) and owner in loads:
             return Choice(owner, "response")
         if not self._follows_prefixes:
             return Choice(min(loads, key=self._last_turns.__getitem__), "round_robin")
 
-        blocks = list(blocks_of(clues))
+        blocks = list(blocks_of(routing_key))
         match = self._prefixes.match(blocks, loads)
         has_passage = passage_after(match.num_chars, blocks) > 0
         # Such as a system prompt before many documents. Following it would pile them on one cache.
@@ -48,7 +48,7 @@ class Policy:
         if match.holders and not is_common_opening:
             holder = min(match.holders, key=loads.__getitem__)
             if _has_room(holder, loads, min(MAX_SLACK, match.num_chars // BLOCK_CHARS)):
-                is_adapter_alone = clues.adapter and match.num_chars == blocks[0].end
+                is_adapter_alone = routing_key.adapter and match.num_chars == blocks[0].end
                 return Choice(holder, "adapter" if is_adapter_alone else "prefix")
             reason = "overload"
         elif has_passage:
@@ -56,14 +56,16 @@ class Policy:
             return Choice(min(roomy, key=lambda x: (self._given(x), loads[x])), reason)
         return Choice(min(loads, key=lambda x: (loads[x], self._last_turns[x])), reason)
 
-    def note_sent(self, clues: Clues, replica: str) -> None:
+    def note_sent(self, routing_key: RoutingKey, replica: str) -> None:
         """Before it is answered, so that requests that arrive together go together."""
         self._num_turns += 1
         self._last_turns[replica] = self._num_turns
-        if clues.response_id and self.owner(clues):  # Its text is only the end of its prompt.
-            self._owners.move_to_end(clues.response_id)
+        if routing_key.response_id and self.owner(
+            routing_key
+        ):  # Its text is only the end of its prompt.
+            self._owners.move_to_end(routing_key.response_id)
         elif self._follows_prefixes:
-            num_new = self._prefixes.add(list(blocks_of(clues)), replica)
+            num_new = self._prefixes.add(list(blocks_of(routing_key)), replica)
             self._num_chars_given[replica] = self._given(replica) + num_new
 
     def note_response(self, response_id: str, replica: str) -> None:

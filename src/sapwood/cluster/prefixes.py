@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sapwood.cluster.clues import Clues
+from sapwood.cluster.routing_key import RoutingKey
 
 BLOCK_CHARS = 256
 MAX_BLOCKS = 100_000
@@ -33,16 +33,16 @@ class _Entry:
     num_chars_below: int = 0
 
 
-def blocks_of(clues: Clues) -> Iterator[Block]:
+def blocks_of(routing_key: RoutingKey) -> Iterator[Block]:
     """Blocks lengthen with their depth, so that a million characters make only a hundred."""
     digest, start = hashlib.blake2b(digest_size=12), 0
-    if clues.adapter:
-        digest.update(_encode(clues.adapter))
+    if routing_key.adapter:
+        digest.update(_encode(routing_key.adapter))
         yield Block(digest.digest(), start := ADAPTER_CHARS)
-    digest.update(_encode(f"\0{clues.partition}\0"))
+    digest.update(_encode(f"\0{routing_key.partition}\0"))
     at = 0
-    while (end := at + max(BLOCK_CHARS, at // 16)) <= len(clues.text):
-        digest.update(_encode(clues.text[at:end]))
+    while (end := at + max(BLOCK_CHARS, at // 16)) <= len(routing_key.text):
+        digest.update(_encode(routing_key.text[at:end]))
         yield Block(digest.digest(), start + (at := end))
 
 

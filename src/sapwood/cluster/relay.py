@@ -7,10 +7,10 @@ from contextlib import aclosing
 
 from starlette.types import Receive, Scope, Send
 
-from sapwood.cluster.calls import Piece, ReplicaLostError
+from sapwood.cluster.calls import ReplicaLostError, ResponseChunk
 from sapwood.core.errors import BusyError
-from sapwood.server.disconnects import disconnect
 from sapwood.server.errors import anthropic_error_body, encode, error_body, unavailable
+from sapwood.server.replies.disconnects import disconnect
 
 logger = logging.getLogger(__name__)
 
@@ -20,9 +20,9 @@ MAX_UNSENT_BYTES = 8 << 20
 class Relay:
     """Ray cannot slow a replica to a reader's pace, so what is unsent is counted here."""
 
-    def __init__(self, reply: AsyncGenerator[Piece, None], scope: Scope) -> None:
+    def __init__(self, reply: AsyncGenerator[ResponseChunk, None], scope: Scope) -> None:
         self._reply, self._scope = reply, scope
-        self._unsent: asyncio.Queue[Piece] = asyncio.Queue()
+        self._unsent: asyncio.Queue[ResponseChunk] = asyncio.Queue()
         self._num_unsent_bytes = 0
 
     async def run(self, receive: Receive, send: Send) -> None:
@@ -69,12 +69,12 @@ class Relay:
                 return
 
 
-def _refusal(scope: Scope, message: str) -> Piece:
+def _refusal(scope: Scope, message: str) -> ResponseChunk:
     response = unavailable(scope, BusyError(message))
-    return Piece(bytes(response.body), True, 503, response.raw_headers)
+    return ResponseChunk(bytes(response.body), True, 503, response.raw_headers)
 
 
-def _last_event(scope: Scope, message: str) -> Piece:
+def _last_event(scope: Scope, message: str) -> ResponseChunk:
     if scope["path"] == "/v1/messages":
         event = anthropic_error_body(503, message)
     elif scope["path"] == "/v1/responses":
@@ -82,5 +82,7 @@ def _last_event(scope: Scope, message: str) -> Piece:
         event = {"type": "error", "code": "server_error", "message": message, "param": None}
         event |= error_body(503, message)
     else:
-        return Piece(b"data: %b\n\ndata: [DONE]\n\n" % encode(error_body(503, message)), True)
-    return Piece(b"event: error\ndata: %b\n\n" % encode(event), True)
+        return ResponseChunk(
+            b"data: %b\n\ndata: [DONE]\n\n" % encode(error_body(503, message)), True
+        )
+    return ResponseChunk(b"event: error\ndata: %b\n\n" % encode(event), True)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, aclosing
 
 from ray import serve
 
-from sapwood.cluster.calls import Call, Piece, answer
+from sapwood.cluster.calls import HttpRequest, ResponseChunk, answer
 from sapwood.cluster.placement import Placement
 from sapwood.core.errors import EngineError
 from sapwood.core.options import EngineOptions
@@ -34,7 +34,7 @@ class Replica:
         self._app = create_app(self._service)
         gc.freeze()  # What exists now lives for good; scanning it again would stall a step.
 
-    async def answer(self, addressee: str, call: Call) -> AsyncIterator[Piece]:
+    async def answer(self, addressee: str, call: HttpRequest) -> AsyncIterator[ResponseChunk]:
         if addressee != self._name:
             return
         async with aclosing(answer(self._app, call, self._service)) as pieces:

@@ -7,7 +7,7 @@ from ray.serve.request_router import PendingRequest, RequestRouter, RunningRepli
 from sapwood.cluster import fleet
 
 
-class Addressed(RequestRouter):
+class AddressedRouter(RequestRouter):
     """Serve copies this module by value, so whatever it shares must live in another."""
 
     def initialize_state(self, **_: Any) -> None:

@@ -13,13 +13,13 @@ import uvloop
 from sapwood.cluster import connection
 from sapwood.cluster.gateway import OWN_SETTINGS, Gateway
 from sapwood.cluster.placement import place
-from sapwood.cluster.roster import POLL_S
+from sapwood.cluster.replica_set import POLL_S
 from sapwood.core.cluster_options import ClusterOptions
 from sapwood.core.options import EngineOptions
 from sapwood.core.server_options import ServerOptions
-from sapwood.engine.opening import open_checkpoint
+from sapwood.engine.startup.checkpoints import open_checkpoint
 from sapwood.server import listening
-from sapwood.server.capture import capturing
+from sapwood.server.middleware.capture import capturing
 
 logger = logging.getLogger(__name__)
 
@@ -51,10 +51,10 @@ def for_replicas(server: ServerOptions) -> ServerOptions:
 
 
 async def run(gateway: Gateway, http: uvicorn.Server, bound: socket.socket, fewest: int) -> None:
-    watching = asyncio.create_task(gateway.roster.watch())
+    watching = asyncio.create_task(gateway.replica_set.watch())
     watching.add_done_callback(lambda _: setattr(http, "should_exit", True))
     try:
-        while len(gateway.roster.ready()) < fewest and not watching.done():
+        while len(gateway.replica_set.ready()) < fewest and not watching.done():
             await asyncio.sleep(POLL_S)
         listening.listen(bound, gateway.model_names[0])
         await http.serve([bound])

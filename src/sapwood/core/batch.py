@@ -12,13 +12,13 @@ MAX_SCORED_TOKENS = 128
 MAX_SPAN_TOKENS = 1024
 
 
-def placeholder(draw_index: int) -> int:
+def placeholder(sample_index: int) -> int:
     """Stands for the token of one of the previous step's draws, in a chunk or a history."""
-    return -1 - draw_index
+    return -1 - sample_index
 
 
 @dataclass(slots=True)
-class Draw:
+class SampleSpec:
     """What to do with one row of logits. Adjustments apply in the order of these fields."""
 
     given_token: int = -1  # Scores this token in place of choosing one.
@@ -38,7 +38,7 @@ class Draw:
     noise_key: int = 0  # 64 bits which, with a token's id, fix that token's Gumbel noise.
 
 
-class Drawn(NamedTuple):
+class SampledToken(NamedTuple):
     token_id: int  # -1 if the logits are not finite, or no token is left to choose.
     logprob: float  # This and the rest are of the unadjusted logits, and only if asked for.
     rank: int
@@ -52,7 +52,15 @@ class Chunk:
     token_ids: Sequence[int]
     start: int  # The position of the first token.
     page_ids: Sequence[int]  # From position 0 to at least the last token.
-    draws: Sequence[Draw] = ()  # One for each of the last len(draws) tokens.
+    samples: Sequence[SampleSpec] = ()  # One for each of the last len(draws) tokens.
     adapter: int = -1  # Its slot, if there is one.
-    given: Sequence[tuple[int, Floats]] = ()  # For `Ops.given`: (first position, rows).
+    input_embeddings: Sequence[
+        tuple[int, Floats]
+    ] = ()  # For `Ops.input_embeddings`: (first position, rows).
     spans: Sequence[tuple[int, int]] = ()  # (first, end) of positions that attend both ways.
+    # A page table for each group of window layers. A page behind the window may be -1.
+    window_page_ids: Sequence[Sequence[int]] = ()
+    state_in: Sequence[int] = ()  # The pages of the recurrent state to start from; none for zeros.
+    num_replayed: int = 0  # How many of `state_in`'s pending tokens to fold in first.
+    # (position, pages) to write the recurrent state to. Tokens past the last one are left pending.
+    state_out: Sequence[tuple[int, Sequence[int]]] = ()

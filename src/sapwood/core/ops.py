@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
-from sapwood.core.batch import Chunk, Drawn
+from sapwood.core.batch import Chunk, SampledToken
 from sapwood.core.weight import Bytes, Floats, Weight
 
 Tensor = TypeVar("Tensor")
@@ -12,7 +12,7 @@ Activation = Literal["silu", "gelu_tanh", "gelu"]
 
 
 @dataclass(frozen=True)
-class Site:
+class LoraTarget:
     """A layer as an adapter knows it: a module of the original checkpoint, or some of its rows."""
 
     module: str
@@ -20,7 +20,7 @@ class Site:
     rows: tuple[int, ...] | None = None
 
 
-class Term(NamedTuple):
+class LoraWeights(NamedTuple):
     """An adapter adds scale * x @ A.T @ B.T to a layer."""
 
     a: Bytes  # [rank, input]
@@ -29,13 +29,13 @@ class Term(NamedTuple):
     scale: float
 
 
-Terms = Mapping[Site, Term]
+AdapterWeights = Mapping[LoraTarget, LoraWeights]
 
 
 class Linear(NamedTuple):
     weight: Weight  # [output, input]
     bias: Weight | None = None
-    site: Site | None = None
+    site: LoraTarget | None = None
 
 
 class Mlp(NamedTuple):
@@ -64,10 +64,10 @@ class Ops(Protocol[Tensor]):
 
     def embed(self, table: Weight, *, by_position: bool = False) -> Tensor: ...
 
-    def given(self, width: int, otherwise: Tensor | None = None) -> Tensor:
+    def input_embeddings(self, width: int, otherwise: Tensor | None = None) -> Tensor:
         """The rows that the batch brings. Tokens that have none get `otherwise`'s, or zeros."""
 
-    def expose(self, x: Tensor) -> None:
+    def hidden_states(self, x: Tensor) -> None:
         """Lets the caller read it after each step. A model exposes at most one tensor."""
 
     def concatenate(self, *parts: Tensor) -> Tensor: ...
@@ -155,16 +155,16 @@ class Executor(Protocol):
 
     def write_pages(self, page_ids: Sequence[int], pages: Sequence[memoryview]) -> None: ...
 
-    def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[Drawn]]:
+    def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[SampledToken]]:
         """Returns a way to wait for each draw's result. Running a chunk twice is harmless."""
 
     def logits(self, batch: Sequence[Chunk]) -> Floats:
         """Runs a batch without sampling: the model's result, with a row for each draw."""
 
-    def exposed(self) -> Callable[[], Floats]:
+    def hidden_states(self) -> Callable[[], Floats]:
         """Returns a way to wait for what the model exposed in the last launch."""
 
-    def prepare_adapter(self, terms: Terms) -> Any:
+    def prepare_adapter(self, terms: AdapterWeights) -> Any:
         """The slow part of loading one, which any thread may do at any time."""
 
     def set_adapter(self, slot: int, prepared: Any) -> None: ...

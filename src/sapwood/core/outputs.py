@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from sapwood.core.batch import Drawn
+from sapwood.core.batch import SampledToken
 from sapwood.core.errors import EngineError
 
 T = TypeVar("T")
@@ -16,9 +16,9 @@ class Update:
     index: int  # Which of the requests that were submitted together.
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[Drawn] = field(default_factory=list)
+    logprobs: list[SampledToken] = field(default_factory=list)
     # For every prompt token but the first. Comes whole, with the first choice's first update.
-    prompt_logprobs: list[Drawn] | None = None
+    prompt_logprobs: list[SampledToken] | None = None
     num_cached_tokens: int = 0
     finish_reason: str | None = None  # stop, length, abort or error
     stop_reason: str | int | None = None

@@ -11,9 +11,9 @@ from typing import Any, Literal, TypeVar
 
 from sapwood.core.errors import BackendError, EngineError, first_line
 from sapwood.core.outputs import Update
-from sapwood.engine.intake import Intake
-from sapwood.engine.request import Listener, Request
-from sapwood.engine.stepper import Stepper
+from sapwood.engine.core import EngineCore
+from sapwood.engine.inputs.processor import InputProcessor
+from sapwood.engine.scheduling.sequence import Listener, Request
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +30,9 @@ Message = (
 class Engine:
     """Steps in a thread of its own, and reads its messages between steps."""
 
-    def __init__(self, intake: Intake, stepper: Stepper) -> None:
-        self.intake = intake
-        self.stepper = stepper
+    def __init__(self, input_processor: InputProcessor, core: EngineCore) -> None:
+        self.input_processor = input_processor
+        self.core = core
         self.is_alive = True
         self.failure: str | None = None  # Why it stopped, if nobody asked it to.
         self.stopped = threading.Event()
@@ -68,7 +68,7 @@ class Engine:
 
     def count_cached(self, request: Request) -> dict[str, int]:
         """How many of its first tokens each tier holds. It is not run, and nothing changes."""
-        scheduler, slots, keys = self.stepper.scheduler, self.stepper.slots, request.prompt.keys()
+        scheduler, slots, keys = self.core.scheduler, self.core.slots, request.prompt.keys()
         partition = slots.partition(request) if slots else request.partition
         hit = self._call(lambda: scheduler.cache.match(partition, keys, len(keys)))
         behind = scheduler.tiers.count(partition, keys) if scheduler.tiers else {}
@@ -78,12 +78,12 @@ class Engine:
         """Empties all tiers but storage, which others may share. False if there are requests."""
 
         def clear() -> bool:
-            if is_idle := not self.stepper.is_busy:
-                self.stepper.scheduler.cache.clear()
-                if tiers := self.stepper.scheduler.tiers:
+            if is_idle := not self.core.is_busy:
+                self.core.scheduler.cache.clear()
+                if tiers := self.core.scheduler.tiers:
                     tiers.clear_memory()
-                if governor := self.stepper.governor:
-                    governor.drafter.clear()
+                if draft_policy := self.core.draft_policy:
+                    draft_policy.drafter.clear()
             return is_idle
 
         return self._call(clear)
@@ -109,14 +109,14 @@ class Engine:
     def _serve(self) -> None:
         try:
             while self._read_messages():
-                if not self.stepper.step() and self._inbox.empty():
+                if not self.core.step() and self._inbox.empty():
                     time.sleep(STORE_POLL_S)
         except BaseException as error:  # A panic in a Rust library is not an Exception.
             self.failure = first_line(error)
             logger.error("%s", self._epitaph, exc_info=not isinstance(error, BackendError))
         self._fail_remaining()
         try:
-            self.stepper.close(flushes=self.failure is None)
+            self.core.close(flushes=self.failure is None)
         finally:
             self.stopped.set()
 
@@ -128,11 +128,11 @@ class Engine:
 
     def _read_messages(self) -> bool:
         """Waits until there is work. False means close."""
-        while not self._inbox.empty() or not self.stepper.has_work:
+        while not self._inbox.empty() or not self.core.has_work:
             try:
                 message = self._inbox.get(timeout=IDLE_CHECK_S)
             except Empty:
-                self.stepper.executor.check()
+                self.core.executor.check()
                 continue
             if message[0] == "close":
                 return False
@@ -140,9 +140,7 @@ class Engine:
                 self._answer(*message[1])
                 continue
             for request in message[1]:
-                (self.stepper.scheduler.add if message[0] == "submit" else self.stepper.abort)(
-                    request
-                )
+                (self.core.scheduler.add if message[0] == "submit" else self.core.abort)(request)
         return True
 
     def _answer(self, work: Callable[[], T], future: Future[T]) -> None:
@@ -155,7 +153,7 @@ class Engine:
     def _fail_remaining(self) -> None:
         with self._lock:
             self.is_alive = False
-        remaining = self.stepper.scheduler.running + self.stepper.scheduler.waiting
+        remaining = self.core.scheduler.running + self.core.scheduler.waiting
         while not self._inbox.empty():
             message = self._inbox.get()
             if message[0] == "call":

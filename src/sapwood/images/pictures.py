@@ -14,7 +14,7 @@ MAX_PIXELS, MAX_SIDE = 64_000_000, 65_535
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 
 
-class Picture:
+class ImageInput:
     """Making one reads only its header."""
 
     def __init__(self, source: object, hosts: Collection[str]) -> None:

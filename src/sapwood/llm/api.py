@@ -8,12 +8,12 @@ from contextlib import closing
 from typing import Any, Self
 
 from sapwood.chat.conversation import Conversation
+from sapwood.chat.parser import ReplyParser
 from sapwood.chat.parts import as_message
-from sapwood.chat.reader import Reader
+from sapwood.chat.processor import ChatProcessor
 from sapwood.chat.tools import ToolChoice
-from sapwood.chat.turn import Chat
 from sapwood.core.errors import RequestError
-from sapwood.core.foreign import engine_options
+from sapwood.core.foreign_flags import engine_options
 from sapwood.core.lora_request import LoRARequest
 from sapwood.core.outputs import (
     CompletionOutput,
@@ -30,9 +30,9 @@ from sapwood.engine.encoders.batcher import Passage
 from sapwood.engine.encoders.encoder import Encoder
 from sapwood.engine.encoders.scoring import Scoring
 from sapwood.engine.engine import Engine
-from sapwood.engine.intake import Intake
-from sapwood.engine.request import Request
-from sapwood.engine.suite import Suite
+from sapwood.engine.inputs.processor import InputProcessor
+from sapwood.engine.model_pool import ModelPool
+from sapwood.engine.scheduling.sequence import Request
 from sapwood.llm.prompts import Input, Messages, Prompt, one_each, read_prompts
 from sapwood.llm.tokenizer import PublicTokenizer
 
@@ -48,9 +48,9 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         settings = engine_options(os.fspath(model), options)
-        self._suite = Suite(settings)
-        weakref.finalize(self, self._suite.close)
-        self._chat = Chat(self._suite.tokenizer, settings, sees=self._suite.sees)
+        self._models = ModelPool(settings)
+        weakref.finalize(self, self._models.close)
+        self._chat = ChatProcessor(self._models.tokenizer, settings, sees=self._models.sees)
         self._request_ids = itertools.count()
 
     def generate(
@@ -98,7 +98,7 @@ class LLM:
         outputs = self._run(inputs, params, None, lora_request, use_tqdm)
         for turn, output in zip(turns, outputs, strict=True):
             for choice in output.outputs:
-                (reader := Reader(turn.layout)).feed(choice.text, choice.finish_reason)
+                (reader := ReplyParser(turn.layout)).feed(choice.text, choice.finish_reason)
                 choice.message = as_message(reader.parts)
                 if reader.finish_reason == "length":
                     choice.finish_reason = "length"
@@ -113,7 +113,7 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """One output for each prompt. `use_tqdm` has no effect here, or in `score`."""
-        _, encoder = self._suite.encoder(None, scores=False)
+        _, encoder = self._models.encoder(None, scores=False)
         encoder.check_dimensions(dimensions)
         inputs = read_prompts(prompts)
         if any(each.images for each in inputs):
@@ -136,7 +136,7 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """One output for each document, against the one query or its own."""
-        _, encoder = self._suite.encoder(None, scores=True)
+        _, encoder = self._models.encoder(None, scores=True)
         job = Scoring(encoder, queries, documents, truncate_prompt_tokens)
         scores = job.scores(_wait(encoder, job.passages))
         return [
@@ -145,15 +145,15 @@ class LLM:
         ]
 
     def get_tokenizer(self) -> PublicTokenizer:
-        return PublicTokenizer(self._suite.tokenizer, self._chat.template)
+        return PublicTokenizer(self._models.tokenizer, self._chat.template)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation config asks for. Applies when no params are passed."""
-        return SamplingParams(**self._intake.defaults)
+        return SamplingParams(**self._input_processor.defaults)
 
     def close(self) -> None:
         """Stops the engine's threads. The memory is freed with this object."""
-        self._suite.close()
+        self._models.close()
 
     def __enter__(self) -> Self:
         return self
@@ -163,11 +163,11 @@ class LLM:
 
     @property
     def _engine(self) -> Engine:
-        return self._suite.engine
+        return self._models.engine
 
     @property
-    def _intake(self) -> Intake:
-        return self._engine.intake
+    def _input_processor(self) -> InputProcessor:
+        return self._engine.input_processor
 
     def _params(self, params: Params, count: int) -> Sequence[SamplingParams]:
         return one_each(params or self.get_default_sampling_params(), count, "sampling_params")
@@ -175,7 +175,7 @@ class LLM:
     def _adapter(self, wanted: LoRARequest | None) -> Adapter | None:
         if wanted is None:
             return None
-        if (registry := self._intake.adapters) is None:
+        if (registry := self._input_processor.adapters) is None:
             raise RequestError("lora_request needs LLM(..., enable_lora=True)", "lora_request")
         return registry.find_or_add(
             wanted.lora_name, os.fspath(wanted.lora_path), wanted.lora_int_id
@@ -192,7 +192,7 @@ class LLM:
         priorities = one_each(priority or 0, len(inputs), "priority")
         adapters = one_each(lora_request, len(inputs), "lora_request")
         groups = [
-            self._intake.requests(
+            self._input_processor.requests(
                 each.content,
                 params[i],
                 add_special_tokens=each.constraint is None,
@@ -229,7 +229,7 @@ class LLM:
         return results
 
     def _output(self, content: object, first: Request, results: list[Update]) -> RequestOutput:
-        table = self._intake.tokenizer.logprob_table
+        table = self._input_processor.tokenizer.logprob_table
         has_logprobs = first.sampling.params.logprobs is not None
         scores = results[0].prompt_logprobs
         return RequestOutput(

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from sapwood.core.errors import LoadError, listing
-from sapwood.core.ops import Linear, Site, Term, Terms
+from sapwood.core.ops import AdapterWeights, Linear, LoraTarget, LoraWeights
 from sapwood.core.weight import Indices
 from sapwood.models.base import OTHER_MODALITIES
 from sapwood.models.from_gguf import restate_weights
@@ -17,11 +17,11 @@ from sapwood.weights.lora import Pair, read_converted, read_peft
 WRAPPERS = re.compile(r"^((model|transformer|language_model|text_model)\.)*")
 
 
-class Fitter:
-    def __init__(self, layers: Mapping[Site, Linear], config: Mapping[str, object]) -> None:
+class LoraMapper:
+    def __init__(self, layers: Mapping[LoraTarget, Linear], config: Mapping[str, object]) -> None:
         self._config = config
         # Nothing here keeps a weight, or its file.
-        self._parts: dict[str, list[tuple[Site, int, Indices | None]]] = {}
+        self._parts: dict[str, list[tuple[LoraTarget, int, Indices | None]]] = {}
         for site, layer in layers.items():
             part = site, layer.weight.shape[1], layer.weight.columns
             self._parts.setdefault(WRAPPERS.sub("", site.module), []).append(part)
@@ -42,7 +42,7 @@ class Fitter:
                 )
         return pairs
 
-    def terms(self, pairs: Mapping[str, Pair]) -> Terms:
+    def terms(self, pairs: Mapping[str, Pair]) -> AdapterWeights:
         """Copies, so that a file which changes later cannot set them apart from their digest."""
         terms = {}
         for module, stored in pairs.items():
@@ -55,7 +55,7 @@ class Fitter:
             for site, width, columns in self._parts[module]:
                 cells = a if columns is None else a.reshape(len(a), width, -1).take(columns, 1)
                 rows = b if site.rows is None else b[list(site.rows)]
-                terms[site] = Term(cells.reshape(len(a), -1), rows, dtype, pair.scale)
+                terms[site] = LoraWeights(cells.reshape(len(a), -1), rows, dtype, pair.scale)
         return terms
 
     def _read_gguf(self, path: Path) -> dict[str, Pair]:

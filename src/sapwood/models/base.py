@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Activation, Linear, Mlp, Ops, Site, Tensor
+from sapwood.core.ops import Activation, Linear, LoraTarget, Mlp, Ops, Tensor
 from sapwood.core.weight import Indices, Weight
 from sapwood.models.config import Config
 from sapwood.weights.checkpoint import Checkpoint
@@ -58,7 +58,7 @@ class Architecture(ABC):
         weight = self.checkpoint.take(f"{name}.weight", rows, columns)
         biased = biased or self.checkpoint.has(f"{name}.bias")
         bias = self.checkpoint.take(f"{name}.bias", rows) if biased else None
-        return Linear(weight, bias, Site(name, rows))
+        return Linear(weight, bias, LoraTarget(name, rows))
 
     def read_head(self, embedding_name: str, embedding: Weight, *, ties: bool) -> Linear:
         """A stored head that differs from the embeddings is kept, as transformers keeps it."""

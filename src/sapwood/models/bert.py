@@ -56,7 +56,7 @@ class Bert(Architecture):
             self.classifier = [self.read_linear(x, n, self.width, True) for x, n in sizes]
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        x = ops.add(ops.embed(self.embedding), ops.given(self.width))
+        x = ops.add(ops.embed(self.embedding), ops.input_embeddings(self.width))
         x = ops.add(x, ops.embed(self.positions, by_position=True))
         x = ops.layer_norm(x, *self.first_norm, self.eps)
         for layer in self.layers:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sapwood.core.ops import Linear, Mlp, Ops, Site, Tensor
+from sapwood.core.ops import Linear, LoraTarget, Mlp, Ops, Tensor
 from sapwood.core.weight import Weight
 from sapwood.models.base import Architecture, split
 from sapwood.weights.checkpoint import Checkpoint
@@ -54,7 +54,7 @@ class Gpt2(Architecture):
         def linear(part: str, rows: int, columns: int) -> Linear:
             name, take = f"{self.prefix}h.{index}.{part}", self.checkpoint.take
             weight = take(f"{name}.weight", rows, columns, is_transposed=not config.get("is_gguf"))
-            return Linear(weight, take(f"{name}.bias", rows), Site(name, rows))
+            return Linear(weight, take(f"{name}.bias", rows), LoraTarget(name, rows))
 
         config, width = self.config, self.width
         hidden = config.size("n_inner", 4 * width)

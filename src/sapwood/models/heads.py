@@ -11,7 +11,7 @@ from sapwood.core.weight import Weight
 from sapwood.models.audit import audited
 from sapwood.models.base import Architecture, project, restate_quantized
 from sapwood.models.config import Config
-from sapwood.models.llama import Llama, Tap
+from sapwood.models.llama import HiddenStateSource, Llama
 from sapwood.weights.checkpoint import Checkpoint
 
 LAYER = "model.layers.0"
@@ -46,7 +46,7 @@ class Head(Llama):
         for layer in self.layers:
             is_first = layer is self.layers[0]
             normed = first_input if is_first else ops.rms_norm(x, layer.attention_norm, self.eps)
-            mixed = self.attend(ops, layer, normed)
+            mixed = self.self_attention(ops, layer, normed)
             if layer is self.layers[-1]:
                 x, mixed = ops.output_rows(x), ops.output_rows(mixed)
             x = self.finish_layer(ops, layer, x, mixed)
@@ -63,16 +63,16 @@ class Eagle(Head):
         self.read_shared()
         self.merge = self.read_linear("model.fc", self.width, 2 * self.width)
         self.layers = [self.read_layer(i) for i in range(self.config.size("num_hidden_layers"))]
-        self.target.tap = Tap(is_normed=True)
+        self.target.hidden_state_source = HiddenStateSource(is_normed=True)
 
     def read_norm(self, name: str, size: int) -> Weight:
         is_absent = name == f"{LAYER}.input_layernorm"
         return self.target.final_norm if is_absent else super().read_norm(name, size)
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        both = ops.concatenate(ops.embed(self.embedding), ops.given(self.width))
+        both = ops.concatenate(ops.embed(self.embedding), ops.input_embeddings(self.width))
         [x] = project(ops, both, self.merge)
-        ops.expose(x := self.run_layers(ops, x, x))
+        ops.hidden_states(x := self.run_layers(ops, x, x))
         return self.predict(ops, x)
 
 
@@ -87,11 +87,13 @@ class Eagle3(Head):
         if self.config.get("use_aux_hidden_state", True):
             layers = self.tapped_layers()
             merge = self.read_linear("model.fc", self.width, len(layers) * self.target.width)
-            self.target.tap = Tap(layers=layers, merge=merge._replace(site=None))
+            self.target.hidden_state_source = HiddenStateSource(
+                layers=layers, merge=merge._replace(site=None)
+            )
         else:
             check_size("hidden size", self.width, self.target.width)
             self.checkpoint.used.add("model.fc.weight")  # It merges layers, and none are read.
-            self.target.tap = Tap(is_normed=True)
+            self.target.hidden_state_source = HiddenStateSource(is_normed=True)
         self.columns: list[int] = []
         if self.head.weight.shape[0] != self.vocab_size:
             self.widen_head()
@@ -127,11 +129,11 @@ class Eagle3(Head):
         return [self.read_linear(f"{name}.{x}_proj", n, width) for x, n in sizes.items()]
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        state = ops.given(self.width)
+        state = ops.input_embeddings(self.width)
         normed = ops.rms_norm(state, self.state_norm, self.eps)
         token = ops.rms_norm(ops.embed(self.embedding), self.layers[0].attention_norm, self.eps)
         x = normed if self.config.get("norm_before_residual") else state
-        ops.expose(x := self.run_layers(ops, x, ops.concatenate(token, normed)))
+        ops.hidden_states(x := self.run_layers(ops, x, ops.concatenate(token, normed)))
         logits = self.predict(ops, ops.rms_norm(x, self.final_norm, self.eps))
         return ops.take_columns(logits, self.columns) if self.columns else logits
 
@@ -149,14 +151,14 @@ class MimoPredictor(Head):
             for x in ("token", "hidden", "final")
         )
         self.merge = self.read_linear(f"{LAYER}.input_proj", self.width, 2 * self.width)
-        self.target.tap = Tap()
+        self.target.hidden_state_source = HiddenStateSource()
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        state = ops.rms_norm(ops.given(self.width), self.state_norm, self.eps)
+        state = ops.rms_norm(ops.input_embeddings(self.width), self.state_norm, self.eps)
         token = ops.rms_norm(ops.embed(self.embedding), self.token_norm, self.eps)
         [x] = project(ops, ops.concatenate(state, token), self.merge)
         x = self.run_layers(ops, x, ops.rms_norm(x, self.layers[0].attention_norm, self.eps))
-        ops.expose(x)
+        ops.hidden_states(x)
         return self.predict(ops, ops.rms_norm(x, self.final_norm, self.eps))
 
 

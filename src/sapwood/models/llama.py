@@ -19,7 +19,7 @@ class Mixture(NamedTuple):
     renormalizes: bool
 
 
-class Tap(NamedTuple):
+class HiddenStateSource(NamedTuple):
     """What a model exposes of each token, for a drafting head: its last state, or some layers'."""
 
     is_normed: bool = False
@@ -48,7 +48,7 @@ class Llama(Architecture):
     embedding_scale = branch_scale = logit_scale = 1.0
     score_cap: float | None = None
     logit_cap: float | None = None
-    tap: Tap | None = None
+    hidden_state_source: HiddenStateSource | None = None
     takes_images = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -83,22 +83,34 @@ class Llama(Architecture):
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         """An embedder's result is its last state."""
-        x, tap, inputs = _scaled(ops, ops.embed(self.embedding), self.embedding_scale), self.tap, []
-        x = ops.given(self.width, x) if self.takes_images else x
-        exposes_last = tap is not None and (tap.merge is None or len(self.layers) in tap.layers)
+        x, hidden_state_source, inputs = (
+            _scaled(ops, ops.embed(self.embedding), self.embedding_scale),
+            self.hidden_state_source,
+            [],
+        )
+        x = ops.input_embeddings(self.width, x) if self.takes_images else x
+        exposes_last = hidden_state_source is not None and (
+            hidden_state_source.merge is None or len(self.layers) in hidden_state_source.layers
+        )
         for layer in self.layers:
             inputs.append(x)
-            mixed = self.attend(ops, layer, ops.rms_norm(x, layer.attention_norm, self.eps))
+            mixed = self.self_attention(ops, layer, ops.rms_norm(x, layer.attention_norm, self.eps))
             if layer is self.layers[-1] and not exposes_last:
                 # The other rows have filled the cache, and are done.
                 x, mixed = ops.output_rows(x), ops.output_rows(mixed)
             x = self.finish_layer(ops, layer, x, mixed)
         inputs.append(x)
         normed = ops.rms_norm(x, self.final_norm, self.eps)
-        if tap and tap.merge:
-            ops.expose(*project(ops, ops.concatenate(*(inputs[i] for i in tap.layers)), tap.merge))
-        elif tap:
-            ops.expose(normed if tap.is_normed else x)
+        if hidden_state_source and hidden_state_source.merge:
+            ops.hidden_states(
+                *project(
+                    ops,
+                    ops.concatenate(*(inputs[i] for i in hidden_state_source.layers)),
+                    hidden_state_source.merge,
+                )
+            )
+        elif hidden_state_source:
+            ops.hidden_states(normed if hidden_state_source.is_normed else x)
         normed = ops.output_rows(normed) if exposes_last else normed
         return normed if self.is_encoder else self.predict(ops, normed)
 
@@ -110,14 +122,14 @@ class Llama(Architecture):
             return ops.add(x, _scaled(ops, branch, self.branch_scale))
 
         x = joined(x, project(ops, mixed, layer.out)[0], layer.after_attention)
-        thought = self.think(ops, layer, ops.rms_norm(x, layer.mlp_norm, self.eps))
+        thought = self.feed_forward(ops, layer, ops.rms_norm(x, layer.mlp_norm, self.eps))
         return joined(x, thought, layer.after_mlp)
 
     def predict(self, ops: Ops[Tensor], normed: Tensor) -> Tensor:
         logits = _scaled(ops, project(ops, normed, self.head)[0], self.logit_scale)
         return ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
 
-    def attend(self, ops: Ops[Tensor], layer: Layer, x: Tensor) -> Tensor:
+    def self_attention(self, ops: Ops[Tensor], layer: Layer, x: Tensor) -> Tensor:
         q, k, v = project(ops, x, *layer.qkv)
         if layer.qk_norms:
             q = ops.rms_norm(q, layer.qk_norms[0], self.eps)
@@ -134,7 +146,7 @@ class Llama(Architecture):
             soft_cap=self.score_cap,
         )
 
-    def think(self, ops: Ops[Tensor], layer: Layer, x: Tensor) -> Tensor:
+    def feed_forward(self, ops: Ops[Tensor], layer: Layer, x: Tensor) -> Tensor:
         if isinstance(mixture := layer.mlp, Mlp):
             return feed_forward(ops, x, mixture)
         [logits] = project(ops, x, mixture.router)

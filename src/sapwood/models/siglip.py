@@ -76,7 +76,7 @@ class Siglip(Architecture):
         return np.ascontiguousarray(cells.transpose(0, 2, 4, 1, 3).reshape(grid**2, -1))
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        [x] = project(ops, ops.given(3 * self.patch**2), self.embedding)
+        [x] = project(ops, ops.input_embeddings(3 * self.patch**2), self.embedding)
         x, dim = ops.add(x, ops.embed(self.positions, by_position=True)), self.head_dim
         for layer in self.layers:
             q, k, v = project(ops, ops.layer_norm(x, *layer.attention_norm, self.eps), *layer.qkv)
@@ -141,7 +141,7 @@ class Connector(Architecture):
         )
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
-        x = ops.output_rows(ops.given(self.projection.weight.shape[1]))
+        x = ops.output_rows(ops.input_embeddings(self.projection.weight.shape[1]))
         return project(
             ops, ops.rms_norm(x, self.norm, self.eps) if self.norm else x, self.projection
         )[0]

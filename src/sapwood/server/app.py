@@ -2,12 +2,16 @@
 
 from fastapi import FastAPI
 
-from sapwood.server import adapter_routes, cache_routes, encoder_routes, errors, status_routes
+from sapwood.server import errors
 from sapwood.server.anthropic import routes as anthropic
-from sapwood.server.checks import with_checks
+from sapwood.server.middleware.chain import with_checks
 from sapwood.server.openai import routes as openai
 from sapwood.server.playground import routes as playground
 from sapwood.server.responses import routes as responses
+from sapwood.server.routes import adapters as adapter_routes
+from sapwood.server.routes import cache as cache_routes
+from sapwood.server.routes import encoders as encoder_routes
+from sapwood.server.routes import status as status_routes
 from sapwood.server.service import Service
 from sapwood.server.sglang import routes as sglang
 
@@ -24,5 +28,5 @@ def create_app(service: Service) -> FastAPI:
     for module in ROUTES:
         module.add_routes(app, service)
     playground.add_routes(app)
-    app.add_middleware(with_checks, service.options, service.gate, service.capture)
+    app.add_middleware(with_checks, service.options, service.queue_limit, service.capture)
     return app

@@ -6,35 +6,35 @@ from typing import NamedTuple
 from sapwood.core.errors import LoadError, NotFoundError, RequestError
 from sapwood.engine.adapters.registry import Adapter
 from sapwood.engine.encoders.encoder import Encoder
-from sapwood.engine.suite import Suite
+from sapwood.engine.model_pool import ModelPool
 
 
-class Card(NamedTuple):
+class ModelCard(NamedTuple):
     id: str
     root: str
     parent: str | None
     max_model_len: int
 
 
-class Catalog:
-    def __init__(self, suite: Suite, names: list[str]) -> None:
-        self.names, self._suite = names, suite
-        self.adapters = suite.generator.intake.adapters if suite.generator else None
+class ModelCatalog:
+    def __init__(self, models: ModelPool, names: list[str]) -> None:
+        self.names, self._models = names, models
+        self.adapters = models.generator.input_processor.adapters if models.generator else None
         for adapter in self.adapters.all() if self.adapters else ():
             if self.is_model(adapter.name):
                 raise LoadError(f"an adapter and a model are both called {adapter.name!r}")
 
-    def cards(self) -> Iterator[Card]:
-        source, limit = self._suite.options.model, self._suite.max_tokens
-        yield from (Card(name, source, None, limit) for name in self.names)
-        for name, encoder in self._suite.encoders.items():
+    def cards(self) -> Iterator[ModelCard]:
+        source, limit = self._models.options.model, self._models.max_tokens
+        yield from (ModelCard(name, source, None, limit) for name in self.names)
+        for name, encoder in self._models.encoders.items():
             if name != source:
-                yield Card(name, name, None, encoder.max_tokens)
+                yield ModelCard(name, name, None, encoder.max_tokens)
         for adapter in self.adapters.all() if self.adapters else ():
-            yield Card(adapter.name, adapter.source, self.names[0], limit)
+            yield ModelCard(adapter.name, adapter.source, self.names[0], limit)
 
     def is_model(self, name: str) -> bool:
-        return name in self.names or name in self._suite.encoders
+        return name in self.names or name in self._models.encoders
 
     def generator_name(self, requested: str | None) -> str:
         """For the reply, having checked that it exists."""
@@ -45,7 +45,7 @@ class Catalog:
         """`model` is the base, an adapter or base:adapter. The last two win over `lora_path`."""
         if not model or model in self.names:
             return self._adapter(lora_path, "lora_path") if lora_path else None
-        if model in self._suite.encoders:
+        if model in self._models.encoders:
             raise RequestError(f"{model} only embeds or reranks; it cannot generate", "model")
         if self.adapters and not self.adapters.get(model):
             for name in self.names:
@@ -57,8 +57,8 @@ class Catalog:
         """The main model's names stand for whichever encoder suits the job."""
         if requested and not self.is_model(requested):
             raise self._unknown(requested, "model")
-        source, encoder = self._suite.encoder(requested, scores=scores)
-        is_main = source == self._suite.options.model
+        source, encoder = self._models.encoder(requested, scores=scores)
+        is_main = source == self._models.options.model
         return requested or self.names[0] if is_main else source, encoder
 
     def _adapter(self, name: str, param: str) -> Adapter:

@@ -15,7 +15,7 @@ from sapwood.core.errors import EngineError, LoadError
 from sapwood.core.server_options import ServerOptions
 from sapwood.engine.engine import Engine
 from sapwood.server.app import create_app
-from sapwood.server.limits import PATIENCE_S
+from sapwood.server.middleware.limits import PATIENCE_S
 from sapwood.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def create_server(app: ASGIApp, options: ServerOptions) -> uvicorn.Server:
 
 
 def serve(service: Service, bound: socket.socket) -> None:
-    server, engine = create_server(create_app(service), service.options), service.suite.generator
+    server, engine = create_server(create_app(service), service.options), service.models.generator
     listen(bound, service.catalog.names[0])
 
     def stop_together(engine: Engine) -> None:

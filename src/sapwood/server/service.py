@@ -8,62 +8,64 @@ from typing import Any
 import anyio
 
 from sapwood.chat.conversation import Conversation
-from sapwood.chat.turn import Chat, Turn
+from sapwood.chat.processor import ChatProcessor, PreparedChat
 from sapwood.core.constraints import Constraint
 from sapwood.core.options import EngineOptions
 from sapwood.core.sampling_params import SamplingParams
 from sapwood.core.server_options import ServerOptions
 from sapwood.engine.engine import Engine
-from sapwood.engine.intake import Intake
-from sapwood.engine.request import Request
-from sapwood.engine.suite import Suite
-from sapwood.server import status
+from sapwood.engine.inputs.processor import InputProcessor
+from sapwood.engine.model_pool import ModelPool
+from sapwood.engine.scheduling.sequence import Request
 from sapwood.server.bodies import GenerationBody
-from sapwood.server.capture import CaptureFile, capturing
-from sapwood.server.catalog import Catalog
-from sapwood.server.gate import Gate
-from sapwood.server.guard import own_salt
-from sapwood.server.mailbox import Mailbox
-from sapwood.server.metrics import Metrics
+from sapwood.server.catalog import ModelCatalog
+from sapwood.server.middleware.auth import own_salt
+from sapwood.server.middleware.capture import CaptureFile, capturing
+from sapwood.server.middleware.queue_limit import QueueLimit
+from sapwood.server.monitoring import log as status
+from sapwood.server.monitoring.metrics import Metrics
+from sapwood.server.replies.output_queue import OutputQueue
 
 
 class Service:
-    def __init__(self, suite: Suite, options: ServerOptions, capture: CaptureFile | None) -> None:
-        self.suite, self.options, self.capture = suite, options, capture
-        self.catalog = Catalog(suite, options.served_model_name or [suite.options.model])
-        self.chat = Chat(suite.tokenizer, suite.options, sees=suite.sees)
-        self.gate = Gate(options.max_num_queued_reqs, self._count_places)
-        self.metrics = Metrics(suite.generator, self.gate, self.catalog.names[0])
-        self.mailbox, self.created = Mailbox(), int(time.time())
+    def __init__(
+        self, models: ModelPool, options: ServerOptions, capture: CaptureFile | None
+    ) -> None:
+        self.models, self.options, self.capture = models, options, capture
+        self.catalog = ModelCatalog(models, options.served_model_name or [models.options.model])
+        self.chat = ChatProcessor(models.tokenizer, models.options, sees=models.sees)
+        self.queue_limit = QueueLimit(options.max_num_queued_reqs, self._count_places)
+        self.metrics = Metrics(models.generator, self.queue_limit, self.catalog.names[0])
+        self.output_queue, self.created = OutputQueue(), int(time.time())
 
     @property
     def engine(self) -> Engine:
-        return self.suite.engine
+        return self.models.engine
 
     @property
-    def intake(self) -> Intake:
-        return self.engine.intake
+    def input_processor(self) -> InputProcessor:
+        return self.engine.input_processor
 
     @property
     def is_alive(self) -> bool:
-        return self.suite.generator is None or self.engine.is_alive
+        return self.models.generator is None or self.engine.is_alive
 
     def settings(self) -> dict[str, Any]:
         """As they are in effect."""
-        settings = status.public_settings(self.suite.options, self.options)
+        settings = status.public_settings(self.models.options, self.options)
         settings |= {
             "served_model_name": self.catalog.names,
-            "max_model_len": self.suite.max_tokens,
+            "max_model_len": self.models.max_tokens,
         }
-        if engine := self.suite.generator:
-            cache, executor = engine.stepper.scheduler.cache, engine.stepper.executor
+        if engine := self.models.generator:
+            cache, executor = engine.core.scheduler.cache, engine.core.executor
             settings["max_total_tokens"] = cache.num_pages * cache.page_tokens
             settings["max_num_batched_tokens"] = executor.step_tokens
         return settings
 
     def tokenize(self, conversation: Conversation, *, add_special_tokens: bool) -> list[int]:
         text, images = self.chat.prompt(conversation), conversation.images
-        return self.intake.encode(text, images, add_special_tokens=add_special_tokens)
+        return self.input_processor.encode(text, images, add_special_tokens=add_special_tokens)
 
     def begin_turn(
         self,
@@ -71,7 +73,7 @@ class Service:
         conversation: Conversation,
         params: SamplingParams,
         param: str = "messages",
-    ) -> tuple[Turn, list[Request]]:
+    ) -> tuple[PreparedChat, list[Request]]:
         turn = self.chat.turn(conversation, params)
         return turn, self.requests(body, turn.prompt, params, param, turn.constraint, turn.images)
 
@@ -86,7 +88,7 @@ class Service:
     ) -> list[Request]:
         add_special, priority = body.add_special_tokens, body.priority or 0
         with _beside_the_pool() if images else nullcontext():
-            return self.intake.requests(
+            return self.input_processor.requests(
                 prompt,
                 params,
                 add_special_tokens=constraint is None if add_special is None else add_special,
@@ -99,10 +101,10 @@ class Service:
             )
 
     def _count_places(self) -> int:
-        scheduler = self.engine.stepper.scheduler if self.suite.generator else None
+        scheduler = self.engine.core.scheduler if self.models.generator else None
         if scheduler and scheduler.waiting and scheduler.running:
             return len(scheduler.running)
-        return self.suite.options.max_num_seqs
+        return self.models.options.max_num_seqs
 
 
 @contextmanager
@@ -123,8 +125,8 @@ def _beside_the_pool() -> Iterator[None]:
 def open_service(engine: EngineOptions, server: ServerOptions) -> Iterator[Service]:
     with ExitStack() as stack:
         capture = stack.enter_context(capturing(server.capture))
-        service = Service(stack.enter_context(closing(Suite(engine))), server, capture)
+        service = Service(stack.enter_context(closing(ModelPool(engine))), server, capture)
         status.log_settings(service.settings())
-        if service.suite.generator and not server.disable_log_stats:
+        if service.models.generator and not server.disable_log_stats:
             stack.enter_context(status.reporting(service.engine, service.metrics))
         yield service

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from sapwood.core.constraints import Constraint, Grammar
 from sapwood.core.errors import RequestError
-from sapwood.text.guide import Fork, Guide
-from sapwood.text.thinking import ThinkingMeter
+from sapwood.text.grammar_matcher import GrammarMatcher, ToolCallBranch
+from sapwood.text.thinking import ThinkingCounter
 from sapwood.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ STACK_BYTES = 512 << 20
 _stack_size_lock = threading.Lock()
 
 
-class Compiler:
+class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
         # Futures are kept, so that a retry of a slow grammar does not start another thread.
@@ -32,7 +32,7 @@ class Compiler:
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
 
-    def guide(self, constraint: Constraint) -> Guide | None:
+    def matcher(self, constraint: Constraint) -> GrammarMatcher | None:
         grammar, thinking = constraint.grammar, constraint.thinking
         if thinking is not None and thinking.budget is None:
             thinking = None  # The grammar, if any, covers the rest.
@@ -40,12 +40,16 @@ class Compiler:
             return None
         matcher = self._compile(grammar).deep_copy() if grammar else None
         fork = self._fork(constraint.call_marker) if constraint.call_marker else None
-        return Guide(matcher, ThinkingMeter(thinking, self._tokenizer), self._encode, fork)
+        return GrammarMatcher(
+            matcher, ThinkingCounter(thinking, self._tokenizer), self._encode, fork
+        )
 
-    def _find_fork(self, marker: str) -> Fork:
+    def _find_fork(self, marker: str) -> ToolCallBranch:
         text, spellings = marker.encode(), map(self._tokenizer.token_bytes, range(self._vocab_size))
         openers = (i for i, x in enumerate(spellings) if x and x[: len(text)] == text[: len(x)])
-        return Fork(self._encode(marker), sum(1 << i for i in openers), self._encode("The")[0])
+        return ToolCallBranch(
+            self._encode(marker), sum(1 << i for i in openers), self._encode("The")[0]
+        )
 
     def _start_anew(self, grammar: Grammar) -> "Future[LLMatcher]":
         vocabulary = self._open_vocabulary()

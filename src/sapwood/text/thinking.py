@@ -9,7 +9,7 @@ from sapwood.text.tokenizer import Tokenizer
 TAIL_BYTES = 32  # Longer than any marker.
 
 
-class ThinkingMeter:
+class ThinkingCounter:
     def __init__(self, thinking: Thinking | None, tokenizer: Tokenizer) -> None:
         self.num_tokens = 0  # After the opening marker, and through the closing one.
         self.is_open = bool(thinking and thinking.is_open)

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from sapwood.core.batch import Drawn
+from sapwood.core.batch import SampledToken
 from sapwood.core.errors import RequestError
 from sapwood.core.outputs import Logprob
 from sapwood.text.token_bytes import choose_spelling
@@ -108,12 +108,14 @@ class Tokenizer:
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
 
-    def logprob_table(self, drawn: Drawn) -> dict[int, Logprob]:
+    def logprob_table(self, sampled: SampledToken) -> dict[int, Logprob]:
         """A position's own token first, then the likeliest ones."""
         table = {
-            drawn.token_id: Logprob(drawn.logprob, drawn.rank, self.token_text(drawn.token_id))
+            sampled.token_id: Logprob(
+                sampled.logprob, sampled.rank, self.token_text(sampled.token_id)
+            )
         }
-        for rank, (token_id, logprob) in enumerate(drawn.top, 1):
+        for rank, (token_id, logprob) in enumerate(sampled.top, 1):
             table.setdefault(token_id, Logprob(logprob, rank, self.token_text(token_id)))
         return table
 

@@ -7,9 +7,9 @@ from sapwood.backends import machine, sizing
 from sapwood.backends.cpu import _native
 from sapwood.backends.cpu.recorder import Matrices, Recorder
 from sapwood.backends.trace import adaptable_layers, trace
-from sapwood.core.batch import Chunk, Drawn
+from sapwood.core.batch import Chunk, SampledToken
 from sapwood.core.errors import BackendError, LoadError
-from sapwood.core.ops import Model, Terms
+from sapwood.core.ops import AdapterWeights, Model
 from sapwood.core.options import EngineOptions
 from sapwood.core.weight import Floats
 
@@ -77,8 +77,8 @@ class CpuExecutor:
         for page_id, page in zip(page_ids, pages, strict=True):
             self._program.write_page(page_id, page)
 
-    def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[Drawn]]:
-        results = [Drawn(*row) for row in self._program.step(batch)]
+    def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[SampledToken]]:
+        results = [SampledToken(*row) for row in self._program.step(batch)]
         self._check_files()
         return lambda: results
 
@@ -87,12 +87,12 @@ class CpuExecutor:
         self._check_files()
         return rows
 
-    def exposed(self) -> Callable[[], Floats]:
-        rows = self._program.exposed()
+    def hidden_states(self) -> Callable[[], Floats]:
+        rows = self._program.read_hidden_states()
         return lambda: rows
 
-    def prepare_adapter(self, terms: Terms) -> _native.Adapter:
-        types = _native.TermType
+    def prepare_adapter(self, terms: AdapterWeights) -> _native.Adapter:
+        types = _native.LoraDtype
         in_order = [(matrix, terms[site]) for site, matrix in self._sites.items() if site in terms]
         return _native.Adapter(
             [(matrix, types[x.dtype], x.scale, x.a, x.b) for matrix, x in in_order]

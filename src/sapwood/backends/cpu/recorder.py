@@ -6,7 +6,7 @@ import numpy as np
 
 from sapwood.backends.cpu import _native
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Linear, Mlp, Rope, Site
+from sapwood.core.ops import Linear, LoraTarget, Mlp, Rope
 from sapwood.core.weight import Weight, WeightFile
 from sapwood.weights.codebooks import codebook
 
@@ -29,17 +29,17 @@ class Recorder:
         """If it `maps`, weights stay in their files, and are packed anew for each use."""
         self._maps = maps
         self.program = _native.Program(device, int8_cache, is_encoder)
-        self.sites: dict[Site, _native.Matrix] = {}
+        self.sites: dict[LoraTarget, _native.Matrix] = {}
         self.files: set[WeightFile] = set()
         self._device = device
         self._matrices = {} if matrices is None else matrices
         self._angles: dict[Rope, int] = {}
 
-    def given(self, width: int, otherwise: int | None = None) -> int:
-        return self.program.given(width, -1 if otherwise is None else otherwise)
+    def input_embeddings(self, width: int, otherwise: int | None = None) -> int:
+        return self.program.input_embeddings(width, -1 if otherwise is None else otherwise)
 
-    def expose(self, x: int) -> None:
-        self.program.expose(x)
+    def hidden_states(self, x: int) -> None:
+        self.program.hidden_states(x)
 
     def concatenate(self, *parts: int) -> int:
         return self.program.concatenate(parts)

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.core.ops import Site, Terms
+from sapwood.core.ops import AdapterWeights, LoraTarget
 from sapwood.core.weight import as_floats
 
 RANK_TILE = 16
 
 
-class Term(NamedTuple):
+class StackedLora(NamedTuple):
     """One layer's part of every slot. A slot's rows past its rank are zeros."""
 
     a: Tensor  # [slot, rank, input]
@@ -28,9 +28,9 @@ class _Place(NamedTuple):
 
 class Adapters:
     def __init__(self, max_rank: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.terms: dict[Site, Term] = {}
+        self.terms: dict[LoraTarget, StackedLora] = {}
         self._max_rank = -(-max_rank // RANK_TILE) * RANK_TILE
-        self._places: dict[Site, _Place] = {}
+        self._places: dict[LoraTarget, _Place] = {}
         self._size = 0
         self._slots = torch.empty(0, dtype=dtype, device=device)
         self._ranks = torch.empty(0, dtype=torch.int32, device=device)
@@ -39,7 +39,7 @@ class Adapters:
     def slot_bytes(self) -> int:
         return self._size * self._slots.element_size()
 
-    def add_site(self, site: Site, rows: range, columns: range) -> None:
+    def add_site(self, site: LoraTarget, rows: range, columns: range) -> None:
         self._places[site] = _Place(self._size, rows, columns)
         self._size += self._max_rank * (len(rows) + len(columns))
 
@@ -47,9 +47,9 @@ class Adapters:
         self._slots = self._slots.new_zeros(num_slots, self._size)
         self._ranks = self._ranks.new_zeros(num_slots)
         for site, place in self._places.items():
-            self.terms[site] = Term(*self._views(self._slots, place), self._ranks)
+            self.terms[site] = StackedLora(*self._views(self._slots, place), self._ranks)
 
-    def prepare(self, terms: Terms) -> tuple[Tensor, int]:
+    def prepare(self, terms: AdapterWeights) -> tuple[Tensor, int]:
         """A slot's contents in host memory, and its rank."""
         host = torch.zeros(1, self._size, dtype=self._slots.dtype, pin_memory=self._slots.is_cuda)
         for site, term in terms.items():

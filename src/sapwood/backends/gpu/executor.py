@@ -22,9 +22,9 @@ from sapwood.backends.gpu.platform import CudaPlatform, HostPlatform, Platform
 from sapwood.backends.gpu.program import Matrices, Program
 from sapwood.backends.gpu.sampler import Sampler
 from sapwood.backends.trace import Embed, Exposed, trace
-from sapwood.core.batch import MAX_SCORED_TOKENS, MAX_SPAN_TOKENS, Chunk, Draw, Drawn
+from sapwood.core.batch import MAX_SCORED_TOKENS, MAX_SPAN_TOKENS, Chunk, SampledToken, SampleSpec
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Model, Terms
+from sapwood.core.ops import AdapterWeights, Model
 from sapwood.core.options import EngineOptions
 from sapwood.core.weight import Floats
 
@@ -55,7 +55,7 @@ class GpuExecutor:
         self.step_tokens = options.max_num_batched_tokens or self._platform.step_tokens
         self._max_rows = min(options.max_num_seqs, self.step_tokens)
         self._max_draws = min(self._max_rows + MAX_SCORED_TOKENS, self.step_tokens)
-        self._exposed: Tensor | None = None
+        self._hidden_states: Tensor | None = None
         self._graphs: Graphs | None = None
 
         nodes = trace(model)
@@ -105,9 +105,9 @@ class GpuExecutor:
     def measure_capacity(self) -> int:
         """How many pages fit beside the largest step."""
         self._pages.allocate(1)  # Every token of that step lands on this one page.
-        draw = Draw(num_logprobs=1, allowed=b"\x01", history=[0], temperature=1)
+        spec = SampleSpec(num_logprobs=1, allowed=b"\x01", history=[0], temperature=1)
         pages = [0] * (self.step_tokens // PAGE_TOKENS + 1)
-        batch = [Chunk([0] * self.step_tokens, 0, pages, [draw] * self._max_draws)]
+        batch = [Chunk([0] * self.step_tokens, 0, pages, [spec] * self._max_draws)]
         logits_bytes = 6 * min(self._max_draws, MAX_GRAPH_ROWS) * self._model.vocab_size
         with self._fitting("a step of --max-num-batched-tokens"):
             cache_bytes = self._platform.cache_bytes(lambda: self.launch(batch)(), logits_bytes)
@@ -151,22 +151,22 @@ class GpuExecutor:
         for page_id, page in zip(page_ids, words, strict=True):
             self._pages[page_id].copy_(page)
 
-    def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[Drawn]]:
+    def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[SampledToken]]:
         with _launching:
-            logits, self._exposed = self._run(batch)
-            return self._sampler.sample(logits, [x for chunk in batch for x in chunk.draws])
+            logits, self._hidden_states = self._run(batch)
+            return self._sampler.sample(logits, [x for chunk in batch for x in chunk.samples])
 
     def logits(self, batch: Sequence[Chunk]) -> Floats:
         with _launching:
-            logits, self._exposed = self._run(batch)
+            logits, self._hidden_states = self._run(batch)
         return logits.cpu().numpy().copy()
 
-    def exposed(self) -> Callable[[], Floats]:
-        assert self._exposed is not None
-        wait = self._platform.download(self._exposed.clone().view(torch.int32))
+    def hidden_states(self) -> Callable[[], Floats]:
+        assert self._hidden_states is not None
+        wait = self._platform.download(self._hidden_states.clone().view(torch.int32))
         return lambda: wait().view(np.float32)
 
-    def prepare_adapter(self, terms: Terms) -> tuple[Tensor, int]:
+    def prepare_adapter(self, terms: AdapterWeights) -> tuple[Tensor, int]:
         return self._adapters.prepare(terms)
 
     def set_adapter(self, slot: int, prepared: tuple[Tensor, int]) -> None:
@@ -184,7 +184,7 @@ class GpuExecutor:
         """Compiles the kernels of common steps now, so that no request waits for that."""
         for num_tokens in (1, 2, 24, 100, 1000):
             count = min(num_tokens, self.step_tokens)
-            self.launch([Chunk([0] * count, 0, [0] * (count // PAGE_TOKENS + 1), [Draw()])])()
+            self.launch([Chunk([0] * count, 0, [0] * (count // PAGE_TOKENS + 1), [SampleSpec()])])()
 
     def _run(self, batch: Sequence[Chunk]) -> Result:
         if self._graphs and (result := self._graphs.run(batch)):
@@ -193,16 +193,18 @@ class GpuExecutor:
         tile_tokens = 1 if is_decoding else self.program.tile_tokens
         packed = pack_batch(batch, tile_tokens, 0, self._shared_tokens)
         inputs = Inputs.from_views(packed.views(self._platform.upload(packed.words)), tile_tokens)
-        logits, exposed = self._forward(replace(inputs, given=self._upload_given(batch)))
-        num_draws = sum(len(chunk.draws) for chunk in batch)
-        if exposed is not None and self._exposes and self._exposes.is_per_output:
-            exposed = exposed[:num_draws]
-        return logits[:num_draws].float().contiguous(), exposed
+        logits, hidden_states = self._forward(
+            replace(inputs, input_embeddings=self._upload_given(batch))
+        )
+        num_samples = sum(len(chunk.samples) for chunk in batch)
+        if hidden_states is not None and self._exposes and self._exposes.is_per_output:
+            hidden_states = hidden_states[:num_samples]
+        return logits[:num_samples].float().contiguous(), hidden_states
 
     def _upload_given(self, batch: Sequence[Chunk]) -> tuple[Tensor, Tensor] | None:
         tokens, rows, first = [], [], 0
         for chunk in batch:
-            for position, own in chunk.given:
+            for position, own in chunk.input_embeddings:
                 tokens.append(np.arange(len(own), dtype=np.int32) + first + position - chunk.start)
                 rows.append(own.view(np.int32))
             first += len(chunk.token_ids)
@@ -213,7 +215,7 @@ class GpuExecutor:
 
     def _forward(self, inputs: Inputs) -> Result:
         inputs = replace(inputs, token_ids=self._sampler.resolve(inputs.token_ids))
-        return self.program.run(inputs), self.program.exposed
+        return self.program.run(inputs), self.program.hidden_states
 
     @contextmanager
     def _fitting(self, what: str) -> Iterator[None]:

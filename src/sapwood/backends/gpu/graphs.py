@@ -42,7 +42,7 @@ class Graphs:
         )
         self._words = torch.zeros(num_words, dtype=torch.int32, device=platform.device)
         self._logits = self._words.new_empty(largest, vocab_size, dtype=torch.float32)
-        self._exposed = self._logits.new_empty(largest, exposed_width)
+        self._hidden_states = self._logits.new_empty(largest, exposed_width)
         # Largest first, so that the others fit in the memory that it takes.
         self._replays = {
             (size, shares): self._capture(forward, size, shares)
@@ -59,15 +59,15 @@ class Graphs:
         inputs = Inputs.from_views(views, tile_tokens=1)
 
         def work() -> None:
-            self._logits[:size], exposed = forward(inputs)
-            if exposed is not None:
-                self._exposed[:size] = exposed
+            self._logits[:size], hidden_states = forward(inputs)
+            if hidden_states is not None:
+                self._hidden_states[:size] = hidden_states
 
         return self._platform.capture(work)
 
     def run(self, batch: Sequence[Chunk]) -> Result | None:
         """What it returns lasts until the next run. None if no graph fits the batch."""
-        if any(len(x.token_ids) != len(x.draws) or x.given or x.spans for x in batch):
+        if any(len(x.token_ids) != len(x.samples) or x.input_embeddings or x.spans for x in batch):
             return None
         batch = [row for chunk in batch for row in _by_token(chunk)]
         if len(batch) > self._sizes[-1]:
@@ -78,7 +78,7 @@ class Graphs:
             return None
         self._words[: len(packed.words)] = self._platform.upload(packed.words)
         self._replays[size, packed.lengths[SHARED_SECTION] > 0]()
-        return self._logits[: len(batch)], self._exposed[: len(batch)]
+        return self._logits[: len(batch)], self._hidden_states[: len(batch)]
 
 
 def _by_token(chunk: Chunk) -> list[Chunk]:
@@ -86,7 +86,7 @@ def _by_token(chunk: Chunk) -> list[Chunk]:
     if len(chunk.token_ids) == 1:
         return [chunk]
     return [
-        replace(chunk, token_ids=[token_id], start=chunk.start + i, draws=[chunk.draws[i]])
+        replace(chunk, token_ids=[token_id], start=chunk.start + i, samples=[chunk.samples[i]])
         for i, token_id in enumerate(chunk.token_ids)
     ]
 

@@ -68,7 +68,7 @@ class Inputs:
     adapter_tiles: tuple[Tensor, Tensor]
     page_ids: Tensor
     tile_tokens: int  # No unshared tile has more rows.
-    given: tuple[Tensor, Tensor] | None = None  # Tokens of the batch, and their rows.
+    input_embeddings: tuple[Tensor, Tensor] | None = None  # Tokens of the batch, and their rows.
 
     @classmethod
     def from_views(cls, views: list[Tensor], tile_tokens: int) -> "Inputs":
@@ -103,8 +103,8 @@ def pack_batch(
     shares = shared_tokens > 1 and sum(len(x.token_ids) for x in batch) <= MAX_SHARING_ROWS
     order = sorted(range(len(batch)), key=lambda i: list(batch[i].page_ids) if shares else [])
     batch = [batch[i] for i in order]
-    columns = [(len(x.token_ids), x.start, len(x.draws), len(x.page_ids)) for x in batch]
-    counts, starts, num_draws, num_pages = np.array(columns, np.int64).reshape(-1, 4).T
+    columns = [(len(x.token_ids), x.start, len(x.samples), len(x.page_ids)) for x in batch]
+    counts, starts, num_samples, num_pages = np.array(columns, np.int64).reshape(-1, 4).T
     token_ids = np.fromiter(chain.from_iterable(x.token_ids for x in batch), np.int32)
     page_ids = np.fromiter(chain.from_iterable(x.page_ids for x in batch), np.int32)
     first_rows, tables = np.cumsum([0, *counts]), np.cumsum(num_pages) - num_pages
@@ -136,7 +136,7 @@ def pack_batch(
     ends = reaches[rows + sizes - 1] + 1
     tiles = np.stack([rows, sizes, table, first_keys[chunk], ends, 0 * rows], axis=1)
     token_rows = np.argsort(np.array(order, int)[chunk], kind="stable")
-    drawn = token_rows[(left <= num_draws[chunk])[token_rows]]
+    sampled = token_rows[(left <= num_samples[chunk])[token_rows]]
     adapters = np.array([x.adapter for x in batch], int)[chunk]
 
     def padded(values: NDArray[np.integer], least: int = pad_to, fill: int = 0) -> Ints:
@@ -149,12 +149,12 @@ def pack_batch(
         padded(token_ids),
         padded(positions),
         padded(slots, fill=-1),
-        padded(drawn, max(pad_to, 1)),  # No kernel takes zero rows.
+        padded(sampled, max(pad_to, 1)),  # No kernel takes zero rows.
         padded(tiles[within % tile_tokens == 0]),
         padded(np.array(shared, int).reshape(-1, TILE_WORDS), most_shared),
         padded(reaches),
         padded(token_rows),
-        *(padded(_by_adapter(x), pad_to * has_adapters, -1) for x in (adapters, adapters[drawn])),
+        *(padded(_by_adapter(x), pad_to * has_adapters, -1) for x in (adapters, adapters[sampled])),
         page_ids,
     )
 

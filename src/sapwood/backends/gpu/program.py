@@ -13,7 +13,7 @@ from sapwood.backends import trace
 from sapwood.backends.gpu.adapters import Adapters
 from sapwood.backends.gpu.group import Group
 from sapwood.backends.gpu.inputs import TILE_QUERIES, Inputs, tile_tokens
-from sapwood.backends.gpu.kernels.plain import PlainKernels, Turns
+from sapwood.backends.gpu.kernels.plain import PlainKernels, RopeTable
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import Pages
 from sapwood.backends.gpu.rare_formats import RareFormat
@@ -45,14 +45,14 @@ class Program:
         adapters: Adapters | None,
         shared_matrices: Matrices,
     ) -> None:
-        self.exposed: Tensor | None = None  # By the last run, in the batch's order.
+        self.hidden_states: Tensor | None = None  # By the last run, in the batch's order.
         self._adapters, self._shared_matrices = adapters, shared_matrices
         self.tile_tokens = TILE_QUERIES
         self._kernels, self._group, self._dtype, self._device = kernels, group, dtype, device
         self._shards = plan_shards(nodes, group.rank, group.size)
         self._widths: dict[Node, int] = {}  # On this rank.
         self._matrices: Matrices = {}
-        self._turns: dict[Rope | None, Turns | None] = {None: None}
+        self._turns: dict[Rope | None, RopeTable | None] = {None: None}
         self._pages = pages
 
         self._result = nodes[-1]
@@ -145,13 +145,13 @@ class Program:
     def _given(self, width: int, inputs: Inputs, x: Tensor | None = None) -> list[Tensor]:
         if x is None:
             x = torch.zeros(len(inputs.positions), width, dtype=self._dtype, device=self._device)
-        if inputs.given is None:
+        if inputs.input_embeddings is None:
             return [x]
-        tokens, rows = inputs.given
+        tokens, rows = inputs.input_embeddings
         return [x.index_copy(0, inputs.token_rows[tokens].long(), rows.to(x.dtype))]
 
     def _expose(self, is_per_output: bool, inputs: Inputs, x: Tensor) -> list[Tensor]:
-        self.exposed = (x if is_per_output else x.index_select(0, inputs.token_rows)).float()
+        self.hidden_states = (x if is_per_output else x.index_select(0, inputs.token_rows)).float()
         return [x]
 
     def _embed(self, node: trace.Embed) -> Call:
@@ -214,7 +214,7 @@ class Program:
             frequencies = torch.tensor(
                 node.rope.inverse_frequencies, dtype=torch.float32, device=self._device
             )
-            self._turns[node.rope] = Turns(frequencies, node.rope.magnitude)
+            self._turns[node.rope] = RopeTable(frequencies, node.rope.magnitude)
         turns = self._turns[node.rope]
 
         def attend(inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:

@@ -45,8 +45,8 @@ def main(rank: int, engine: Connection, page_reader: Connection) -> None:
                 wait = executor.launch(batch)
                 if rank == 0:
                     replies.put(wait)
-            case ("exposed",):
-                replies.put(executor.exposed())
+            case ("hidden_states",):
+                replies.put(executor.hidden_states())
             case "set_adapter", slot, terms:
                 executor.set_adapter(slot, executor.prepare_adapter(terms))
             case "logits", batch:

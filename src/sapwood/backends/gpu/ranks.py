@@ -25,9 +25,9 @@ from sapwood.backends import sizing
 from sapwood.backends.gpu.inputs import PAGE_TOKENS
 from sapwood.backends.gpu.sharding import plan_shards
 from sapwood.backends.trace import trace
-from sapwood.core.batch import Chunk, Drawn
+from sapwood.core.batch import Chunk, SampledToken
 from sapwood.core.errors import BackendError, LoadError
-from sapwood.core.ops import Model, Terms
+from sapwood.core.ops import AdapterWeights, Model
 from sapwood.core.options import EngineOptions
 from sapwood.core.weight import Floats
 
@@ -88,7 +88,7 @@ class RanksExecutor:
             parts = [page[start:end].tobytes() for page in pages]
             self.ranks.send("write_pages", page_ids, parts, to=rank)
 
-    def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[Drawn]]:
+    def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[SampledToken]]:
         self.ranks.send("launch", batch)
         return self.ranks.receive  # Results come in the order of their launches.
 
@@ -96,16 +96,16 @@ class RanksExecutor:
         self.ranks.send("logits", batch)
         return np.asarray(self.ranks.receive(), np.float32)
 
-    def exposed(self) -> Callable[[], Floats]:
+    def hidden_states(self) -> Callable[[], Floats]:
         """Wait for it after the launch's own results."""
-        self.ranks.send("exposed", to=0)
+        self.ranks.send("hidden_states", to=0)
         return self.ranks.receive
 
-    def prepare_adapter(self, terms: Terms) -> Terms:
+    def prepare_adapter(self, terms: AdapterWeights) -> AdapterWeights:
         """Out of their file, which may change while they wait."""
         return {site: x._replace(a=x.a.copy(), b=x.b.copy()) for site, x in terms.items()}
 
-    def set_adapter(self, slot: int, prepared: Terms) -> None:
+    def set_adapter(self, slot: int, prepared: AdapterWeights) -> None:
         self.ranks.send("set_adapter", slot, prepared)
 
     def check(self) -> None:

@@ -7,19 +7,19 @@ from typing import Any
 from sapwood.backends.sizing import USUAL_MAX_RANK
 from sapwood.backends.trace import adaptable_layers, trace
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Executor, Terms
+from sapwood.core.ops import AdapterWeights, Executor
 from sapwood.core.options import EngineOptions
-from sapwood.engine.adapters.registry import Adapter, Registry
-from sapwood.engine.adapters.slots import Slots
-from sapwood.models.adapting import Fitter
+from sapwood.engine.adapters.registry import Adapter, LoraRegistry
+from sapwood.engine.adapters.slots import LoraSlots
+from sapwood.models.adapting import LoraMapper
 from sapwood.models.base import Architecture
 
 
-def open_registry(model: Architecture, options: EngineOptions) -> Registry | None:
+def open_registry(model: Architecture, options: EngineOptions) -> LoraRegistry | None:
     if not (options.enable_lora or options.lora_modules or options.lora_dir):
         return None
-    fitter = Fitter(adaptable_layers(trace(model)), model.checkpoint.config)
-    registry = Registry(fitter, options)
+    fitter = LoraMapper(adaptable_layers(trace(model)), model.checkpoint.config)
+    registry = LoraRegistry(fitter, options)
     for name, source in _named(options):
         if registry.get(name):
             raise LoadError(f"two adapters are called {name!r:.80}")
@@ -27,7 +27,7 @@ def open_registry(model: Architecture, options: EngineOptions) -> Registry | Non
     return registry
 
 
-def backend_changes(registry: Registry | None, options: EngineOptions) -> dict[str, Any]:
+def backend_changes(registry: LoraRegistry | None, options: EngineOptions) -> dict[str, Any]:
     """The options with which the backend makes room for adapters."""
     if registry is None:
         return {}
@@ -37,12 +37,14 @@ def backend_changes(registry: Registry | None, options: EngineOptions) -> dict[s
     return {"enable_lora": True, "max_lora_rank": registry.max_rank or highest}
 
 
-def open_slots(registry: Registry, executor: Executor, options: EngineOptions) -> Slots:
-    def read(adapter: Adapter) -> Terms:
+def open_slots(registry: LoraRegistry, executor: Executor, options: EngineOptions) -> LoraSlots:
+    def read(adapter: Adapter) -> AdapterWeights:
         return registry.fitter.terms(registry.read(adapter.path, adapter.is_confined))
 
     registry.max_rank = registry.max_rank or executor.max_adapter_rank
-    return Slots(executor, read, max(0, (options.max_cpu_loras or 0) - executor.num_adapter_slots))
+    return LoraSlots(
+        executor, read, max(0, (options.max_cpu_loras or 0) - executor.num_adapter_slots)
+    )
 
 
 def _named(options: EngineOptions) -> Iterator[tuple[str, str]]:

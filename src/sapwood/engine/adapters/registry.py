@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sapwood.core.errors import LoadError, NotFoundError, RequestError
 from sapwood.core.options import EngineOptions
-from sapwood.models.adapting import Fitter, changes_vision
+from sapwood.models.adapting import LoraMapper, changes_vision
 from sapwood.weights.hub import locate
 from sapwood.weights.lora import Pair
 
@@ -30,8 +30,8 @@ class Adapter:
     is_text_only: bool = False  # It changes the vision tower too, which is never adapted.
 
 
-class Registry:
-    def __init__(self, fitter: Fitter, options: EngineOptions) -> None:
+class LoraRegistry:
+    def __init__(self, fitter: LoraMapper, options: EngineOptions) -> None:
         self.fitter, self.max_rank = fitter, options.max_lora_rank
         self._cache_dir, folder = options.download_dir, options.lora_dir
         self.folder = None if folder is None else Path(folder).expanduser().resolve()

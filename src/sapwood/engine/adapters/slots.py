@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sapwood.core.errors import first_line
-from sapwood.core.ops import Executor, Terms
+from sapwood.core.ops import AdapterWeights, Executor
 from sapwood.engine.adapters.registry import Adapter
-from sapwood.engine.admission import MAX_OVERTAKEN, WINDOW
-from sapwood.engine.request import Request
+from sapwood.engine.scheduling.admission import MAX_OVERTAKEN, WINDOW
+from sapwood.engine.scheduling.sequence import Request
 
 
 class _Loaded(NamedTuple):
@@ -26,11 +26,11 @@ class _Slot:
     num_users: int = 0
 
 
-class Slots:
+class LoraSlots:
     """A request holds its adapter's slot from when it nears the front of the queue to its end."""
 
     def __init__(
-        self, executor: Executor, read: Callable[[Adapter], Terms], num_spare: int
+        self, executor: Executor, read: Callable[[Adapter], AdapterWeights], num_spare: int
     ) -> None:
         self.num_loads = 0
         self._executor, self._read, self._num_spare = executor, read, num_spare
@@ -110,7 +110,7 @@ class Slots:
         return _Loaded(self._executor.prepare_adapter(terms), _digest(terms))
 
 
-def _digest(terms: Terms) -> str:
+def _digest(terms: AdapterWeights) -> str:
     from xxhash import xxh3_128
 
     digest = xxh3_128()

@@ -7,12 +7,12 @@ from concurrent.futures import Future
 import numpy as np
 
 from sapwood.backends.choice import Backend
-from sapwood.core.batch import Chunk, Draw
+from sapwood.core.batch import Chunk, SampleSpec
 from sapwood.core.errors import LoadError, RequestError
 from sapwood.core.weight import Floats
 from sapwood.engine.encoders.batcher import Batcher, Passage
-from sapwood.engine.encoders.recipe import Recipe
-from sapwood.engine.sampling import checked_ids
+from sapwood.engine.encoders.pooling import PoolingConfig
+from sapwood.engine.inputs.sampling import checked_ids
 from sapwood.models.bert import Bert
 from sapwood.models.llama import Llama
 from sapwood.text.tokenizer import Tokenizer, check_text
@@ -28,7 +28,7 @@ class Encoder:
         self,
         model: Bert | Llama,
         tokenizer: Tokenizer,
-        recipe: Recipe,
+        recipe: PoolingConfig,
         backend: Backend,
         limit: int | None,
     ) -> None:
@@ -105,18 +105,22 @@ class Encoder:
         return -(-len(passage.token_ids) // self._page_tokens)
 
     def _run(self, passages: list[Passage]) -> list[Floats]:
-        batch, num_pages, draw = [], 0, Draw()
+        batch, num_pages, sample_spec = [], 0, SampleSpec()
         for passage in passages:
             count = len(passage.token_ids)
             pages = range(num_pages, num_pages := num_pages + self._count_pages(passage))
             is_last = self._recipe.pooling == "lasttoken"
-            chunk = Chunk(passage.token_ids, 0, list(pages), [draw] * (1 if is_last else count))
+            chunk = Chunk(
+                passage.token_ids, 0, list(pages), [sample_spec] * (1 if is_last else count)
+            )
             if self._token_types is not None:
-                chunk.given = [(0, self._token_types.take(passage.type_ids, 0, mode="clip"))]
+                chunk.input_embeddings = [
+                    (0, self._token_types.take(passage.type_ids, 0, mode="clip"))
+                ]
             if not self._is_causal:
                 chunk.spans = [(0, count)]
             batch.append(chunk)
-        ends = np.cumsum([len(chunk.draws) for chunk in batch])
+        ends = np.cumsum([len(chunk.samples) for chunk in batch])
         return [self._recipe.pool(x) for x in np.split(self._executor.logits(batch), ends[:-1])]
 
 

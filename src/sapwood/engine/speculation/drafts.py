@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sapwood.core.batch import Draw
+from sapwood.core.batch import SampleSpec
 from sapwood.core.errors import EngineError
 from sapwood.core.weight import Floats
-from sapwood.engine.request import Request
+from sapwood.engine.scheduling.sequence import Request
 
 
 class Draft:
@@ -15,33 +15,33 @@ class Draft:
         self.request = request
         self.token_ids: list[int] = []
         self.chance = 1.0  # That all of them are right.
-        self._guide = request.guide
+        self._matcher = request.matcher
 
-    def next_draw(self) -> Draw:
+    def next_sample_spec(self) -> SampleSpec:
         """As the model will draw the next token, noise and all."""
         drafted = self.request.draft
-        return drafted[-1][1] if drafted else self.request.draw((), self._guide)
+        return drafted[-1][1] if drafted else self.request.sample_spec((), self._matcher)
 
     def push(self, token_id: int) -> bool:
         """False, and the draft is over, if no draw would come straight after this token."""
         sampling = self.request.sampling
         if token_id in sampling.end_ids:
             return False
-        if guide := self._guide:
-            if not guide.may_take(token_id):
+        if matcher := self._matcher:
+            if not matcher.may_take(token_id):
                 return False
-            self._guide = guide = guide if self.token_ids else guide.copy()
+            self._matcher = matcher = matcher if self.token_ids else matcher.copy()
             try:
                 if (
-                    guide.follow([token_id], jumps=not sampling.rules_out_tokens)
-                    or guide.is_complete
+                    matcher.follow([token_id], jumps=not sampling.rules_out_tokens)
+                    or matcher.is_complete
                 ):
                     return False
             except EngineError:
                 return False
         self.token_ids.append(token_id)
-        draw = self.request.draw(self.token_ids, guide)
-        self.request.draft = [*self.request.draft, (token_id, draw)]
+        sample_spec = self.request.sample_spec(self.token_ids, matcher)
+        self.request.draft = [*self.request.draft, (token_id, sample_spec)]
         return True
 
 

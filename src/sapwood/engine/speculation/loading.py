@@ -5,11 +5,11 @@ import logging
 from sapwood.backends.choice import Backend
 from sapwood.core.errors import LoadError
 from sapwood.core.options import EngineOptions
-from sapwood.engine.opening import open_checkpoint, open_tokenizer
 from sapwood.engine.speculation.drafts import Drafter
 from sapwood.engine.speculation.lookup import LookupDrafter
 from sapwood.engine.speculation.models import HeadDrafter, ModelDrafter
-from sapwood.engine.speculation.settings import LOOKUPS, Settings
+from sapwood.engine.speculation.settings import LOOKUPS, SpeculativeConfig
+from sapwood.engine.startup.checkpoints import open_checkpoint, open_tokenizer
 from sapwood.models.base import Architecture
 from sapwood.models.heads import Head, build_head, check_size, is_head
 from sapwood.models.registry import build_model
@@ -23,7 +23,10 @@ NUM_COMPARED_TOKENS = 200
 
 
 def build_draft(
-    settings: Settings, target: Architecture, options: EngineOptions, tokenizer: Tokenizer | None
+    settings: SpeculativeConfig,
+    target: Architecture,
+    options: EngineOptions,
+    tokenizer: Tokenizer | None,
 ) -> Architecture | None:
     """The drafter's model, if it is one. A head taps the target, so this comes before it loads."""
     if settings.model is None:
@@ -50,7 +53,7 @@ def build_draft(
 
 
 def open_drafter(
-    settings: Settings, model: Architecture | None, backend: Backend
+    settings: SpeculativeConfig, model: Architecture | None, backend: Backend
 ) -> Drafter | None:
     if settings.method == "off":
         return None

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sapwood.core.weight import Indices
-from sapwood.engine.request import Request
+from sapwood.engine.scheduling.sequence import Request
 from sapwood.engine.speculation.drafts import Draft, Drafter, Guess
 
 MAX_MATCH = 32

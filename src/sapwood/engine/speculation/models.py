@@ -4,11 +4,11 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from sapwood.cache.prefix_cache import Lease, PrefixCache
+from sapwood.cache.prefix_cache import PageTable, PrefixCache
 from sapwood.core.batch import Chunk
 from sapwood.core.ops import Executor
 from sapwood.core.weight import Floats
-from sapwood.engine.request import Request
+from sapwood.engine.scheduling.sequence import Request
 from sapwood.engine.speculation.drafts import Draft, Drafter, Guess
 
 MAX_WAITING_STATES = 64
@@ -16,7 +16,7 @@ MAX_WAITING_STATES = 64
 
 @dataclass
 class _Context:
-    lease: Lease
+    page_table: PageTable
     num_sure: int  # Positions computed from the request's own tokens,
     drafted: list[int] = field(default_factory=list)  # and the tokens computed after those.
     # For a head: the model's states that it has yet to read, by first position, and its own last.
@@ -46,22 +46,24 @@ class ModelDrafter(Drafter):
             if spare and (chunk := self._chunk(draft, spare)):
                 spare -= len(chunk.token_ids)
                 batch.append(chunk)
-                asked += [draft] if chunk.draws else []
+                asked += [draft] if chunk.samples else []
         guesses = {}
-        for draft, drawn in zip(asked, self.executor.launch(batch)() if batch else (), strict=True):
-            if drawn.token_id >= 0:
-                chance = math.exp(drawn.logprob)
-                is_greedy = draft.next_draw().temperature == 0
+        for draft, sampled in zip(
+            asked, self.executor.launch(batch)() if batch else (), strict=True
+        ):
+            if sampled.token_id >= 0:
+                chance = math.exp(sampled.logprob)
+                is_greedy = draft.next_sample_spec().temperature == 0
                 guesses[draft] = Guess(
-                    drawn.token_id, int(chance * 8) * 2 + is_greedy, 0.3 + 0.6 * chance
+                    sampled.token_id, int(chance * 8) * 2 + is_greedy, 0.3 + 0.6 * chance
                 )
         self._after(asked)
         return [guesses.get(draft) for draft in drafts]
 
     def forget(self, request: Request) -> None:
         if context := self._contexts.pop(request, None):
-            self.cache.publish(context.lease, self._keys(request)[1], context.num_sure)
-            self.cache.release(context.lease)
+            self.cache.publish(context.page_table, self._keys(request)[1], context.num_sure)
+            self.cache.release(context.page_table)
 
     def clear(self) -> None:
         self.cache.clear()
@@ -76,7 +78,9 @@ class ModelDrafter(Drafter):
     def _context(self, request: Request, num_tokens: int, most_cached: int) -> _Context | None:
         """With room for so many positions, if there is any."""
         if context := self._contexts.get(request):
-            if num_tokens <= self._context_length and self.cache.grow(context.lease, num_tokens):
+            if num_tokens <= self._context_length and self.cache.grow(
+                context.page_table, num_tokens
+            ):
                 return context
             self.forget(request)
         elif num_tokens <= min(
@@ -84,8 +88,8 @@ class ModelDrafter(Drafter):
         ):
             partition, keys = self._keys(request)
             hit = self.cache.match(partition, keys, most_cached)
-            if lease := self.cache.acquire(partition, hit, num_tokens, len(self._contexts)):
-                self._contexts[request] = _Context(lease, hit.num_tokens)
+            if page_table := self.cache.acquire(partition, hit, num_tokens, len(self._contexts)):
+                self._contexts[request] = _Context(page_table, hit.num_tokens)
         return self._contexts.get(request)
 
     def _chunk(self, draft: Draft, most_tokens: int) -> Chunk | None:
@@ -102,8 +106,8 @@ class ModelDrafter(Drafter):
         start, stop = first + num_kept, min(end, first + num_kept + most_tokens)
         context.num_sure = min(stop, num_own)
         context.drafted = wanted[context.num_sure - first : stop - first]
-        draws = [replace(draft.next_draw(), num_logprobs=0)] if stop == end else []
-        return Chunk(wanted[num_kept : stop - first], start, context.lease.page_ids, draws)
+        samples = [replace(draft.next_sample_spec(), num_logprobs=0)] if stop == end else []
+        return Chunk(wanted[num_kept : stop - first], start, context.page_table.page_ids, samples)
 
     def _after(self, asked: Sequence[Draft]) -> None:
         pass
@@ -144,17 +148,19 @@ class HeadDrafter(ModelDrafter):
             return None
         if draft.token_ids and context.last_state is not None:
             given = [(end - 1, context.last_state)]
-            chunk = Chunk(draft.token_ids[-1:], end - 1, context.lease.page_ids, given=given)
+            chunk = Chunk(
+                draft.token_ids[-1:], end - 1, context.page_table.page_ids, input_embeddings=given
+            )
         elif context.num_sure < num_own == self._states_end(context):
             chunk = self._read_states(request, context, num_own, most_tokens)
         else:  # The model has yet to compute some tokens that a grammar forced.
             return None
         if chunk.start + len(chunk.token_ids) == end:
-            chunk.draws = [replace(draft.next_draw(), num_logprobs=0)]
+            chunk.samples = [replace(draft.next_sample_spec(), num_logprobs=0)]
         return chunk
 
     def _after(self, asked: Sequence[Draft]) -> None:
-        for draft, row in zip(asked, self.executor.exposed()() if asked else (), strict=True):
+        for draft, row in zip(asked, self.executor.hidden_states()() if asked else (), strict=True):
             self._contexts[draft.request].last_state = row[None]
 
     def _read_states(self, request: Request, context: _Context, end: int, most: int) -> Chunk:
@@ -167,7 +173,10 @@ class HeadDrafter(ModelDrafter):
         ]
         context.num_sure = end
         return Chunk(
-            request.token_ids(start + 1, end + 1), start, context.lease.page_ids, given=given
+            request.token_ids(start + 1, end + 1),
+            start,
+            context.page_table.page_ids,
+            input_embeddings=given,
         )
 
     @staticmethod

@@ -18,7 +18,7 @@ TEXTS = ("method", "model", "revision", "quantization")
 
 
 @dataclass(frozen=True)
-class Settings:
+class SpeculativeConfig:
     method: str = ""  # Empty leaves it to the draft's tensors.
     model: str | None = None
     revision: str | None = None
@@ -32,7 +32,9 @@ class Settings:
         return self.num_speculative_tokens or (24 if self.method in LOOKUPS else 8)
 
 
-def read_settings(options: EngineOptions, default: str = "off", *, warns: bool = True) -> Settings:
+def read_settings(
+    options: EngineOptions, default: str = "off", *, warns: bool = True
+) -> SpeculativeConfig:
     given = _given(options)
     for key, value in given.items():
         if key not in (*COUNTS, *TEXTS):
@@ -55,8 +57,10 @@ def read_settings(options: EngineOptions, default: str = "off", *, warns: bool =
         need = "takes no" if "model" in given else "needs a"
         raise LoadError(f"the speculative method {method} {need} model")
     known = {key: given[key] for key in (*COUNTS, *TEXTS) if key in given}
-    settings = Settings(**known | {"method": method})
-    if settings.prompt_lookup_min > min(settings.prompt_lookup_max, Settings.prompt_lookup_max):
+    settings = SpeculativeConfig(**known | {"method": method})
+    if settings.prompt_lookup_min > min(
+        settings.prompt_lookup_max, SpeculativeConfig.prompt_lookup_max
+    ):
         raise LoadError("prompt_lookup_min must be at most prompt_lookup_max, and at most 32")
     return settings
 

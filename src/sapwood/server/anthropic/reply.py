@@ -6,11 +6,11 @@ import uuid
 from collections.abc import Iterator
 
 from sapwood.chat.parts import Part
-from sapwood.chat.turn import Turn
-from sapwood.engine.request import Request
+from sapwood.chat.processor import PreparedChat
+from sapwood.engine.scheduling.sequence import Request
 from sapwood.server.bodies import Json
 from sapwood.server.errors import anthropic_error_body
-from sapwood.server.reply import PartsReply
+from sapwood.server.replies.base import PartsReply
 from sapwood.text.tokenizer import Tokenizer
 
 DELTAS = {
@@ -24,7 +24,9 @@ SIGNATURE = "unsigned"
 
 
 class MessageReply(PartsReply):
-    def __init__(self, turn: Turn, request: Request, tokenizer: Tokenizer, model: str) -> None:
+    def __init__(
+        self, turn: PreparedChat, request: Request, tokenizer: Tokenizer, model: str
+    ) -> None:
         super().__init__(turn, request, tokenizer)
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "model": model}
 

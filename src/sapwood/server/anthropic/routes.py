@@ -5,7 +5,7 @@ from fastapi import FastAPI, Response
 from sapwood.server.anthropic.bodies import CountBody, MessagesBody
 from sapwood.server.anthropic.reply import MessageReply
 from sapwood.server.errors import json_response
-from sapwood.server.generation import Generation
+from sapwood.server.replies.generation import GenerationResponse
 from sapwood.server.service import Service
 
 
@@ -14,10 +14,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/messages")
     def create_message(body: MessagesBody) -> Response:
         model = service.catalog.generator_name(body.model)
-        params = body.params(service.intake.defaults)
+        params = body.params(service.input_processor.defaults)
         turn, requests = service.begin_turn(body, body.conversation(), params)
-        reply = MessageReply(turn, requests[0], service.intake.tokenizer, model)
-        return Generation(service, requests, reply, stream=bool(body.stream))
+        reply = MessageReply(turn, requests[0], service.input_processor.tokenizer, model)
+        return GenerationResponse(service, requests, reply, stream=bool(body.stream))
 
     @app.post("/v1/messages/count_tokens")
     def count_tokens(body: CountBody) -> Response:

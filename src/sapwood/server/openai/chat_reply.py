@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sapwood.chat.conversation import Conversation
+from sapwood.chat.parser import ReplyParser
 from sapwood.chat.parts import Delta, Part, as_message, call_object
-from sapwood.chat.reader import Reader
-from sapwood.chat.turn import Turn
+from sapwood.chat.processor import PreparedChat
 from sapwood.core.outputs import Update
-from sapwood.engine.request import Request
+from sapwood.engine.scheduling.sequence import Request
 from sapwood.server.bodies import Json
-from sapwood.server.logprobs import chat_logprobs
 from sapwood.server.openai.bodies import ChatBody
 from sapwood.server.openai.replies import OpenAiReply
-from sapwood.text.thinking import ThinkingMeter
+from sapwood.server.replies.logprobs import chat_logprobs
+from sapwood.text.thinking import ThinkingCounter
 from sapwood.text.tokenizer import Tokenizer
 
 
@@ -27,13 +27,13 @@ class ChatReply(OpenAiReply):
         tokenizer: Tokenizer,
         requests: Sequence[Request],
         conversation: Conversation,
-        turn: Turn,
+        turn: PreparedChat,
     ) -> None:
         super().__init__(body, model, tokenizer, requests)
         last, separates = conversation.messages[-1], body.separate_reasoning is not False
         self._echo = last["content"] if body.echo and last["role"] == "assistant" else ""
-        self._readers = [Reader(turn.layout, separates_thinking=separates) for _ in requests]
-        self._meters = [ThinkingMeter(turn.layout.thinking, tokenizer) for _ in requests]
+        self._readers = [ReplyParser(turn.layout, separates_thinking=separates) for _ in requests]
+        self._meters = [ThinkingCounter(turn.layout.thinking, tokenizer) for _ in requests]
         self._shows_reasoning = body.include_reasoning is not False
         self._is_named = conversation.tool_choice.is_named
 

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from sapwood.core.batch import Drawn
+from sapwood.core.batch import SampledToken
 from sapwood.core.outputs import Update
-from sapwood.engine.request import Request
+from sapwood.engine.scheduling.sequence import Request
 from sapwood.server.bodies import Json
-from sapwood.server.logprobs import LOGPROB_FLOOR
 from sapwood.server.openai.bodies import CompletionBody
 from sapwood.server.openai.replies import OpenAiReply
+from sapwood.server.replies.logprobs import LOGPROB_FLOOR
 from sapwood.text.tokenizer import Tokenizer
 
 
@@ -30,7 +30,7 @@ class CompletionReply(OpenAiReply):
         self.echoes = echoes
         self._held: dict[int, list[Update]] = defaultdict(list)
         self._offsets: dict[int, int] = {}
-        self._scores: dict[int, list[Drawn]] = {}  # By prompt, from its first choice.
+        self._scores: dict[int, list[SampledToken]] = {}  # By prompt, from its first choice.
 
     def whole(self, outputs: Sequence[Update]) -> Json:
         return self.wrap_whole([self._choice(output) for output in outputs])
@@ -55,7 +55,7 @@ class CompletionReply(OpenAiReply):
         which = update.index // self.params.n
         self._note_scores(update)
         is_first = self.count(update)
-        rows: list[Drawn | int] = list(update.logprobs)
+        rows: list[SampledToken | int] = list(update.logprobs)
         if is_first and self.body.echo:  # Nothing precedes the first token, so it has no score.
             rows = [self.prompts[which].token_ids[0], *self._scores.get(which, ()), *rows]
         return self.choice(
@@ -65,7 +65,7 @@ class CompletionReply(OpenAiReply):
             **(self.prompt_fields(which, self._scores.get(which)) if is_first else {}),
         )
 
-    def _logprobs(self, index: int, rows: list[Drawn | int]) -> Json:
+    def _logprobs(self, index: int, rows: list[SampledToken | int]) -> Json:
         tokens = [self.tokenizer.token_text(x if isinstance(x, int) else x.token_id) for x in rows]
         *offsets, self._offsets[index] = accumulate(
             map(len, tokens), initial=self._offsets.get(index, 0)
@@ -79,8 +79,8 @@ class CompletionReply(OpenAiReply):
             "text_offset": offsets,
         }
 
-    def _top(self, drawn: Drawn) -> dict[str, float]:
+    def _top(self, sampled: SampledToken) -> dict[str, float]:
         top: dict[str, float] = {}  # Where two tokens read the same, the likelier one stands.
-        for token_id, logprob in (*drawn.top, (drawn.token_id, drawn.logprob)):
+        for token_id, logprob in (*sampled.top, (sampled.token_id, sampled.logprob)):
             top.setdefault(self.tokenizer.token_text(token_id), max(logprob, LOGPROB_FLOOR))
         return top

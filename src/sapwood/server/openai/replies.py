@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sapwood.core.batch import Drawn
+from sapwood.core.batch import SampledToken
 from sapwood.core.outputs import Update
-from sapwood.engine.request import Request
+from sapwood.engine.scheduling.sequence import Request
 from sapwood.server.bodies import Json
 from sapwood.server.openai.bodies import ChoicesBody, StreamOptions
-from sapwood.server.reply import DataReply
+from sapwood.server.replies.base import DataReply
 from sapwood.text.tokenizer import Tokenizer
 
 
@@ -92,7 +92,7 @@ class OpenAiReply(DataReply):
         """Besides text."""
         return bool(update.finish_reason or update.logprobs or self.body.return_token_ids)
 
-    def prompt_fields(self, which: int, scores: list[Drawn] | None) -> Json:
+    def prompt_fields(self, which: int, scores: list[SampledToken] | None) -> Json:
         """vLLM's additions that describe a prompt."""
         extra: Json = {}
         if self.body.return_token_ids:

@@ -3,32 +3,32 @@
 from fastapi import FastAPI, Response
 
 from sapwood.core.errors import RequestError
-from sapwood.engine.sampling import checked_ids
+from sapwood.engine.inputs.sampling import checked_ids
 from sapwood.server.errors import json_response
-from sapwood.server.generation import Generation
 from sapwood.server.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from sapwood.server.openai.chat_reply import ChatReply
 from sapwood.server.openai.completion_reply import CompletionReply
+from sapwood.server.replies.generation import GenerationResponse
 from sapwood.server.service import Service
 from sapwood.text.tokenizer import check_length
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    suite, tokenizer = service.suite, service.suite.tokenizer
+    models, tokenizer = service.models, service.models.tokenizer
 
     @app.post("/v1/chat/completions")
     def chat(body: ChatBody) -> Response:
         model = service.catalog.generator_name(body.model)
-        params = body.params(service.intake.defaults)
+        params = body.params(service.input_processor.defaults)
         conversation = body.conversation(body.messages)
         turn, requests = service.begin_turn(body, conversation, params)
         reply = ChatReply(body, model, tokenizer, requests, conversation, turn)
-        return Generation(service, requests, reply, stream=bool(body.stream))
+        return GenerationResponse(service, requests, reply, stream=bool(body.stream))
 
     @app.post("/v1/completions")
     def complete(body: CompletionBody) -> Response:
         model = service.catalog.generator_name(body.model)
-        params = body.params(service.intake.defaults)
+        params = body.params(service.input_processor.defaults)
         requests, echoes = [], []
         for prompt in body.prompts():
             requests += service.requests(body, prompt, params, "prompt")
@@ -40,7 +40,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             else:
                 echoes.append(tokenizer.decode(used.token_ids))
         reply = CompletionReply(body, model, tokenizer, requests, echoes)
-        return Generation(service, requests, reply, stream=bool(body.stream))
+        return GenerationResponse(service, requests, reply, stream=bool(body.stream))
 
     def check_name(model: str | None) -> None:
         if model not in service.catalog.names:
@@ -53,15 +53,15 @@ def add_routes(app: FastAPI, service: Service) -> None:
             conversation = body.conversation(body.messages)
             ids = service.tokenize(conversation, add_special_tokens=bool(body.add_special_tokens))
         elif body.prompt is not None and body.messages is None:
-            check_length(body.prompt, suite.max_tokens, "prompt")
+            check_length(body.prompt, models.max_tokens, "prompt")
             adds = body.add_special_tokens is not False
             ids = tokenizer.encode(body.prompt, add_special_tokens=adds)
         else:
             raise RequestError("send either prompt or messages", "prompt")
-        return json_response({"tokens": ids, "count": len(ids), "max_model_len": suite.max_tokens})
+        return json_response({"tokens": ids, "count": len(ids), "max_model_len": models.max_tokens})
 
     @app.post("/detokenize")
     def detokenize(body: DetokenizeBody) -> Response:
         check_name(body.model)
-        text = tokenizer.decode(checked_ids(body.tokens, suite.vocab_size, "tokens"))
+        text = tokenizer.decode(checked_ids(body.tokens, models.vocab_size, "tokens"))
         return json_response({"prompt": text, "text": text})  # vLLM's key, and SGLang's.

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sapwood.chat.parts import Part
-from sapwood.chat.turn import Turn
+from sapwood.chat.processor import PreparedChat
 from sapwood.core.outputs import Update
-from sapwood.engine.request import Request
+from sapwood.engine.scheduling.sequence import Request
 from sapwood.server.bodies import Json
-from sapwood.server.logprobs import chat_logprobs
-from sapwood.server.reply import PartsReply
+from sapwood.server.replies.base import PartsReply
+from sapwood.server.replies.logprobs import chat_logprobs
 from sapwood.server.responses.bodies import ResponsesBody
 from sapwood.text.tokenizer import Tokenizer
 
@@ -27,7 +27,12 @@ def response_id_of(item_id: str) -> str:
 
 class ResponseReply(PartsReply):
     def __init__(
-        self, turn: Turn, request: Request, tokenizer: Tokenizer, model: str, body: ResponsesBody
+        self,
+        turn: PreparedChat,
+        request: Request,
+        tokenizer: Tokenizer,
+        model: str,
+        body: ResponsesBody,
     ) -> None:
         super().__init__(turn, request, tokenizer)
         self.request = request

@@ -5,18 +5,18 @@ from fastapi import FastAPI, Response
 from sapwood.core.errors import NotFoundError, RequestError
 from sapwood.server.bodies import Json
 from sapwood.server.errors import json_response
-from sapwood.server.generation import Generation
-from sapwood.server.guard import tenant
+from sapwood.server.middleware.auth import tenant
+from sapwood.server.replies.generation import GenerationResponse
 from sapwood.server.responses.bodies import ResponsesBody
 from sapwood.server.responses.reply import ResponseReply, response_id_of
-from sapwood.server.responses.store import Store
+from sapwood.server.responses.store import ResponseStore
 from sapwood.server.service import Service
 
 MAX_REFERENCES = 1024
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    store = Store()
+    store = ResponseStore()
     running: dict[tuple[str, str], ResponseReply] = {}  # By tenant and id.
 
     def resolve(items: list[Json]) -> list[Json]:
@@ -32,13 +32,13 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/responses")
     def create_response(body: ResponsesBody) -> Response:
         model = service.catalog.generator_name(body.model)
-        params = body.params(service.intake.defaults)
+        params = body.params(service.input_processor.defaults)
         items = resolve(body.items())
         if body.previous_response_id:
             previous, inputs = store.get(body.previous_response_id, "previous_response_id")
             items = [*inputs, *previous["output"], *items]
         turn, requests = service.begin_turn(body, body.to_conversation(items), params, "input")
-        reply = ResponseReply(turn, requests[0], service.intake.tokenizer, model, body)
+        reply = ResponseReply(turn, requests[0], service.input_processor.tokenizer, model, body)
 
         key = tenant.get(), reply.id
 
@@ -49,7 +49,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
         running[key], reply.on_end = reply, keep
         receipt = reply.snapshot() if body.background else None
-        return Generation(service, requests, reply, stream=bool(body.stream), receipt=receipt)
+        return GenerationResponse(
+            service, requests, reply, stream=bool(body.stream), receipt=receipt
+        )
 
     @app.get("/v1/responses/{response_id}")
     async def get_response(response_id: str) -> Response:

@@ -10,13 +10,13 @@ from collections import OrderedDict
 from sapwood.core.errors import NotFoundError
 from sapwood.server.bodies import Json
 from sapwood.server.errors import encode
-from sapwood.server.guard import tenant
+from sapwood.server.middleware.auth import tenant
 
 MAX_RESPONSES = 10_000
 MAX_BYTES = 128 << 20
 
 
-class Store:
+class ResponseStore:
     def __init__(self) -> None:
         self._entries: OrderedDict[str, bytes] = OrderedDict()  # Least recently used first.
         self._num_bytes = 0

@@ -9,10 +9,10 @@ from fastapi import Response
 from sapwood.core.errors import RequestError
 from sapwood.core.outputs import Update
 from sapwood.core.sampling_params import SamplingParams
-from sapwood.engine.sampling import checked_ids
+from sapwood.engine.inputs.sampling import checked_ids
 from sapwood.server.bodies import GenerationBody, Json, check_choices, split_prompts
-from sapwood.server.generation import Generation
-from sapwood.server.reply import DataReply
+from sapwood.server.replies.base import DataReply
+from sapwood.server.replies.generation import GenerationResponse
 from sapwood.server.service import Service
 
 
@@ -42,7 +42,7 @@ def score_labels(
 ) -> Response:
     """Each label is a reply of one allowed token. They share their prompt through the cache."""
     name, items = service.catalog.generator_name(model), split_prompts(items, "items")
-    if not (labels := checked_ids(labels, service.intake.vocab_size, "label_token_ids")):
+    if not (labels := checked_ids(labels, service.input_processor.vocab_size, "label_token_ids")):
         raise RequestError("label_token_ids must not be empty", "label_token_ids")
     check_choices(len(items) * len(labels), "items")
     if any(type(item) is not type(query) for item in items):
@@ -53,4 +53,6 @@ def score_labels(
         for label in labels:
             params = SamplingParams(max_tokens=1, logprobs=0, allowed_token_ids=[label])
             requests += service.requests(body, prompt, params, "items")
-    return Generation(service, requests, LabelsReply(name, len(labels), softmax), stream=False)
+    return GenerationResponse(
+        service, requests, LabelsReply(name, len(labels), softmax), stream=False
+    )

@@ -5,12 +5,12 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sapwood.core.batch import Drawn
+from sapwood.core.batch import SampledToken
 from sapwood.core.outputs import Update
-from sapwood.engine.request import Request
+from sapwood.engine.scheduling.sequence import Request
 from sapwood.server.bodies import Json
-from sapwood.server.logprobs import LOGPROB_FLOOR
-from sapwood.server.reply import DataReply
+from sapwood.server.replies.base import DataReply
+from sapwood.server.replies.logprobs import LOGPROB_FLOOR
 from sapwood.server.sglang.bodies import GenerateBody
 from sapwood.text.tokenizer import Tokenizer
 
@@ -60,7 +60,7 @@ class GenerateReply(DataReply):
                 meta["output_top_logprobs"] = list(map(self._top, output.logprobs))
         return {"text": output.text, "output_ids": output.token_ids, "meta_info": meta}
 
-    def _scores(self, request: Request) -> list[Drawn]:
+    def _scores(self, request: Request) -> list[SampledToken]:
         return next(x for x in self._requests if x.prompt is request.prompt).prompt_logprobs or []
 
     def _finish_reason(self, output: Update) -> Json | None:
@@ -75,8 +75,8 @@ class GenerateReply(DataReply):
         text = self._tokenizer.token_text(token_id) if self._body.return_text_in_logprobs else None
         return [logprob and max(logprob, LOGPROB_FLOOR), token_id, text]
 
-    def _own(self, drawn: Drawn) -> list[Any]:
-        return self._entry(drawn.token_id, drawn.logprob)
+    def _own(self, sampled: SampledToken) -> list[Any]:
+        return self._entry(sampled.token_id, sampled.logprob)
 
-    def _top(self, drawn: Drawn) -> list[list[Any]]:
-        return [self._entry(*pair) for pair in drawn.top]
+    def _top(self, sampled: SampledToken) -> list[list[Any]]:
+        return [self._entry(*pair) for pair in sampled.top]

@@ -5,20 +5,20 @@ import asyncio
 from fastapi import FastAPI, Response
 
 from sapwood.core.sampling_params import SamplingParams
-from sapwood.engine.intake import sampling_defaults
-from sapwood.engine.request import Request
+from sapwood.engine.inputs.processor import sampling_defaults
+from sapwood.engine.scheduling.sequence import Request
 from sapwood.server.bodies import check_choices
 from sapwood.server.errors import json_response
-from sapwood.server.generation import Generation
+from sapwood.server.replies.generation import GenerationResponse
+from sapwood.server.routes.status import own_version
 from sapwood.server.service import Service
 from sapwood.server.sglang.bodies import GenerateBody
 from sapwood.server.sglang.reply import GenerateReply
-from sapwood.server.status_routes import own_version
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    suite = service.suite
-    preferred = sampling_defaults(suite.options.override_generation_config or {})
+    models = service.models
+    preferred = sampling_defaults(models.options.override_generation_config or {})
 
     @app.put("/generate", include_in_schema=False)
     @app.post("/generate")
@@ -31,17 +31,17 @@ def add_routes(app: FastAPI, service: Service) -> None:
         for x in items:
             requests += service.requests(x.settings, x.prompt, x.params, body.param, None, x.images)
         rids = [item.rid for item in items for _ in range(item.params.n)]
-        reply = GenerateReply(body, suite.tokenizer, requests, rids)
-        return Generation(service, requests, reply, stream=bool(body.stream))
+        reply = GenerateReply(body, models.tokenizer, requests, rids)
+        return GenerationResponse(service, requests, reply, stream=bool(body.stream))
 
     @app.get("/health_generate")
     async def health_generate() -> Response:
         """A busy engine is not given more, or a probe would fail it for its queue."""
-        if suite.generator is None:
-            encoder = suite.encoders[suite.options.model]
+        if models.generator is None:
+            encoder = models.encoders[models.options.model]
             await asyncio.wrap_future(encoder.submit(encoder.passages([[0]], None, "input")))
-        elif not (service.is_alive and service.engine.stepper.is_busy):
-            requests = service.intake.requests([0], SamplingParams(max_tokens=1, seed=0))
+        elif not (service.is_alive and service.engine.core.is_busy):
+            requests = service.input_processor.requests([0], SamplingParams(max_tokens=1, seed=0))
             await asyncio.to_thread(list, service.engine.stream(requests))
         return Response()
 
@@ -57,9 +57,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
         capacity = settings["max_total_tokens"]
         own = {
             "version": own_version(),
-            "context_length": suite.max_tokens,
+            "context_length": models.max_tokens,
             "max_total_num_tokens": capacity,
-            "tp_size": suite.options.tensor_parallel_size,
+            "tp_size": models.options.tensor_parallel_size,
             "dp_size": 1,
             "internal_states": [{"memory_usage": {"token_capacity": capacity}}],
         }
@@ -67,11 +67,11 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
 
 def _model_info(service: Service) -> dict[str, object]:
-    options = service.suite.options
+    options = service.models.options
     return {
         "model_path": options.model,
         "tokenizer_path": options.tokenizer or options.model,
         "served_model_name": service.catalog.names[0],
-        "is_generation": service.suite.generator is not None,
-        "has_image_understanding": service.suite.sees,
+        "is_generation": service.models.generator is not None,
+        "has_image_understanding": service.models.sees,
     }

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from sapwood.backends.gpu.adapters import RANK_TILE, Term
+from sapwood.backends.gpu.adapters import RANK_TILE, StackedLora
 from sapwood.backends.gpu.formats import Format
 from sapwood.backends.gpu.inputs import ADAPTER_ROWS, PAGE_TOKENS, Inputs, tile_tokens
 from sapwood.backends.gpu.kernels import attention, low_rank, matmul, rows, sampling
-from sapwood.backends.gpu.kernels.plain import RESULT_WORDS, PlainKernels, Settings, Turns
+from sapwood.backends.gpu.kernels.plain import RESULT_WORDS, PlainKernels, RopeTable, Settings
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import LayerCache
 from sapwood.backends.gpu.sharing import MAX_LEVELS
@@ -60,7 +60,7 @@ class FusedKernels(PlainKernels):
         _launch_product(x, matrices, out, groups, len(groups), tile_m)
         return out[0]
 
-    def add_term(self, x: Tensor, out: Tensor, term: Term, tiles: Tensor) -> None:
+    def add_term(self, x: Tensor, out: Tensor, term: StackedLora, tiles: Tensor) -> None:
         max_rank, num_splits = term.a.shape[1], min(MAX_PRODUCT_SPLITS, -(-x.shape[1] // 512))
         shrunk = x.new_empty(len(x), num_splits, max_rank, dtype=torch.float32)
         sizes = max_rank, num_splits, ADAPTER_ROWS, RANK_TILE, 128
@@ -103,7 +103,7 @@ class FusedKernels(PlainKernels):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        turns: Turns | None,
+        turns: RopeTable | None,
         cache: LayerCache,
         inputs: Inputs,
     ) -> Tensor:
@@ -173,11 +173,11 @@ class FusedKernels(PlainKernels):
             )
         return out
 
-    def draw(self, logits: Tensor, adjusted: Tensor, settings: Settings) -> Tensor:
+    def sample(self, logits: Tensor, adjusted: Tensor, settings: Settings) -> Tensor:
         results = logits.new_empty(len(logits), RESULT_WORDS, dtype=torch.int32)
         size = logits.shape[1]
         tile = min(8192, _power_of_2(size))
-        sampling.draw[len(logits),](
+        sampling.sample[len(logits),](
             *(logits, None if adjusted is logits else adjusted, *settings, results),
             *(size, RESULT_WORDS, tile),
             num_warps=_warps(tile),

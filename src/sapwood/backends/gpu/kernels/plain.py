@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sapwood.backends.gpu.adapters import Term
+from sapwood.backends.gpu.adapters import StackedLora
 from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import LayerCache
@@ -18,7 +18,7 @@ from sapwood.core.sampling_params import MAX_LOGPROBS
 RESULT_WORDS = 3 + 2 * MAX_LOGPROBS
 
 
-class Turns(NamedTuple):
+class RopeTable(NamedTuple):
     inverse_frequencies: Tensor
     magnitude: float
 
@@ -43,7 +43,7 @@ class PlainKernels:
         groups = x.split_with_sizes(counts.tolist())
         return torch.cat([rows @ matrix.T for rows, matrix in zip(groups, stack, strict=True)])
 
-    def add_term(self, x: Tensor, out: Tensor, term: Term, tiles: Tensor) -> None:
+    def add_term(self, x: Tensor, out: Tensor, term: StackedLora, tiles: Tensor) -> None:
         """Adds to each row of `out` its own adapter's term."""
         for slot, *padded in tiles.tolist():
             if rows := [row for row in padded if row >= 0]:
@@ -69,7 +69,7 @@ class PlainKernels:
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        turns: Turns | None,
+        turns: RopeTable | None,
         cache: LayerCache,
         inputs: Inputs,
     ) -> Tensor:
@@ -120,7 +120,7 @@ class PlainKernels:
             out[rows] = torch.einsum("hgtk,hkd->thgd", weights, values).flatten(1)
         return out
 
-    def draw(self, logits: Tensor, adjusted: Tensor, settings: Settings) -> Tensor:
+    def sample(self, logits: Tensor, adjusted: Tensor, settings: Settings) -> Tensor:
         """Chooses from `adjusted`, and reports on `logits`: [row, RESULT_WORDS]."""
         results = logits.new_zeros(len(logits), RESULT_WORDS, dtype=torch.int32)
         rows = zip(settings.integers.tolist(), settings.floats.tolist(), strict=True)

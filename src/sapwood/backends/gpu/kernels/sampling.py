@@ -159,7 +159,7 @@ def _report(
 
 
 @triton.jit
-def draw(
+def sample(
     logits: tl.tensor,
     adjusted: tl.tensor,  # None if nothing was adjusted.
     integers: tl.tensor,

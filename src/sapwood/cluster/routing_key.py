@@ -1,0 +1,93 @@
+"""What a request says about where it belongs. Bad input gives no clues: a replica refuses it."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from sapwood.server.responses.reply import response_id_of
+
+PROMPT_ROUTES = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
+    *("/generate", "/cache/explain"),
+)
+# In the order of a prompt, whatever their order in the body.
+PROMPT_FIELDS = (
+    *("tools", "system", "instructions"),
+    *("messages", "input", "prompt", "text", "input_ids"),
+)
+# Clients move cache marks at each turn, and restate a string as a list of typed parts.
+UNRENDERED_KEYS = ("cache_control", "type")
+MAX_PIECES = 1 << 17  # Enough to tell prompts apart, and it bounds the time that a body can take.
+
+
+@dataclass(frozen=True)
+class RoutingKey:
+    text: str = ""  # Stands in for the prompt: two of these begin alike where the prompts do.
+    partition: str = ""  # Prompts of different partitions share nothing.
+    adapter: str | None = None
+    response_id: str | None = None  # A stored response that it needs.
+
+
+def read_routing_key(
+    path: str, data: bytes, tenant: str, model_names: Collection[str]
+) -> RoutingKey:
+    if stored := re.match(r"/v1/responses/(resp_[^/]+)", path):
+        return RoutingKey(response_id=stored[1])
+    if path not in PROMPT_ROUTES:
+        return RoutingKey()
+    body = json_object(data)
+    prompt = [body.get(name) for name in PROMPT_FIELDS]
+    return RoutingKey(
+        "\0".join(piece for piece, _ in zip(_pieces(prompt), range(MAX_PIECES), strict=False)),
+        f"{tenant}\0{_string(body.get('cache_salt'))}",
+        _adapter(body, model_names),
+        _response_id(body) if path == "/v1/responses" else None,
+    )
+
+
+def json_object(data: bytes) -> dict[str, Any]:
+    try:
+        return body if isinstance(body := json.loads(data), dict) else {}
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _string(value: Any) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _pieces(prompt: list[Any]) -> Iterator[str]:
+    """Its strings and numbers, in order."""
+    stack = [iter(prompt)]
+    while stack:
+        for value in stack[-1]:
+            if isinstance(value, dict):
+                value = [x for key, x in value.items() if key not in UNRENDERED_KEYS]
+            if isinstance(value, list):
+                stack.append(iter(value))
+                break
+            if value is not None:
+                yield str(value)
+        else:
+            stack.pop()
+
+
+def _adapter(body: dict[str, Any], model_names: Collection[str]) -> str | None:
+    """It is named as the model, as `MODEL:ADAPTER`, or in `lora_path`."""
+    model = _string(body.get("model"))
+    if model and model not in model_names:
+        bases = (f"{name}:" for name in model_names)
+        return model.removeprefix(next((x for x in bases if model.startswith(x)), ""))
+    return _string(body.get("lora_path")) or None
+
+
+def _response_id(body: dict[str, Any]) -> str | None:
+    if previous := _string(body.get("previous_response_id")):
+        return previous
+    items = body.get("input")
+    for item in items if isinstance(items, list) else ():
+        if isinstance(item, dict) and item.get("type") == "item_reference":
+            return response_id_of(_string(item.get("id")))
+    return None

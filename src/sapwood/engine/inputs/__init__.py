@@ -1,0 +1,1 @@
+"""Turns what a caller asks for into requests, in the caller's thread."""

@@ -1,0 +1,113 @@
+"""Says how each position of a request is drawn. The backend does the arithmetic."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+from sapwood.core.batch import SampleSpec
+from sapwood.core.errors import RequestError
+from sapwood.core.sampling_params import GREEDY_BELOW, SamplingParams
+from sapwood.text.tokenizer import Tokenizer
+
+MAX_BIAS = 100.0
+_64_BITS = 2**64 - 1
+
+
+def checked_ids(token_ids: Iterable[Any], vocab_size: int, param: str) -> list[int]:
+    ids = list(token_ids)
+    for value in ids:
+        is_whole = type(value) is int or isinstance(value, Integral)
+        if not (is_whole and 0 <= value < vocab_size):
+            raise RequestError(
+                f"{param} holds {value!r:.40}, which is not a token id from 0 to {vocab_size - 1}",
+                param,
+            )
+    return list(map(int, ids))
+
+
+def noise_seed(seed: int, choice: int) -> int:
+    return int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest())
+
+
+def _noise_key(seed: int, position: int) -> int:
+    """SplitMix64's output at `position`: any position can be drawn at any time, and again."""
+    x = (seed + position * 0x9E3779B97F4A7C15) & _64_BITS
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _64_BITS
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _64_BITS
+    return x ^ x >> 31
+
+
+class Sampling:
+    """`SamplingParams`, checked against a model. Stateless, so a prompt's choices share one."""
+
+    def __init__(
+        self, params: SamplingParams, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]
+    ) -> None:
+        self.params = params
+        self.stop_ids = frozenset(
+            checked_ids(params.stop_token_ids or (), vocab_size, "stop_token_ids")
+        )
+        self.end_ids = self.stop_ids if params.ignore_eos else self.stop_ids | end_ids
+        self._top_k = min(max(params.top_k, 0), vocab_size)
+        self.is_penalized = bool(
+            params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        )
+        bias = params.logit_bias or {}
+        self._bias = [
+            (token_id, float(max(-MAX_BIAS, min(bias[token_id], MAX_BIAS))))
+            for token_id in checked_ids(bias, vocab_size, "logit_bias")
+        ]
+
+        self._allowed = b""
+        if params.allowed_token_ids is not None:
+            mask = bytearray(-(-vocab_size // 8))
+            for token_id in checked_ids(params.allowed_token_ids, vocab_size, "allowed_token_ids"):
+                mask[token_id // 8] |= 1 << token_id % 8
+            self._allowed = bytes(mask)
+
+        # The token that would complete a bad word, by the tokens that come before it.
+        self._banned_after: dict[tuple[int, ...], list[int]] = {}
+        for word in params.bad_words or ():
+            for text in (word.lstrip(), " " + word.lstrip()):
+                ids = tokenizer.encode(text, add_special_tokens=False, param="bad_words")
+                if checked_ids(ids, vocab_size, "bad_words"):
+                    self._banned_after.setdefault(tuple(ids[:-1]), []).append(ids[-1])
+        self._lead_lengths = sorted({len(lead) for lead in self._banned_after})
+        # If so, a placeholder will not do for the next draw.
+        self.needs_last_token = any(self._lead_lengths)
+        # If so, even a token that a grammar forces must be drawn, in case it is ruled out.
+        self.rules_out_tokens = bool(self._allowed or self._banned_after)
+
+    def sample_spec(
+        self, tokens: Sequence[int], num_prompt_tokens: int, seed: int, allowed: bytes = b""
+    ) -> SampleSpec:
+        """For the token that follows `tokens`. `allowed` is a grammar's mask."""
+        if allowed and self._allowed:
+            both = int.from_bytes(allowed, "little") & int.from_bytes(self._allowed, "little")
+            allowed = both.to_bytes(len(self._allowed), "little")
+        params, num_output = self.params, len(tokens) - num_prompt_tokens
+        banned = list(self.end_ids) if num_output < params.min_tokens else []
+        for length in self._lead_lengths:
+            if length <= num_output:
+                banned += self._banned_after.get(tuple(tokens[len(tokens) - length :]), ())
+        return SampleSpec(
+            num_logprobs=-1 if params.logprobs is None else params.logprobs,
+            allowed=allowed or self._allowed,
+            banned=banned,
+            bias=self._bias,
+            num_prompt_tokens=num_prompt_tokens,
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0.0,
+            min_p=params.min_p,
+            top_k=self._top_k,
+            top_p=params.top_p,
+            noise_key=_noise_key(seed, len(tokens)),
+        )
+
+    def score(self, token_id: int, *, is_prompt: bool) -> SampleSpec:
+        """For a token of the prompt, or one that was forced."""
+        count = self.params.prompt_logprobs if is_prompt else self.params.logprobs
+        return SampleSpec(given_token=token_id, num_logprobs=count or 0)

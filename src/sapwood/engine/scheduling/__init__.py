@@ -1,0 +1,1 @@
+"""Decides which sequences run in each step, and keeps their state."""

@@ -1,0 +1,134 @@
+"""Lengthens each request's draft for as long as a token should gain more than it costs.
+
+Costs are counted in tokens: those that the step's time would otherwise have produced.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sapwood.cache.prefix_cache import PrefixCache
+from sapwood.core.batch import MAX_SCORED_TOKENS, Chunk
+from sapwood.core.weight import Floats
+from sapwood.engine.scheduling.scheduler import Grant
+from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.speculation.acceptance import AcceptanceStats
+from sapwood.engine.speculation.cost import StepCost
+from sapwood.engine.speculation.drafts import Draft, Drafter
+
+MAX_PRICE = 0.85  # Above it even a sure guess gains too little to be worth looking for.
+MARGIN = 1.15  # On a price: guesses are chosen for looking good, and so disappoint on average.
+CURIOSITY = 0.01  # The share of time for guesses that are not expected to pay, to see if they do.
+HORIZON = 48  # A drafter's catching up is spread over at most this many of a request's tokens.
+
+
+class ChunkResult(NamedTuple):
+    request: Request
+    chunk: Chunk
+    end: int  # Of the chunk, less its draft.
+    kept: int  # With the drafted tokens that were right.
+
+
+class DraftLengthPolicy:
+    def __init__(
+        self, drafter: Drafter, cache: PrefixCache, max_length: int, step_tokens: int
+    ) -> None:
+        self.drafter = drafter
+        self.num_drafts = self.num_drafted = self.num_accepted = 0
+        self.model_cost, self.drafter_cost = StepCost(), StepCost()
+        self._cache, self._max_length, self._step_tokens = cache, max_length, step_tokens
+        self._common = AcceptanceStats()
+        self._records: dict[Request, AcceptanceStats] = {}
+        self._allowance_s = 0.0
+
+    def may_draft(self, num_running: int) -> bool:
+        return num_running > 0 and self._price(num_running, num_running, 0) < MAX_PRICE
+
+    def draft(self, grants: Sequence[Grant]) -> None:
+        """Sets the requests' drafts."""
+        drafts = [Draft(x) for x, count in grants if count == x.backlog and x.draft_room > 0]
+        for draft in drafts:
+            record = self._records.get(draft.request) or AcceptanceStats(self._common)
+            self._records.setdefault(draft.request, record).settle(draft.request.tokens)
+        num_tokens = sum(count for _, count in grants)
+        num_scored = sum(max(0, x.num_computed + n - x.first_output - 1) for x, n in grants)
+        most = min(self._step_tokens, num_tokens + MAX_SCORED_TOKENS - num_scored)
+        gain, spent_s = float(num_tokens), 0.0
+        while drafts := self._worth_asking(drafts, num_tokens, gain, spent_s):
+            began, backlog = time.perf_counter(), sum(map(self.drafter.backlog, drafts))
+            guesses = self.drafter.guess(drafts)
+            self.drafter_cost.observe(backlog, time.perf_counter() - began)
+            spent_s += self.drafter_cost(len(drafts))
+            for draft, guess in zip(drafts, guesses, strict=True):
+                position = len(draft.request.tokens) + len(draft.token_ids)
+                draft.chance *= self._records[draft.request].note(position, guess)
+            ranked, drafts = (
+                sorted(zip(drafts, guesses, strict=True), key=lambda x: -x[0].chance),
+                [],
+            )
+            for draft, guess in ranked:
+                pays = draft.chance > self._price(num_tokens, gain, spent_s) and num_tokens < most
+                if guess and pays and self._make_room(draft) and draft.push(guess.token_id):
+                    num_tokens, gain = num_tokens + 1, gain + draft.chance
+                    if len(draft.token_ids) < min(self._max_length, draft.request.draft_room):
+                        drafts.append(draft)
+
+    def observe(
+        self, chunk_results: Sequence[ChunkResult], elapsed_s: float, states: Floats | None
+    ) -> None:
+        num_tokens, own_states = 0, []
+        for request, chunk, end, kept in chunk_results:
+            if num_drafted := chunk.start + len(chunk.token_ids) - end:
+                self.num_drafts += 1
+                self.num_drafted += num_drafted
+                self.num_accepted += kept - end
+            if states is not None and not request.is_finished:
+                rows = states[num_tokens : num_tokens + kept - chunk.start]
+                own_states.append((request, chunk.start, rows.copy()))
+            num_tokens += len(chunk.token_ids)
+        self.model_cost.observe(num_tokens, elapsed_s)
+        self._allowance_s = min(1.0, self._allowance_s + CURIOSITY * elapsed_s)
+        self.drafter.take_states(own_states)
+
+    def forget(self, request: Request) -> None:
+        if record := self._records.pop(request, None):
+            record.settle(request.tokens)
+        self.drafter.forget(request)
+
+    def close(self) -> None:
+        self.drafter.close()
+
+    def _price(self, num_tokens: int, gain: float, spent_s: float) -> float:
+        """Of checking one more token, in a step that should yield `gain` as it stands."""
+        step_s = self.model_cost(num_tokens)
+        extra_s = MARGIN * (self.model_cost(num_tokens + 1) - step_s)
+        return step_s and extra_s * gain / (step_s + spent_s)
+
+    def _worth_asking(
+        self, drafts: list[Draft], num_tokens: int, gain: float, spent_s: float
+    ) -> list[Draft]:
+        if not drafts or (price := self._price(num_tokens, gain, spent_s)) >= MAX_PRICE:
+            return []
+        promises = {x: self._records[x.request].promise(x.chance, price) for x in drafts}
+        if hopeful := [draft for draft in drafts if promises[draft]]:
+            asking_s, whole_s = self._asking_s(hopeful)
+            horizon = min(HORIZON, max(x.request.draft_room for x in hopeful))
+            cost_s = asking_s + (whole_s - asking_s) / horizon
+            if sum(promises.values()) * (self.model_cost(num_tokens) + spent_s) >= cost_s * gain:
+                return hopeful
+        drafts = [draft for draft in drafts if draft.chance > price]
+        if not drafts or (whole_s := self._asking_s(drafts)[1]) > self._allowance_s:
+            return []
+        self._allowance_s -= whole_s
+        return drafts
+
+    def _asking_s(self, drafts: list[Draft]) -> tuple[float, float]:
+        """Once the drafter has caught up, and now."""
+        backlog = sum(map(self.drafter.backlog, drafts))
+        return self.drafter_cost(len(drafts)), self.drafter_cost(backlog)
+
+    def _make_room(self, draft: Draft) -> bool:
+        """A draft never causes a preemption."""
+        request = draft.request
+        num_tokens = len(request.tokens) + len(draft.token_ids) + 1
+        return request.page_table is not None and self._cache.grow(request.page_table, num_tokens)

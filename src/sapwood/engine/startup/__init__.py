@@ -1,0 +1,1 @@
+"""Opens a checkpoint and builds an engine around it."""

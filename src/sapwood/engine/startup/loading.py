@@ -1,0 +1,124 @@
+"""Puts an engine together from its options."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from sapwood.backends.choice import Backend
+from sapwood.cache.prefix_cache import PrefixCache
+from sapwood.core.errors import LoadError
+from sapwood.core.ops import Executor, Model
+from sapwood.core.options import EngineOptions
+from sapwood.engine.adapters.loading import backend_changes, open_registry, open_slots
+from sapwood.engine.core import EngineCore
+from sapwood.engine.inputs.processor import InputProcessor, check_overrides, sampling_defaults
+from sapwood.engine.inputs.vision import open_vision_encoder
+from sapwood.engine.scheduling.scheduler import Scheduler
+from sapwood.engine.scheduling.token_budget import TokenBudget
+from sapwood.engine.speculation.loading import build_draft, open_drafter
+from sapwood.engine.speculation.policy import DraftLengthPolicy
+from sapwood.engine.speculation.settings import read_settings
+from sapwood.engine.startup.checkpoints import Opened, cut_context, open_checkpoint, open_tokenizer
+from sapwood.engine.startup.tiers import add_tiers
+from sapwood.models.registry import build_model
+from sapwood.text.tokenizer import Tokenizer
+from sapwood.weights.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+def load(
+    options: EngineOptions, opened: Opened | None = None, backend: Backend | None = None
+) -> tuple[InputProcessor, EngineCore]:
+    """What is quick to check comes first, so that a mistake shows before the weights load."""
+    check_overrides(options.override_generation_config or {})
+    with _phase("read the model's headers"):
+        source, checkpoint = opened or open_checkpoint(options)
+        model = build_model(checkpoint)
+    if checkpoint.quantization and not model.converted_bytes:
+        logger.warning("--quantization has no effect: the model has no matrices of floats to round")
+    asked = cut_context(options.max_model_len, model.context_length)
+    with _phase("read the tokenizer"):
+        tokenizer = open_tokenizer(source, options)
+    backend = backend or Backend(options)
+    speculation = read_settings(options, "suffix" if backend.options.backend == "native" else "off")
+    draft = build_draft(speculation, model, options, tokenizer)
+    adapters = open_registry(model, options)
+    with _phase("loaded the weights"):
+        vision = open_vision_encoder(source, model, tokenizer, backend)
+        drafter = open_drafter(speculation, draft, backend)
+        executor = backend.open(
+            model, partial(_open_model, options), **backend_changes(adapters, options)
+        )
+
+    inherited = checkpoint.generation_config if options.generation_config == "auto" else {}
+    capacity = _count_pages(executor, options) * executor.page_tokens
+    input_processor = InputProcessor(
+        tokenizer,
+        vocab_size=model.vocab_size,
+        max_model_len=_fit_context(asked, model.context_length, capacity),
+        end_ids=_end_ids(checkpoint, tokenizer, model.vocab_size),
+        defaults=sampling_defaults({**inherited, **(options.override_generation_config or {})}),
+        seed=options.seed,
+        adapters=adapters,
+        vision=vision,
+    )
+    add_tiers(core := make_core(executor, options), model, options)
+    if drafter:
+        limits = speculation.max_length, executor.step_tokens
+        core.draft_policy = DraftLengthPolicy(drafter, core.scheduler.cache, *limits)
+    if adapters:
+        core.slots = open_slots(adapters, executor, options)
+    return input_processor, core
+
+
+def make_core(executor: Executor, options: EngineOptions) -> EngineCore:
+    cache = PrefixCache(
+        _count_pages(executor, options),
+        executor.page_tokens,
+        executor.copy_page,
+        enabled=options.enable_prefix_caching,
+    )
+    scheduler = Scheduler(cache, min(options.max_num_seqs, executor.step_tokens))
+    return EngineCore(executor, scheduler, TokenBudget(executor.step_tokens))
+
+
+def _open_model(options: EngineOptions) -> Model:
+    """Again, for another process."""
+    model = build_model(open_checkpoint(options)[1])
+    build_draft(read_settings(options, warns=False), model, options, None)
+    return model
+
+
+def _count_pages(executor: Executor, options: EngineOptions) -> int:
+    most = options.max_total_tokens
+    return min(executor.num_pages, -(-most // executor.page_tokens)) if most else executor.num_pages
+
+
+def _fit_context(asked: int | None, context_length: int, capacity: int) -> int:
+    """One request must fit in the cache by itself."""
+    if (wanted := asked or context_length) > capacity:
+        if asked:
+            raise LoadError(
+                f"--max-model-len {wanted} is more than the {capacity} tokens that the KV cache "
+                "holds: lower it, or raise --kv-cache-memory-bytes"
+            )
+        logger.warning("the KV cache limits the context to %d of %d tokens", capacity, wanted)
+    return min(wanted, capacity)
+
+
+def _end_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:
+    ids: list[object] = list(tokenizer.end_token_ids)
+    for config in (checkpoint.config, checkpoint.generation_config):
+        listed = config.get("eos_token_id")
+        ids += listed if isinstance(listed, list) else [listed]
+    return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < vocab_size)
+
+
+@contextmanager
+def _phase(name: str) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    logger.info("%s in %.2f s", name, time.perf_counter() - began)

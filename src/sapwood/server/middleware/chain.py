@@ -1,0 +1,26 @@
+"""What a request passes through before any route, on one server or at a gateway."""
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from sapwood.core.server_options import ServerOptions
+from sapwood.server.middleware.auth import AuthMiddleware
+from sapwood.server.middleware.capture import CaptureFile, CaptureMiddleware
+from sapwood.server.middleware.limits import BodyLimitsMiddleware
+from sapwood.server.middleware.queue_limit import QueueLimit
+from sapwood.server.middleware.request_ids import RequestIdMiddleware
+
+
+def with_checks(
+    app: ASGIApp, options: ServerOptions, queue_limit: QueueLimit, capture: CaptureFile | None
+) -> ASGIApp:
+    """The last that is added is met first."""
+    app = BodyLimitsMiddleware(CaptureMiddleware(app, capture) if capture else app, queue_limit)
+    if options.api_key:
+        app = AuthMiddleware(app, options.api_key)
+    if options.allowed_origins:
+        hidden_states = ["Retry-After", "X-Request-Id"]
+        app = CORSMiddleware(
+            app, options.allowed_origins, ["*"], ["*"], expose_headers=hidden_states
+        )
+    return RequestIdMiddleware(app, options.enable_log_requests)

@@ -1,0 +1,189 @@
+"""Prometheus metrics, under vLLM's names wherever it has them."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from sapwood.core.outputs import Update
+from sapwood.engine.engine import Engine
+from sapwood.engine.scheduling.sequence import Request
+from sapwood.server.middleware.queue_limit import QueueLimit
+
+SECONDS = [x * 10**power / 1000 for power in range(6) for x in (1, 2.5, 5, 7.5)]
+TOKENS = [x * 10**power for power in range(6) for x in (1, 2, 5)]
+TIMES = {
+    "time_to_first_token": "From a request's arrival to its first token",
+    "inter_token_latency": "Between a request's updates",
+    "e2e_request_latency": "From a request's arrival to its end",
+    "request_time_per_output_token": "For each of a request's tokens after the first",
+    "request_queue_time": "From a request's arrival to its admission",
+    "request_prefill_time": "From a request's admission to its first token",
+    "request_decode_time": "From a request's first token to its end",
+    "request_inference_time": "From a request's admission to its end",
+}
+
+
+class Metrics(Collector):
+    """What the engine counts is read when it is asked for; the rest is counted as replies pass."""
+
+    def __init__(self, engine: Engine | None, queue_limit: QueueLimit, model_name: str) -> None:
+        self.registry = CollectorRegistry()
+        self._engine, self._queue_limit = engine, queue_limit
+        self._labels = {"model_name": model_name, "engine": "0"}
+        self.num_prompt = self.num_cached = self.num_generated = 0
+        self.times = {
+            name: self._histogram(f"vllm:{name}_seconds", text, SECONDS)
+            for name, text in TIMES.items()
+        }
+        self.prompt_sizes = self._histogram("vllm:request_prompt_tokens", "Prompts", TOKENS)
+        self.output_sizes = self._histogram("vllm:request_generation_tokens", "Replies", TOKENS)
+        self.finished = self._counters(
+            "vllm:request_success",
+            "Requests that ended",
+            "finished_reason",
+            "stop length abort error",
+        )
+        self.hits = self._counters(
+            "sapwood:prefix_cache_tier_hits", "Cached prompt tokens", "tier", "device host storage"
+        )
+        self._num_encoded = 0
+        self.registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield self._total("vllm:prompt_tokens", "Prompt tokens", self.num_prompt)
+        yield self._total("vllm:generation_tokens", "Generated tokens", self.num_generated)
+        yield self._total("vllm:prefix_cache_queries", "Tokens looked up", self.num_prompt)
+        yield self._total("vllm:prefix_cache_hits", "Tokens found cached", self.num_cached)
+        yield self._total("sapwood:encoder_tokens", "Tokens embedded or scored", self._num_encoded)
+        yield self._total(
+            "sapwood:requests_refused", "For a full queue", self._queue_limit.num_refused
+        )
+        if self._engine:
+            yield from self._of_scheduler(self._engine)
+            yield from self._of_speculation(self._engine)
+            yield from self._of_adapters(self._engine)
+        else:  # An encoder gives every job a turn, so none only waits.
+            yield self._gauge("vllm:num_requests_running", "Jobs", self._queue_limit.num_inside)
+            yield self._gauge("vllm:num_requests_waiting", "Waiting jobs", 0)
+
+    def note_encoding(self, num_tokens: int, elapsed_s: float) -> None:
+        """Beside a generator, vLLM's series describe that alone."""
+        self._num_encoded += num_tokens
+        if self._engine is None:
+            self.num_prompt += num_tokens
+            self.prompt_sizes.observe(num_tokens)
+            self.finished["stop"].inc()
+            self.times["e2e_request_latency"].observe(elapsed_s)
+
+    def _of_scheduler(self, engine: Engine) -> Iterator[Metric]:
+        scheduler, cache = engine.core.scheduler, engine.core.scheduler.cache
+        yield self._gauge("vllm:num_requests_running", "Running requests", len(scheduler.running))
+        yield self._gauge("vllm:num_requests_waiting", "Waiting requests", len(scheduler.waiting))
+        yield self._gauge("vllm:kv_cache_usage_perc", "Share that requests hold", cache.usage)
+        yield self._total("vllm:num_preemptions", "Preemptions", scheduler.num_preemptions)
+        sizes = {"block_size": cache.page_tokens, "num_gpu_blocks": cache.num_pages}
+        yield self._gauge("vllm:cache_config_info", "The KV cache", 1, **sizes)
+
+    def _of_speculation(self, engine: Engine) -> Iterator[Metric]:
+        if draft_policy := engine.core.draft_policy:
+            name = "vllm:spec_decode_num"
+            yield self._total(f"{name}_drafts", "Drafts checked", draft_policy.num_drafts)
+            yield self._total(f"{name}_draft_tokens", "Their tokens", draft_policy.num_drafted)
+            yield self._total(
+                f"{name}_accepted_tokens", "The right ones", draft_policy.num_accepted
+            )
+
+    def _of_adapters(self, engine: Engine) -> Iterator[Metric]:
+        core, registry = engine.core, engine.input_processor.adapters
+        if not (core.slots and registry):
+            return
+        yield self._gauge(
+            "vllm:lora_requests_info",
+            "The adapters in use; the value is the time",
+            time.time(),
+            max_lora=core.executor.num_adapter_slots,
+            running_lora_adapters=_adapter_names(core.scheduler.running),
+            waiting_lora_adapters=_adapter_names(core.scheduler.waiting),
+        )
+        yield self._gauge("sapwood:adapters_registered", "That may be named", len(registry.all()))
+        yield self._gauge("sapwood:adapters_loaded", "That hold a slot", core.slots.num_loaded)
+        yield self._total("sapwood:adapter_loads", "Read from files", core.slots.num_loads)
+
+    def _gauge(self, name: str, text: str, value: float, **own: Any) -> Metric:
+        labels = self._labels | {key: str(each) for key, each in own.items()}
+        (family := GaugeMetricFamily(name, text, labels=[*labels])).add_metric(
+            [*labels.values()], value
+        )
+        return family
+
+    def _total(self, name: str, text: str, value: float) -> Metric:
+        family = CounterMetricFamily(name, text, labels=[*self._labels])
+        family.add_metric([*self._labels.values()], value)
+        return family
+
+    def _counters(self, name: str, text: str, label: str, values: str) -> dict[str, Counter]:
+        counter = Counter(name, text, [*self._labels, label], registry=self.registry)
+        return {value: counter.labels(*self._labels.values(), value) for value in values.split()}
+
+    def _histogram(self, name: str, text: str, buckets: Sequence[float]) -> Histogram:
+        histogram = Histogram(name, text, self._labels, buckets=buckets, registry=self.registry)
+        return histogram.labels(**self._labels)
+
+
+class RequestMetrics:
+    """Counts the requests of one reply, from when they are submitted."""
+
+    def __init__(self, metrics: Metrics, requests: Sequence[Request]) -> None:
+        self._metrics, self._requests = metrics, requests
+        self._open: dict[int, tuple[float, float, int]] = {}  # First and last times, and tokens.
+
+    def __enter__(self) -> None:
+        self._arrived = time.monotonic()
+        self._open = dict.fromkeys(range(len(self._requests)), (0, 0, 0))
+
+    def __exit__(self, *exception: object) -> None:
+        self._metrics.finished["abort"].inc(len(self._open))
+        self._open = {}
+
+    def observe(self, update: Update) -> None:
+        if update.index not in self._open:
+            return
+        metrics, request, now = self._metrics, self._requests[update.index], time.monotonic()
+        first, last, num_output = self._open.pop(update.index)
+        num_output += len(update.token_ids)
+        metrics.num_generated += len(update.token_ids)
+        if first:
+            metrics.times["inter_token_latency"].observe(now - last)
+        elif request.admitted_at:
+            self._begin(request, request.admitted_at, first := now)
+        if not update.finish_reason:
+            self._open[update.index] = first, now, num_output
+            return
+        metrics.finished[update.finish_reason].inc()
+        metrics.output_sizes.observe(num_output)
+        metrics.times["e2e_request_latency"].observe(now - self._arrived)
+        if request.admitted_at:
+            metrics.times["request_inference_time"].observe(now - request.admitted_at)
+            metrics.times["request_decode_time"].observe(now - first)
+        if num_output > 1:
+            metrics.times["request_time_per_output_token"].observe((now - first) / (num_output - 1))
+
+    def _begin(self, request: Request, admitted_at: float, now: float) -> None:
+        metrics, num_left = self._metrics, request.num_cached_tokens or 0
+        metrics.num_prompt += len(request.prompt.token_ids)
+        metrics.num_cached += num_left
+        metrics.prompt_sizes.observe(len(request.prompt.token_ids))
+        for tier, count in (*request.num_restored.items(), ("device", num_left)):
+            metrics.hits[tier].inc(count := min(count, num_left))
+            num_left -= count
+        metrics.times["time_to_first_token"].observe(now - self._arrived)
+        metrics.times["request_queue_time"].observe(admitted_at - self._arrived)
+        metrics.times["request_prefill_time"].observe(now - admitted_at)
+
+
+def _adapter_names(requests: Sequence[Request]) -> str:
+    return ",".join(sorted({x.adapter.name for x in list(requests) if x.adapter}))

@@ -1,0 +1,1 @@
+"""Carries the engine's output back to HTTP clients."""

@@ -1,0 +1,102 @@
+"""How a dialect writes the engine's updates."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+
+from sapwood.chat.parser import ReplyParser
+from sapwood.chat.parts import Part
+from sapwood.chat.processor import PreparedChat
+from sapwood.core.outputs import Update
+from sapwood.engine.scheduling.sequence import Request
+from sapwood.server.bodies import Json
+from sapwood.server.errors import encode, error_body
+from sapwood.text.thinking import ThinkingCounter
+from sapwood.text.tokenizer import Tokenizer
+
+
+class Reply(ABC):
+    last_frame = b""
+
+    @abstractmethod
+    def whole(self, outputs: Sequence[Update]) -> Json: ...
+
+    @abstractmethod
+    def chunks(self, update: Update) -> Iterable[Json]: ...
+
+    def last_chunks(self) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def failure(self, status: int, message: str) -> Json:
+        """The chunk that ends a stream whose request has failed."""
+
+    def frame(self, chunk: Json) -> bytes:
+        return b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), encode(chunk))
+
+    def close(self) -> None:  # noqa: B027
+        """Called last, however the reply ended."""
+
+
+class DataReply(Reply):
+    """For dialects whose events have no names."""
+
+    last_frame = b"data: [DONE]\n\n"
+
+    def frame(self, chunk: Json) -> bytes:
+        return b"data: %b\n\n" % encode(chunk)
+
+    def failure(self, status: int, message: str) -> Json:
+        return error_body(status, message)
+
+
+class PartsReply(Reply):
+    """For dialects with one choice, in which each part is opened, extended and closed in turn."""
+
+    def __init__(self, turn: PreparedChat, request: Request, tokenizer: Tokenizer) -> None:
+        self.reader = ReplyParser(turn.layout)
+        self.meter = ThinkingCounter(turn.layout.thinking, tokenizer)
+        self.num_prompt = len(request.prompt.token_ids)
+        self.num_cached = self.num_output = 0
+        self.stop_reason: str | int | None = None
+        self.has_begun = False
+        self._num_opened = 0
+
+    @abstractmethod
+    def snapshot(self) -> Json: ...
+    @abstractmethod
+    def begin(self) -> Iterable[Json]: ...
+    @abstractmethod
+    def open_part(self, index: int, part: Part) -> Iterable[Json]: ...
+    @abstractmethod
+    def extend_part(self, index: int, part: Part, text: str) -> Iterable[Json]: ...
+    @abstractmethod
+    def close_part(self, index: int, part: Part) -> Iterable[Json]: ...
+    @abstractmethod
+    def end(self) -> Iterable[Json]: ...
+
+    def whole(self, outputs: Sequence[Update]) -> Json:
+        for _ in self.chunks(outputs[0]):
+            pass
+        return self.snapshot()
+
+    def chunks(self, update: Update) -> Iterator[Json]:
+        if not self.has_begun:
+            self.has_begun, self.num_cached = True, update.num_cached_tokens
+            yield from self.begin()
+        self.num_output += len(update.token_ids)
+        self.stop_reason = update.stop_reason
+        self.meter.push(update.token_ids)
+        for part, text, is_first in self.reader.feed(update.text, update.finish_reason):
+            if is_first:
+                yield from self._close_last()
+                self._num_opened += 1
+                yield from self.open_part(self._num_opened - 1, part)
+            if text:
+                yield from self.extend_part(self._num_opened - 1, part, text)
+        if update.finish_reason:
+            yield from self._close_last()
+            yield from self.end()
+
+    def _close_last(self) -> Iterable[Json]:
+        index = self._num_opened - 1
+        return self.close_part(index, self.reader.parts[index]) if index >= 0 else ()

@@ -1,0 +1,120 @@
+"""An HTTP response that runs requests, and aborts them the moment that its client leaves."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from functools import partial
+
+from fastapi import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from sapwood.core.errors import DeadEndError, EngineError
+from sapwood.core.outputs import Update
+from sapwood.engine.scheduling.sequence import Request
+from sapwood.server.bodies import Json
+from sapwood.server.errors import error_response, json_response
+from sapwood.server.monitoring.metrics import RequestMetrics
+from sapwood.server.replies.base import Reply
+from sapwood.server.replies.disconnects import until_disconnect
+from sapwood.server.service import Service
+
+MAX_UNREAD_UPDATES = 4096  # A stream that falls further behind is cut off.
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class GenerationResponse(Response):
+    """Given a `receipt`, it answers with that at once, and runs on without its client."""
+
+    def __init__(
+        self,
+        service: Service,
+        requests: Sequence[Request],
+        reply: Reply,
+        *,
+        stream: bool,
+        receipt: Json | None = None,
+    ) -> None:
+        super().__init__()
+        self._engine, self._output_queue = service.engine, service.output_queue
+        self._requests, self._reply, self._stream, self._receipt = requests, reply, stream, receipt
+        self._queue_limit, self._watch = (
+            service.queue_limit,
+            RequestMetrics(service.metrics, requests),
+        )
+        self._updates: asyncio.Queue[Update] = asyncio.Queue()
+        self._is_overrun = asyncio.Event()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        post = partial(self._output_queue.post, asyncio.get_running_loop())
+        try:
+            with (
+                self._queue_limit.holding(len(self._requests), num_held=1) as give_back,
+                self._watch,
+            ):
+                self._engine.submit(self._requests, partial(post, partial(self._take, give_back)))
+                if self._receipt is not None:
+                    await json_response(self._receipt)(scope, receive, send)
+                    await self._send_stream(_discard)
+                elif self._stream:
+                    await until_disconnect(
+                        receive, self._send_stream(send), self._is_overrun.wait()
+                    )
+                else:
+                    await until_disconnect(receive, self._send_whole(scope, receive, send))
+        finally:
+            self._engine.abort(self._requests)
+            self._reply.close()
+
+    def _take(self, give_back: Callable[[], None], update: Update) -> None:
+        if update.finish_reason:
+            give_back()
+        self._watch.observe(update)
+        self._updates.put_nowait(update)
+        if self._updates.qsize() > MAX_UNREAD_UPDATES + 4 * len(self._requests):
+            self._is_overrun.set()
+
+    async def _read_updates(self) -> AsyncIterator[Update]:
+        num_running = len(self._requests)
+        while num_running:
+            update = await self._updates.get()
+            if update.error:
+                raise update.error
+            num_running -= update.finish_reason is not None
+            yield update
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        outputs = [Update(index) for index in range(len(self._requests))]
+        try:
+            async for update in self._read_updates():
+                outputs[update.index].extend(update)
+            # A long prompt's logprobs take long enough to write that other streams would notice.
+            response = await asyncio.to_thread(lambda: json_response(self._reply.whole(outputs)))
+        except EngineError as error:
+            response = error_response(scope, self._error_status(error), str(error))
+        await response(scope, receive, send)
+
+    async def _send_stream(self, send: Send) -> None:
+        async def write(chunks: Iterable[Json]) -> None:
+            if body := b"".join(map(self._reply.frame, chunks)):
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        try:
+            async for update in self._read_updates():
+                await write(self._reply.chunks(update))
+            await write(self._reply.last_chunks())
+        except EngineError as error:
+            await write([self._reply.failure(self._error_status(error), str(error))])
+        await send({"type": "http.response.body", "body": self._reply.last_frame})
+
+    def _error_status(self, error: EngineError) -> int:
+        if isinstance(error, DeadEndError):
+            return 400
+        return 500 if self._engine.is_alive else 503
+
+
+async def _discard(message: Message) -> None:
+    pass

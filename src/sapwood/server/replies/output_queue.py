@@ -1,0 +1,25 @@
+"""Carries updates from the engine's thread to the event loop, waking it once for a step's worth."""
+
+import asyncio
+from collections import deque
+
+from sapwood.core.outputs import Update
+from sapwood.engine.scheduling.sequence import Listener
+
+
+class OutputQueue:
+    def __init__(self) -> None:
+        self._letters: deque[tuple[Listener, Update]] = deque()
+        self._is_awake = False
+
+    def post(self, loop: asyncio.AbstractEventLoop, reader: Listener, update: Update) -> None:
+        self._letters.append((reader, update))
+        if not self._is_awake and not loop.is_closed():
+            self._is_awake = True
+            loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_awake = False  # First, so that a letter posted meanwhile is not left behind.
+        while self._letters:
+            reader, update = self._letters.popleft()
+            reader(update)

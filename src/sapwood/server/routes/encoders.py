@@ -1,0 +1,157 @@
+"""Embeddings, reranking and scores."""
+
+import asyncio
+import base64
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from fastapi import FastAPI, Response
+from pydantic import AliasChoices, Field
+from starlette.types import Receive, Scope, Send
+
+from sapwood.core.errors import RequestError
+from sapwood.core.weight import Floats
+from sapwood.engine.encoders.batcher import Passage
+from sapwood.engine.encoders.encoder import Encoder
+from sapwood.engine.encoders.scoring import Scoring
+from sapwood.server.bodies import Body, Json, split_prompts
+from sapwood.server.errors import json_response
+from sapwood.server.replies.disconnects import until_disconnect
+from sapwood.server.service import Service
+from sapwood.server.sglang.labels import score_labels
+
+MAX_PASSAGES = 8192
+
+
+class EncoderBody(Body):
+    truncate_prompt_tokens: int | None = None
+
+
+class EmbeddingsBody(EncoderBody):
+    input: str | list[Any]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = None
+
+
+class RerankBody(EncoderBody):
+    query: str
+    documents: list[Any] = Field(max_length=MAX_PASSAGES)  # Strings, or {"text": string}.
+    top_n: int | None = Field(None, ge=0)
+    return_documents: bool | None = None
+
+
+class ScoreBody(EncoderBody):
+    queries: str | list[Any] = Field(validation_alias=AliasChoices("queries", "text_1", "query"))
+    documents: str | list[Any] = Field(
+        validation_alias=AliasChoices("documents", "text_2", "items")
+    )
+    label_token_ids: list[Any] | None = None
+    apply_softmax: bool | None = None
+    item_first: bool | None = None
+
+
+class PoolingResponse(Response):
+    """Runs passages, and drops what is left of them if its client leaves."""
+
+    def __init__(
+        self,
+        service: Service,
+        encoder: Encoder,
+        passages: Sequence[Passage],
+        write: Callable[[list[Floats]], Any],
+    ) -> None:
+        super().__init__()
+        self._metrics = service.metrics
+        self._encoder, self._passages, self._write = encoder, passages, write
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def answer() -> None:
+            began = time.monotonic()
+            results = await asyncio.wrap_future(self._encoder.submit(self._passages))
+            num_tokens = sum(len(passage.token_ids) for passage in self._passages)
+            self._metrics.note_encoding(num_tokens, time.monotonic() - began)
+            response = await asyncio.to_thread(lambda: json_response(self._write(results)))
+            await response(scope, receive, send)
+
+        await until_disconnect(receive, answer())
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    def head(kind: str, model: str, passages: Sequence[Passage]) -> Json:
+        count = sum(len(passage.token_ids) for passage in passages)
+        return {
+            "id": f"{kind}-{uuid.uuid4().hex}",
+            "object": "list",
+            "created": int(time.time()),
+            "model": model,
+            "usage": {"prompt_tokens": count, "total_tokens": count},
+        }
+
+    @app.post("/v1/embeddings")
+    def embed(body: EmbeddingsBody) -> Response:
+        model, encoder = service.catalog.encoder(body.model, scores=False)
+        encoder.check_dimensions(body.dimensions)
+        inputs = _bounded(split_prompts(body.input, "input"), "input")
+        passages = encoder.passages(inputs, body.truncate_prompt_tokens, "input")
+        spell = _base64 if body.encoding_format == "base64" else lambda row: row.tolist()
+
+        def write(results: list[Floats]) -> Json:
+            rows = enumerate(encoder.embeddings(results, body.dimensions))
+            data = [{"object": "embedding", "index": i, "embedding": spell(row)} for i, row in rows]
+            return head("embd", model, passages) | {"data": data}
+
+        return PoolingResponse(service, encoder, passages, write)
+
+    @app.post("/rerank", include_in_schema=False)
+    @app.post("/v2/rerank", include_in_schema=False)
+    @app.post("/v1/rerank")
+    def rerank(body: RerankBody) -> Response:
+        model, encoder = service.catalog.encoder(body.model, scores=True)
+        texts: list[Any] = [x.get("text") if isinstance(x, dict) else x for x in body.documents]
+        job = Scoring(encoder, body.query, texts, body.truncate_prompt_tokens)
+
+        def write(results: list[Floats]) -> Any:
+            reply, scores = head("rerank", model, job.passages), job.scores(results)
+            best = sorted(range(len(scores)), key=lambda i: -scores[i])[: body.top_n or None]
+            if service.options.api_style == "sglang":
+                rows = [{"index": i, "score": scores[i], "document": texts[i]} for i in best]
+            else:
+                rows = [
+                    {"index": i, "relevance_score": scores[i], "document": {"text": texts[i]}}
+                    for i in best
+                ]
+            for row in rows if body.return_documents is False else ():
+                del row["document"]
+            return rows if service.options.api_style == "sglang" else reply | {"results": rows}
+
+        return PoolingResponse(service, encoder, job.passages, write)
+
+    @app.post("/score", include_in_schema=False)
+    @app.post("/v1/score")
+    def score(body: ScoreBody) -> Response:
+        if body.label_token_ids is not None:
+            flags = {"softmax": bool(body.apply_softmax), "item_first": bool(body.item_first)}
+            texts = body.queries, body.documents
+            return score_labels(service, body.model, *texts, body.label_token_ids, **flags)
+        model, encoder = service.catalog.encoder(body.model, scores=True)
+        documents = _bounded(body.documents, "documents")
+        job = Scoring(encoder, body.queries, documents, body.truncate_prompt_tokens)
+
+        def write(results: list[Floats]) -> Json:
+            scores = enumerate(job.scores(results))
+            data = [{"object": "score", "index": i, "score": score} for i, score in scores]
+            return head("score", model, job.passages) | {"data": data}
+
+        return PoolingResponse(service, encoder, job.passages, write)
+
+
+def _bounded(inputs: Any, param: str) -> Any:
+    if isinstance(inputs, list) and len(inputs) > MAX_PASSAGES:
+        raise RequestError(f"{param} has {len(inputs)} items; the limit is {MAX_PASSAGES}", param)
+    return inputs
+
+
+def _base64(row: Floats) -> Any:
+    return base64.b64encode(row.astype("<f4").tobytes()).decode()
