@@ -50,7 +50,9 @@ def test_each_row_gets_its_own_term_and_the_same_bits_alone(isa):
 def test_rows_and_spans_outside_a_chunk_are_refused():
     program = record("portable", lambda ops, x: ops.input_embeddings(8, x), np.ones((4, 8)))
     rows = np.zeros((2, 8), np.float32)
-    assert program.forward([replace(chunk(range(3)), given=[(1, rows)])])[:, 0].tolist() == [
+    assert program.forward([replace(chunk(range(3)), input_embeddings=[(1, rows)])])[
+        :, 0
+    ].tolist() == [
         1,
         0,
         0,

@@ -28,7 +28,7 @@ class Oracle(Drafter):
 @pytest.fixture
 def speedup(monkeypatch):
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    for module in (core, draft_policy):
+    for module in (core, policy):
         monkeypatch.setattr(module, "time", clock)
 
     def spend(num_tokens, weight=1.0):
