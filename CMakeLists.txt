@@ -28,6 +28,9 @@ nanobind_add_module(_native NOMINSIZE
   csrc/bindings.cpp
   csrc/runtime/adapter.cpp
   csrc/runtime/attention.cpp
+  csrc/runtime/batch.cpp
+  csrc/runtime/causal_conv.cpp
+  csrc/runtime/delta_rule.cpp
   csrc/runtime/device.cpp
   csrc/runtime/experts.cpp
   csrc/runtime/matrix.cpp
@@ -38,6 +41,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/runtime/products.cpp
   csrc/runtime/program.cpp
   csrc/runtime/sampler.cpp
+  csrc/runtime/stateful_ops.cpp
   csrc/runtime/truncation.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 # As one file, the runtime builds in half the time.

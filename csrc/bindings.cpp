@@ -1,6 +1,7 @@
 // The Python module sapwood.backends.cpu._native. _native.pyi describes it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -8,85 +9,12 @@
 #include <nanobind/stl/vector.h>
 
 #include "runtime/program.h"
+#include "step_inputs.h"
 
 namespace nb = nanobind;
 using namespace sapwood;
 
 namespace {
-
-template <class T, size_t kRank>
-using Array = nb::ndarray<const T, nb::ndim<kRank>, nb::c_contig, nb::device::cpu>;
-
-// An attribute's name. Making and hashing a string each time doubled the cost of a read.
-template <size_t kSize>
-struct Name {
-  constexpr Name(const char (&literal)[kSize]) { std::copy_n(literal, kSize, text); }
-  char text[kSize];
-};
-
-template <Name kName>
-nb::object attribute(nb::handle object) {
-  static const nb::handle name = PyUnicode_InternFromString(kName.text);
-  return nb::getattr(object, name);
-}
-
-[[noreturn]] void refuse(const char* name) {
-  throw std::invalid_argument(std::string(name) + " has the wrong type or is out of range");
-}
-
-template <Name kName, class T>
-void read(nb::handle object, T& field) {
-  if (!nb::try_cast(attribute<kName>(object), field)) refuse(kName.text);
-}
-
-void append_specs(nb::handle objects, std::vector<SampleSpec>& specs) {
-  for (nb::handle object : objects) {
-    SampleSpec& spec = specs.emplace_back();
-    read<"given_token">(object, spec.given_token);
-    read<"num_logprobs">(object, spec.num_logprobs);
-    read<"noise_key">(object, spec.noise_key);
-    read<"temperature">(object, spec.temperature);
-    read<"top_p">(object, spec.top_p);
-    read<"min_p">(object, spec.min_p);
-    read<"top_k">(object, spec.top_k);
-    read<"repetition_penalty">(object, spec.repetition_penalty);
-    read<"presence_penalty">(object, spec.presence_penalty);
-    read<"frequency_penalty">(object, spec.frequency_penalty);
-    read<"history">(object, spec.history);
-    read<"num_prompt_tokens">(object, spec.num_prompt_tokens);
-    read<"bias">(object, spec.bias);
-    read<"banned">(object, spec.banned);
-    nb::bytes allowed;
-    read<"allowed">(object, allowed);
-    spec.allowed.assign(allowed.c_str(), allowed.c_str() + allowed.size());
-  }
-}
-
-// A batch, and the arrays that it points into.
-struct Step {
-  Step(nb::handle object, bool samples) {
-    for (nb::handle item : object) {
-      Chunk& chunk = batch.emplace_back();
-      read<"token_ids">(item, chunk.token_ids);
-      read<"start">(item, chunk.start);
-      read<"page_ids">(item, chunk.page_ids);
-      read<"adapter">(item, chunk.adapter);
-      read<"spans">(item, chunk.spans);
-      for (nb::handle pair : attribute<"input_embeddings">(item)) {
-        const auto& rows = arrays.emplace_back(nb::cast<Array<float, 2>>(pair[1]));
-        chunk.input_embeddings.push_back(
-            {nb::cast<int>(pair[0]), rows.shape(0), rows.shape(1), rows.data()});
-      }
-      const nb::object own = attribute<"samples">(item);
-      chunk.num_outputs = int(nb::len(own));
-      if (samples) append_specs(own, specs);
-    }
-  }
-
-  Batch batch;
-  std::vector<SampleSpec> specs;
-  std::vector<Array<float, 2>> arrays;
-};
 
 // Runs `body` with the GIL released and some locks held, which are taken in this order.
 template <class Body, class Lock, class... Locks>
@@ -119,7 +47,7 @@ nb::list step(Program& program, nb::handle object) {
   const Step step(object, true);
   const auto run = [&] {
     program.run(step.batch);
-    return program.sample(step.specs);
+    return program.sample(step.samples.specs);
   };
   return to_python(holding(run, program.mutex, program.device().mutex));
 }
@@ -136,11 +64,11 @@ Rows read_hidden_states(Program& program) {
 }
 
 nb::list sample(Device& device, Array<float, 2> logits, nb::handle objects) {
-  std::vector<SampleSpec> specs;
-  append_specs(objects, specs);
-  require(specs.size() == logits.shape(0), "each row needs one spec");
+  SampleSpecs samples;
+  samples.append(objects);
+  require(samples.specs.size() == logits.shape(0), "each row needs one spec");
   const auto run = [&] {
-    return Sampler(device).sample(logits.data(), int(logits.shape(1)), specs);
+    return Sampler(device).sample(logits.data(), int(logits.shape(1)), samples.specs);
   };
   return to_python(holding(run, device.mutex));
 }
@@ -193,6 +121,7 @@ void write_page(Program& program, int page_id, Array<uint8_t, 1> data) {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // A daemon thread may still hold a model as Python exits.
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("MAX_PENDING") = kMaxPending;
   module.attr("PANEL_ROWS") = kPanelRows;
 
   module.def("instruction_sets", [] {
@@ -223,7 +152,8 @@ NB_MODULE(_native, module) {
   nb::enum_<Nonlinearity>(module, "Nonlinearity")
       .value("silu", Nonlinearity::kSilu)
       .value("gelu_tanh", Nonlinearity::kGeluTanh)
-      .value("gelu", Nonlinearity::kGelu);
+      .value("gelu", Nonlinearity::kGelu)
+      .value("sigmoid", Nonlinearity::kSigmoid);
   nb::enum_<LoraDtype>(module, "LoraDtype")
       .value("F32", LoraDtype::kF32)
       .value("F16", LoraDtype::kF16)
@@ -240,19 +170,27 @@ NB_MODULE(_native, module) {
       .def("embed", &Program::embed)
       .def("rms_norm", &Program::rms_norm)
       .def("add", &Program::add)
+      .def("multiply", &Program::multiply)
+      .def("activation", &Program::activation)
+      .def("split", &Program::split)
       .def("linear", &Program::linear)
       .def("layer_norm", &Program::layer_norm)
       .def("scale", &Program::scale)
       .def("soft_cap", &Program::soft_cap)
       .def("take_columns", &Program::take_columns)
       .def("mlp", &Program::mlp)
+      .def("route", &Program::route)
       .def("experts", &Program::experts)
       .def("rope_angles", &Program::rope_angles)
       .def("rope", &Program::rope)
-      .def("attention", &Program::attention)
+      .def("attention", &Program::attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg("group") = 0)
+      .def("causal_conv", &Program::causal_conv, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("gated_delta_rule", &Program::gated_delta_rule)
       .def("output_rows", &Program::output_rows)
       .def("finish", &Program::finish)
       .def("page_bytes", [](Program& program) { return program.cache().page_bytes(); })
+      .def("state_pages", [](Program& program) { return program.cache().state_pages(); })
       .def("allocate_pages", [](Program& program, int count) { program.cache().allocate(count); })
       .def("copy_page", copy_page)
       .def("read_page", read_page)

@@ -48,13 +48,17 @@ inline void quantize(const float* x, int width, QuantizedBlock* blocks, size_t s
   }
 }
 
-inline void rms_norm(const float* x, const float* weight, int width, float eps, float* out) {
+SAPWOOD_INLINE float sum_squares(const float* x, int width) {
   F32 squares{};
   for (int i = 0; i < width; i += kLanes) {
     const F32 value = load_up_to(x + i, width - i);
     squares = mul_add(value, value, squares);
   }
-  const float scale = 1 / __builtin_sqrtf(sum_lanes<float>(squares) / float(width) + eps);
+  return sum_lanes<float>(squares);
+}
+
+inline void rms_norm(const float* x, const float* weight, int width, float eps, float* out) {
+  const float scale = 1 / __builtin_sqrtf(sum_squares(x, width) / float(width) + eps);
   for (int i = 0; i < width; i += kLanes) {
     const int left = width - i;
     store_up_to(out + i, left, load_up_to(x + i, left) * scale * load_up_to(weight + i, left));
@@ -65,6 +69,13 @@ inline void add(const float* a, const float* b, int width, float* out) {
   for (int i = 0; i < width; i += kLanes) {
     const int left = width - i;
     store_up_to(out + i, left, load_up_to(a + i, left) + load_up_to(b + i, left));
+  }
+}
+
+inline void multiply(const float* a, const float* b, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    store_up_to(out + i, left, load_up_to(a + i, left) * load_up_to(b + i, left));
   }
 }
 
@@ -98,15 +109,17 @@ SAPWOOD_INLINE F32 cumulative_probability(F32 x) {
 
 SAPWOOD_INLINE F32 apply(Nonlinearity kind, F32 x) {
   if (kind == Nonlinearity::kGelu) return x * cumulative_probability(x);
+  if (kind == Nonlinearity::kSigmoid) return x == x ? sigmoid(x) : x;
   const F32 inner = kind == Nonlinearity::kSilu ? x : x * (1.5957691f + 0.071354816f * x * x);
   return x / (1.0f + exp2(min(inner * -kLog2E, splat(100))));
 }
 
-// gate = f(gate) * up, for whole blocks. `up` may be null.
-inline void activate(Nonlinearity kind, float* gate, const float* up, int count) {
-  for (int i = 0; i < count; i += kLanes) {
-    const F32 value = apply(kind, load<F32>(gate + i));
-    store(gate + i, up ? value * load<F32>(up + i) : value);
+// out = f(x) * up. `up` may be null.
+inline void activate(Nonlinearity kind, const float* x, const float* up, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    const F32 value = apply(kind, load_up_to(x + i, left));
+    store_up_to(out + i, left, up ? value * load_up_to(up + i, left) : value);
   }
 }
 

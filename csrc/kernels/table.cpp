@@ -10,6 +10,7 @@
 #include "kernels/logits.h"
 #include "kernels/low_rank.h"
 #include "kernels/quantized.h"
+#include "kernels/recurrent.h"
 #include "kernels/rows.h"
 
 namespace sapwood::SAPWOOD_ISA {
@@ -56,6 +57,7 @@ extern constexpr Kernels kKernels = {
     .add = add,
     .add_bias = add_bias,
     .rotate = rotate,
+    .multiply = multiply,
     .activate = activate,
     .layer_norm = layer_norm,
     .add_scaled = add_scaled,
@@ -64,6 +66,10 @@ extern constexpr Kernels kKernels = {
               kTermFormat<LoraDtype::kBF16>},
     .caches = {cache_format<HalfCells>(), cache_format<ByteCells>()},
     .fold = fold,
+    .convolve = convolve,
+    .l2_norm = l2_norm,
+    .delta_rule = delta_rule,
+    .stream_copy = stream_copy,
     .maximum = maximum,
     .find_above = find_above,
     .count_above = count_above,

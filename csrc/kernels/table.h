@@ -18,6 +18,10 @@ constexpr int kSpanTokens = 256;
 constexpr int kSpanPages = kSpanTokens / kPageTokens;
 // A cached value is padded to a multiple of the widest vector.
 constexpr int kMaxLanes = 16;
+// A convolution takes this many channels at once.
+constexpr int kConvChannels = 256;
+// The delta rule takes this many value columns of a head's state at once: a strip.
+constexpr int kStripColumns = 32;
 // An adapter's rank is padded to a multiple of this.
 constexpr int kRankGroup = 4;
 
@@ -71,7 +75,7 @@ struct Format {
   void (*multiply)(const Panel& panel, const void* inputs, int num_tokens, float* out);
 };
 
-enum class Nonlinearity { kSilu, kGeluTanh, kGelu };
+enum class Nonlinearity { kSilu, kGeluTanh, kGelu, kSigmoid };
 
 // The softmax of one query over some keys, not yet normalised. `padded_dim` floats of weighted
 // values come first, so a record is padded_dim + kMaxLanes floats.
@@ -103,6 +107,25 @@ struct CacheFormat {
   void (*attend)(const Span& span);
 };
 
+// Where one token's inputs to one head of the delta rule lie, in floats from its key.
+struct DeltaToken {
+  int value;  // Padded to whole strips. The output takes its place.
+  int gates;  // The decay, then beta.
+  int query;
+  int stride;  // To the next token.
+};
+
+// Some tokens to fold into one strip of key_dim * kStripColumns floats, in the kernels' own order.
+struct DeltaStrip {
+  const float* source;
+  float* target;          // May be `source`.
+  const float* upcoming;  // A strip to fetch meanwhile.
+  int key_dim, first_column;
+  DeltaToken layout;
+  float* tokens;
+  int num_tokens;  // At least one.
+};
+
 struct Kernels {
   const char* name;
   const Format* formats;
@@ -114,7 +137,8 @@ struct Kernels {
   void (*add)(const float* a, const float* b, int width, float* out);
   void (*add_bias)(const float* bias, int num_tokens, float* sums);  // To a panel's.
   void (*rotate)(const float* x, const float* cos_sin, int half_width, float* out);
-  void (*activate)(Nonlinearity kind, float* gate, const float* up, int count);
+  void (*multiply)(const float* a, const float* b, int width, float* out);
+  void (*activate)(Nonlinearity kind, const float* x, const float* up, int width, float* out);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, int width, float eps,
                      float* out);
   void (*add_scaled)(const float* x, float factor, const float* base, int width, float* out);
@@ -125,6 +149,15 @@ struct Kernels {
   // Attention.
   CacheFormat caches[2];  // FP16, and 8 bits.
   void (*fold)(float* total, const float* partial, int padded_dim);
+
+  // Recurrences. `convolve` takes a row for each tap, weights as [tap][kConvChannels], and a
+  // nonlinearity or null.
+  void (*convolve)(const float* const* rows, const float* weights, int num_taps, int width,
+                   const Nonlinearity* kind, float* out);
+  void (*l2_norm)(const float* x, int width, float eps, float factor, float* out);
+  void (*delta_rule)(const DeltaStrip& strip);
+  // Writes around the caches. `target` and `count` are aligned to kMaxLanes floats.
+  void (*stream_copy)(const float* source, size_t count, float* target);
 
   // Logits. `count` is any length.
   float (*maximum)(const float* x, int count);  // NaN if any value is.

@@ -29,6 +29,12 @@ int group_tokens(const AttentionLayer& layer) {
   return std::max(1, kGroupQueries / layer.group_size);
 }
 
+// How many leading entries two tables agree on. An entry of -1 is never read, and agrees with any.
+size_t count_shared_pages(std::span<const int> a, std::span<const int> b) {
+  const auto agree = [](int x, int y) { return x == y || x < 0 || y < 0; };
+  return std::ranges::mismatch(a, b, agree).in1 - a.begin();
+}
+
 }  // namespace
 
 // One group's queries for one KV head, in a thread's scratch memory.
@@ -45,7 +51,7 @@ class Attention::Task {
       : group(owner.groups_[index % owner.groups_.size()]),
         owner_(owner),
         layer_(layer),
-        tokens_(std::span(owner.members_).subspan(group.first, group.num_tokens)),
+        tokens_(std::span(owner.members_[layer.kv.group]).subspan(group.first, group.num_tokens)),
         head_(int(index / owner.groups_.size())),
         num_queries_(group.num_tokens * layer.group_size),
         record_(record_floats(layer)),
@@ -68,9 +74,12 @@ class Attention::Task {
     for (int first = 0, end; first < group.num_tokens; first = end) {
       end = first + 1;
       if (!sees(first, span_index)) continue;
-      while (end < group.num_tokens && tokens_[end].shared_spans > span_index &&
-             sees(end, span_index)) {
-        ++end;
+      // The keys that they see must leave no gap, whose pages might be gone.
+      auto [low, high] = seen_keys(first, span_index);
+      for (; end < group.num_tokens && tokens_[end].shared_spans > span_index; ++end) {
+        const auto [begin, stop] = seen_keys(end, span_index);
+        if (begin >= stop || begin > high || stop < low) break;
+        low = std::min(low, begin), high = std::max(high, stop);
       }
       attend_together(span_index, first, end, partials);
     }
@@ -112,10 +121,16 @@ class Attention::Task {
     return head * layer_.group_size * layer_.kv.dim;
   }
 
-  bool sees(int t, int span_index) const {
+  // The keys of a span that token t sees, from the span's first: [begin, end).
+  std::pair<int, int> seen_keys(int t, int span_index) const {
     const int position = tokens_[t].position, base = span_index * kSpanTokens;
-    return last_key(layer_, position, tokens_[t].reach) >= base &&
-           first_key(layer_, position) < base + kSpanTokens;
+    return {std::max(0, first_key(layer_, position) - base),
+            std::min(kSpanTokens, last_key(layer_, position, tokens_[t].reach) + 1 - base)};
+  }
+
+  bool sees(int t, int span_index) const {
+    const auto [begin, end] = seen_keys(t, span_index);
+    return begin < end;
   }
 
   // A guess at what this thread reads next: this span for the group's next token, or else the
@@ -127,27 +142,21 @@ class Attention::Task {
       const bool wraps = &group == &owner_.groups_.back();
       const Group& next = wraps ? owner_.groups_[0] : (&group)[1];
       head = (head + wraps) % layer_.kv.num_heads;
-      token = &owner_.members_[next.first];
+      token = &owner_.members_[layer_.kv.group][next.first];
       span_index = next.first_span;
     }
+    const int first_page = first_key(layer_, token->position) / kPageTokens;
     for (int i = 0; i < kSpanPages; ++i) {
-      const int index = std::min(span_index * kSpanPages + i, token->reach / kPageTokens);
+      const int index =
+          std::clamp(span_index * kSpanPages + i, first_page, token->reach / kPageTokens);
       pages[i] = owner_.cache_.head(token->page_ids[index], layer_.kv, head);
     }
   }
 
   void attend_together(int span_index, int first_token, int end_token, float* partials) {
     const KvLayer& kv = layer_.kv;
-    const int base = span_index * kSpanTokens, size = layer_.group_size, first = first_token * size;
-    int *begins = bounds_, *ends = bounds_ + num_queries_, num_keys = 0;
-    for (int t = first_token; t < end_token; ++t) {
-      const int position = tokens_[t].position,
-                end =
-                    std::min(kSpanTokens, last_key(layer_, position, tokens_[t].reach) + 1 - base);
-      std::fill_n(begins + t * size, size, std::max(0, first_key(layer_, position) - base));
-      std::fill_n(ends + t * size, size, end);
-      num_keys = std::max(num_keys, end);
-    }
+    const int size = layer_.group_size, first = first_token * size;
+    int *begins = bounds_, *ends = bounds_ + num_queries_;
     Span span{.pages = {},
               .next_pages = {},
               .dim = kv.dim,
@@ -158,9 +167,14 @@ class Attention::Task {
               .begins = begins + first,
               .ends = ends + first,
               .partials = partials + first * record_};
-    const int* page_ids = tokens_[first_token].page_ids + span_index * kSpanPages;
-    for (int i = 0; i < ceil_div(num_keys, kPageTokens); ++i) {
-      span.pages[i] = owner_.cache_.head(page_ids[i], kv, head_);
+    for (int t = first_token; t < end_token; ++t) {
+      const auto [begin, end] = seen_keys(t, span_index);
+      std::fill_n(begins + t * size, size, begin);
+      std::fill_n(ends + t * size, size, end);
+      const int* page_ids = tokens_[t].page_ids + span_index * kSpanPages;
+      for (int i = begin / kPageTokens; i < ceil_div(end, kPageTokens); ++i) {
+        if (!span.pages[i]) span.pages[i] = owner_.cache_.head(page_ids[i], kv, head_);
+      }
     }
     find_next_pages(span_index, end_token, span.next_pages);
     owner_.cache_.format.attend(span);
@@ -175,33 +189,40 @@ class Attention::Task {
   int* const bounds_;
 };
 
-void Attention::begin_step(std::span<const Token> tokens) {
-  std::vector<std::span<const Token>> chunks;
-  for (size_t first = 0, row = 1; row <= tokens.size(); ++row) {
-    if (row == tokens.size() || tokens[row].page_ids.data() != tokens[first].page_ids.data()) {
-      chunks.push_back(tokens.subspan(first, row - first));
-      first = row;
-    }
+void Attention::begin_step(const Batch& batch, std::span<const Token> tokens) {
+  std::vector<std::pair<const Chunk*, int>> chunks;  // Each with its first row.
+  int num_rows = 0;
+  for (const Chunk& chunk : batch) {
+    if (chunk.num_tokens() > 0) chunks.emplace_back(&chunk, num_rows);
+    num_rows += chunk.num_tokens();
   }
   std::ranges::stable_sort(chunks, std::ranges::lexicographical_compare,
-                           [](auto chunk) { return chunk[0].page_ids; });
-  members_.clear();
-  std::span<const int> before;
-  for (const auto chunk : chunks) {
-    const std::span<const int> own = chunk[0].page_ids;
-    int shared = int(std::ranges::mismatch(own, before).in1 - own.begin()) / kSpanPages;
-    for (const Token& token : chunk) {
-      members_.push_back(
-          {int(&token - tokens.data()), token.position, token.reach, own.data(), shared});
-      shared = INT_MAX;
+                           [](auto entry) { return entry.first->table(0); });
+  members_.resize(cache_.num_groups());
+  for (std::vector<Member>& members : members_) members.clear();
+  const Chunk* before = nullptr;
+  for (const auto& [chunk, first_row] : chunks) {
+    const size_t prefix_pages = before ? count_shared_pages(chunk->table(0), before->table(0)) : 0;
+    for (int group = 0; group < cache_.num_groups(); ++group) {
+      const std::span<const int> own = chunk->table(group);
+      size_t num_pages = prefix_pages;
+      if (group > 0 && before) {
+        num_pages = std::min(num_pages, count_shared_pages(own, before->table(group)));
+      }
+      for (int row = first_row; row < first_row + chunk->num_tokens(); ++row) {
+        const int shared = row == first_row ? int(num_pages / kSpanPages) : INT_MAX;
+        members_[group].push_back(
+            {row, tokens[row].position, tokens[row].reach, own.data(), shared});
+      }
     }
-    before = own;
+    before = chunk;
   }
 }
 
 void Attention::store(const KvLayer& kv, const float* keys, const float* values) {
-  device_.for_rows(int(members_.size()), [&](int index) {
-    const Member& token = members_[index];
+  const std::vector<Member>& members = members_[kv.group];
+  device_.for_rows(int(members.size()), [&](int index) {
+    const Member& token = members[index];
     const int page_id = token.page_ids[token.position / kPageTokens];
     for (int head = 0; head < kv.num_heads; ++head) {
       const size_t at = (size_t(token.row) * kv.num_heads + head) * kv.dim;
@@ -213,8 +234,9 @@ void Attention::store(const KvLayer& kv, const float* keys, const float* values)
 
 void Attention::form_groups(const AttentionLayer& layer) {
   groups_.clear();
-  for (int index = 0; index < int(members_.size()); ++index) {
-    const Member& token = members_[index];
+  const std::vector<Member>& members = members_[layer.kv.group];
+  for (int index = 0; index < int(members.size()); ++index) {
+    const Member& token = members[index];
     const int first_span = first_key(layer, token.position) / kSpanTokens;
     if (token.shared_spans <= first_span || groups_.back().num_tokens == group_tokens(layer)) {
       groups_.push_back({index, 0, first_span, 0});

@@ -23,8 +23,8 @@ class Attention {
  public:
   Attention(Device& device, const KvCache& cache) : device_(device), cache_(cache) {}
 
-  // `tokens` must last until the step ends.
-  void begin_step(std::span<const Token> tokens);
+  // `batch` must last until the step ends.
+  void begin_step(const Batch& batch, std::span<const Token> tokens);
   void store(const KvLayer& kv, const float* keys, const float* values);
   void attend(const AttentionLayer& layer, const float* queries, float* out);
 
@@ -45,7 +45,7 @@ class Attention {
 
   Device& device_;
   const KvCache& cache_;
-  std::vector<Member> members_;
+  std::vector<std::vector<Member>> members_;  // For each of the cache's groups of layers.
   std::vector<Group> groups_;
   Region scratch_, partials_;
 };

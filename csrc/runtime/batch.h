@@ -7,7 +7,10 @@
 
 namespace sapwood {
 
-class Adapter;
+class KvCache;
+
+// A recurrent state can carry the inputs of this many tokens that it has not folded in.
+constexpr int kMaxPending = 16;
 
 // Rows that a caller brings for some of a chunk's tokens.
 struct InputEmbeddings {
@@ -16,6 +19,13 @@ struct InputEmbeddings {
   const float* data;
 };
 
+// Where to write the recurrent state that follows all tokens before `position`.
+struct StateOut {
+  int position;
+  std::vector<int> page_ids;
+};
+
+// Consecutive tokens of one sequence. sapwood.core.batch.Chunk documents the fields.
 struct Chunk {
   std::vector<int> token_ids;
   int start = 0;              // The position of the first token.
@@ -24,14 +34,25 @@ struct Chunk {
   int adapter = -1;           // Its slot, if there is one.
   std::vector<InputEmbeddings> input_embeddings;
   std::vector<std::pair<int, int>> spans;  // Of positions that see each other both ways.
+  std::vector<std::vector<int>> window_page_ids;
+  std::vector<int> state_in;
+  int num_replayed = 0;
+  std::vector<StateOut> state_out;
+
+  int num_tokens() const { return int(token_ids.size()); }
+  std::span<const int> table(int group) const {
+    return group == 0 ? page_ids : window_page_ids[group - 1];
+  }
 };
 
 using Batch = std::vector<Chunk>;
 
+// Throws unless every page that the batch would read or write is one of the cache's.
+void check_pages(const Batch& batch, const KvCache& cache);
+
 // A token of a batch. Activations have a row for each, in the batch's order.
 struct Token {
   int id, position;
-  std::span<const int> page_ids;
   int reach;                      // The last position that it sees.
   const float* input_embeddings;  // Or null.
 };

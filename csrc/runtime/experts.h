@@ -5,30 +5,23 @@
 
 namespace sapwood {
 
-struct Routing {
-  int top_k;
-  bool renormalizes;  // The chosen experts' weights sum to 1.
-};
+// Writes a token's routing: the ids of its top_k experts, as floats, and then their weights, which
+// sum to 1 if it `renormalizes`.
+void choose_experts(const float* logits, int num_experts, int top_k, bool renormalizes,
+                    float* routing);
 
 class Experts {
  public:
   Experts(Device& device, Products& products) : device_(device), products_(products) {}
 
-  // logits: [token][expert]
-  void run(const float* x, const float* logits, int num_tokens, Routing routing, const Mlps& mlps,
+  // `routings` has a row from choose_experts for each token.
+  void run(const float* x, const float* routings, int num_tokens, int top_k, const Mlps& mlps,
            float* out);
 
  private:
-  struct Choice {
-    int expert, slot;
-    float weight;
-  };
-
-  void choose(const float* logits, int num_experts, Routing routing, Choice* choices) const;
-
   Device& device_;
   Products& products_;
-  std::vector<Choice> choices_;  // [token][rank]
+  std::vector<int> slots_;  // [token][rank]: the row of `results_`.
   std::vector<int> group_sizes_, next_slots_, rows_;
   Region results_;
 };

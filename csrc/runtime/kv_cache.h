@@ -1,9 +1,11 @@
-// Where keys and values live. A page holds kPageTokens tokens of every layer, contiguously.
+// The pool of equal pages that holds every kind of state. A page has either kPageTokens tokens'
+// keys and values, for each layer of one group, or some cells of one recurrent state.
 #pragma once
 
 #include <algorithm>
 #include <cstring>
 #include <span>
+#include <vector>
 
 #include "kernels/table.h"
 #include "runtime/base.h"
@@ -11,9 +13,9 @@
 
 namespace sapwood {
 
-// One layer's place within a page.
+// One attention layer's place within the pages of its group.
 struct KvLayer {
-  int num_heads, dim, padded_dim;
+  int group, num_heads, dim, padded_dim;
   size_t offset, head_bytes;
 };
 
@@ -22,21 +24,49 @@ class KvCache {
   // Unless it `lasts` beyond a layer, as an encoder's need not, every layer has the same place.
   KvCache(const CacheFormat& format, bool lasts) : format(format), lasts_(lasts) {}
 
-  KvLayer add_layer(int num_heads, int dim) {
-    require(num_pages_ == 0, "the cache is already allocated");
+  // Group 0 keeps every token. The others keep only what their widest window sees.
+  KvLayer add_layer(int group, int num_heads, int dim, int window) {
+    groups_.resize(std::max<size_t>(groups_.size(), group + 1));
+    Group& own = groups_[group];
     const int padded_dim = round_up(dim, kMaxLanes);
     const size_t token_bytes = size_t(dim + padded_dim) * format.cell_bytes + format.scale_bytes;
-    const KvLayer layer{num_heads, dim, padded_dim, lasts_ ? used_ : 0, token_bytes * kPageTokens};
-    used_ = std::max(used_, layer.offset + num_heads * layer.head_bytes);
-    return layer;
+    const size_t offset = lasts_ ? own.bytes : 0, head_bytes = token_bytes * kPageTokens;
+    own = {offset + num_heads * head_bytes, std::max(own.window, window)};
+    least_page_bytes_ = std::max(least_page_bytes_, own.bytes);
+    return {group, num_heads, dim, padded_dim, offset, head_bytes};
+  }
+
+  // Adds `count` cells to the recurrent state, and returns the first one's index.
+  int add_cells(int count, size_t floats_each) {
+    const size_t bytes = round_up<size_t>(floats_each, kMaxLanes) * sizeof(float);
+    cells_.insert(cells_.end(), count, {.bytes = bytes});
+    least_page_bytes_ = std::max(least_page_bytes_, bytes);
+    return int(cells_.size()) - count;
+  }
+
+  // Packs the cells into pages. Call it after the last layer is added, which fixes a page's size.
+  void place_cells() {
+    size_t used = page_bytes();
+    for (Cell& cell : cells_) {
+      if (used + cell.bytes > page_bytes()) ++state_pages_, used = 0;
+      cell.page = state_pages_ - 1;
+      cell.offset = used;
+      used += cell.bytes;
+    }
+    is_laid_out_ = true;
   }
 
   // An odd multiple of 4 KiB: at an even one, a head's pages would share a few L2 cache sets.
-  size_t page_bytes() const { return (ceil_div<size_t>(used_, 4096) | 1) * 4096; }
+  size_t page_bytes() const { return (ceil_div<size_t>(least_page_bytes_, 4096) | 1) * 4096; }
+  int state_pages() const { return state_pages_; }
+  int num_groups() const { return int(groups_.size()); }
+  int window(int group) const { return groups_[group].window; }
+  int num_pages() const { return num_pages_; }
   bool lasts() const { return lasts_; }
   bool has_page(int page_id) const { return page_id >= 0 && page_id < num_pages_; }
 
   void allocate(int num_pages) {
+    require(is_laid_out_, "the recording has not ended");
     require(num_pages > 0, "the cache needs at least one page");
     pages_ = Region(num_pages * page_bytes());
     num_pages_ = num_pages;
@@ -45,6 +75,10 @@ class KvCache {
   uint8_t* page(int page_id) const { return pages_.data() + page_id * page_bytes(); }
   uint8_t* head(int page_id, const KvLayer& layer, int index) const {
     return page(page_id) + layer.offset + index * layer.head_bytes;
+  }
+  // A cell of the recurrent state that lies in `page_ids`.
+  float* cell(std::span<const int> page_ids, int index) const {
+    return reinterpret_cast<float*>(page(page_ids[cells_[index].page]) + cells_[index].offset);
   }
   void copy_page(int source, int target) {
     require(has_page(source) && has_page(target), "a copy names a page outside the cache");
@@ -58,10 +92,22 @@ class KvCache {
   const CacheFormat& format;
 
  private:
+  struct Group {
+    size_t bytes = 0;
+    int window = 0;
+  };
+  struct Cell {
+    size_t bytes, offset = 0;
+    int page = 0;  // An index into a state's pages.
+  };
+
   const bool lasts_;
+  bool is_laid_out_ = false;
+  std::vector<Group> groups_{1};
+  std::vector<Cell> cells_;
   Region pages_;
-  size_t used_ = 0;
-  int num_pages_ = 0;
+  size_t least_page_bytes_ = 0;
+  int num_pages_ = 0, state_pages_ = 0;
 };
 
 }  // namespace sapwood

@@ -1,6 +1,7 @@
-// Records each op, having checked its shapes.
+// Records each op that keeps no state, having checked its shapes.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "runtime/program.h"
 
@@ -35,6 +36,12 @@ Value Program::each_row(Value x, int result_width, Body body) {
     device_->for_rows(num_rows(x), [&](int i) { body(row(x, i), row(out, i)); });
   });
   return out;
+}
+
+Value Program::contiguous(Value x) {
+  if (lookup(x).owner == x) return x;
+  return each_row(x, width(x),
+                  [total = width(x)](const float* in, float* out) { std::copy_n(in, total, out); });
 }
 
 Value Program::embed(MatrixRef table, bool by_position) {
@@ -90,7 +97,7 @@ Value Program::concatenate(std::vector<Value> parts) {
 
 void Program::hidden_states(Value x) {
   require(width(x) > 0 && result_ < 0, "the recording has ended");
-  hidden_states_ = x;
+  hidden_states_ = contiguous(x);
 }
 
 Value Program::rms_norm(Value x, std::vector<float> weight, float eps) {
@@ -144,9 +151,50 @@ Value Program::add(Value a, Value b) {
   return out;
 }
 
+Value Program::multiply(Value a, Value b) {
+  const int total = width(a);
+  const bool is_broadcast = width(b) == 1;
+  require((is_broadcast || width(b) == total) && per_output(a) == per_output(b),
+          "the factors of a product differ in shape");
+  const Value out = define(total, per_output(a));
+  record({a, b}, {out}, [=, this] {
+    device_->for_rows(num_rows(a), [&](int i) {
+      if (is_broadcast) {
+        device_->kernels.add_scaled(row(a, i), *row(b, i), nullptr, total, row(out, i));
+      } else {
+        device_->kernels.multiply(row(a, i), row(b, i), total, row(out, i));
+      }
+    });
+  });
+  return out;
+}
+
+Value Program::activation(Value x, Nonlinearity kind) {
+  return each_row(x, width(x), [=, this, total = width(x)](const float* in, float* out) {
+    device_->kernels.activate(kind, in, nullptr, total, out);
+  });
+}
+
+// The parts are views of x's rows, so a split costs nothing to run.
+std::vector<Value> Program::split(Value x, std::vector<int> widths) {
+  require(std::ranges::all_of(widths, [](int each) { return each > 0; }) &&
+              std::accumulate(widths.begin(), widths.end(), int64_t{0}) == width(x),
+          "the parts of a split do not add up to its input");
+  std::vector<Value> parts;
+  int column = lookup(x).first_column;
+  for (int each : widths) {
+    parts.push_back(define(each, per_output(x)));
+    activations_.back().owner = lookup(x).owner;
+    activations_.back().first_column = column;
+    column += each;
+  }
+  return parts;
+}
+
 std::vector<Value> Program::linear(Value x, std::vector<MatrixRef> matrices) {
   require(!matrices.empty(), "a product needs a matrix");
   for (const MatrixRef& matrix : matrices) check_input(matrix, width(x));
+  x = contiguous(x);
   std::vector<Value> outs;
   for (const MatrixRef& m : matrices) outs.push_back(define(m->num_rows(), per_output(x)));
   record({x}, outs, [=, this, targets = std::vector<float*>(outs.size())]() mutable {
@@ -159,6 +207,7 @@ std::vector<Value> Program::linear(Value x, std::vector<MatrixRef> matrices) {
 Value Program::mlp(Value x, Mlps mlps) {
   check_mlps(mlps, width(x));
   require(mlps.downs.size() == 1, "several MLPs need a router");
+  x = contiguous(x);
   const Value out = define(mlps.downs[0]->num_rows(), per_output(x));
   record({x}, {out}, [=, this] {
     const int count = num_rows(x);
@@ -167,14 +216,26 @@ Value Program::mlp(Value x, Mlps mlps) {
   return out;
 }
 
-Value Program::experts(Value x, Value logits, Mlps mlps, int top_k, bool renormalizes) {
+Value Program::route(Value logits, int top_k, bool renormalizes) {
+  const int count = width(logits);
+  // Ids are kept as floats, which are exact up to 2^24.
+  require(top_k >= 1 && top_k <= count && count <= 1 << 24, "a router has too few or many experts");
+  const Value routing = each_row(logits, 2 * top_k, [=](const float* in, float* out) {
+    choose_experts(in, count, top_k, renormalizes, out);
+  });
+  activations_[routing].num_experts = count;
+  return routing;
+}
+
+Value Program::experts(Value x, Value routing, Mlps mlps) {
   check_mlps(mlps, width(x));
-  require(size_t(width(logits)) == mlps.downs.size() && per_output(logits) == per_output(x) &&
-              top_k >= 1 && top_k <= width(logits),
+  require(size_t(lookup(routing).num_experts) == mlps.downs.size() &&
+              per_output(routing) == per_output(x),
           "a router does not match its experts");
+  x = contiguous(x);
   const Value out = define(mlps.downs[0]->num_rows(), per_output(x));
-  record({x, logits}, {out}, [=, this] {
-    experts_.run(row(x), row(logits), num_rows(x), {top_k, renormalizes}, mlps, row(out));
+  record({x, routing}, {out}, [=, this] {
+    experts_.run(row(x), row(routing), num_rows(x), width(routing) / 2, mlps, row(out));
   });
   return out;
 }
@@ -211,30 +272,11 @@ Value Program::rope(Value x, Value angles) {
   return out;
 }
 
-Value Program::attention(Value queries, Value keys, Value values, int head_dim, float scale,
-                         int window, float soft_cap) {
-  require(head_dim > 0 && window >= 0 && width(keys) % head_dim == 0 &&
-              width(keys) == width(values) && width(queries) % width(keys) == 0 &&
-              !per_output(queries) && !per_output(keys) && !per_output(values),
-          "attention's inputs do not form whole groups of heads");
-  const Value out = define(width(queries), false);
-  const AttentionLayer layer{cache_.add_layer(width(keys) / head_dim, head_dim),
-                             width(queries) / width(keys),
-                             scale,
-                             soft_cap,
-                             window,
-                             !cache_.lasts()};
-  record({queries, keys, values}, {out}, [=, this] {
-    attention_.store(layer.kv, row(keys), row(values));
-    attention_.attend(layer, row(queries), row(out));
-  });
-  return out;
-}
-
 Value Program::output_rows(Value x) {
   if (per_output(x)) return x;
   const int total = width(x);
   const Value out = define(total, true);
+  activations_[out].num_experts = lookup(x).num_experts;
   record({x}, {out}, [=, this] {
     device_->for_rows(num_rows(out),
                       [&](int i) { std::copy_n(row(x, output_rows_[i]), total, row(out, i)); });

@@ -139,7 +139,7 @@ void Products::mlps(const float* x, std::span<const int> rows, std::span<const i
       sum_panel(input_, tile, matrix, i, item % wide, sums[i]);
     }
     device_.kernels.activate(mlps.nonlinearity, sums[0], is_gated ? sums[1] : nullptr,
-                             tile.count * kPanelRows);
+                             tile.count * kPanelRows, sums[0]);
     hidden_.put_block(device_.kernels, tile.first, tile.count, item % wide, sums[0]);
     for (int t = 0; plain && t < tile.count; ++t) {
       std::copy_n(sums[0] + t * kBlock, kBlock,

@@ -14,7 +14,7 @@ Program::Program(std::shared_ptr<Device> device, bool int8_cache, bool is_encode
       attention_(*device_, cache_),
       sampler_(*device_) {}
 
-const Program::Activation& Program::activation(Value value) const {
+const Program::Activation& Program::lookup(Value value) const {
   require(value >= 0 && value < int(activations_.size()), "no such value");
   return activations_[value];
 }
@@ -24,27 +24,28 @@ int Program::num_rows(Value value) const {
 }
 
 float* Program::row(Value value, int index) const {
-  const Activation& x = activations_[value];
-  return slots_[x.slot].data<float>() + size_t(index) * x.width;
+  const Activation &x = activations_[value], &owner = activations_[x.owner];
+  return slots_[owner.slot].data<float>() + size_t(index) * owner.width + x.first_column;
 }
 
 Value Program::define(int width, bool per_output) {
   require(result_ < 0, "the recording has ended");
-  activations_.push_back({width, per_output, int(ops_.size())});
+  activations_.push_back({width, per_output, int(ops_.size()), Value(activations_.size())});
   return Value(activations_.size() - 1);
 }
 
 void Program::record(std::vector<Value> inputs, std::vector<Value> outputs,
                      std::function<void()> run) {
-  for (Value input : inputs) activations_[input].last_use = int(ops_.size());
+  for (Value input : inputs) activations_[lookup(input).owner].last_use = int(ops_.size());
   ops_.push_back({std::move(outputs), std::move(run)});
 }
 
 // Gives each value a slot, reusing one of the same shape whose value is dead.
 void Program::finish(Value result) {
   require(result_ < 0 && per_output(result), "a program ends once, with a row for each output");
-  result_ = result;
-  activations_[result].last_use = int(ops_.size());
+  result_ = contiguous(result);
+  cache_.place_cells();
+  activations_[result_].last_use = int(ops_.size());
   if (hidden_states_ >= 0) activations_[hidden_states_].last_use = int(ops_.size());
   std::vector<int> busy_until;
   for (int index = 0; index < int(ops_.size()); ++index) {
@@ -67,12 +68,8 @@ void Program::finish(Value result) {
 }
 
 void Program::check(const Chunk& chunk) const {
-  const auto is_page = [&](int id) { return cache_.has_page(id); };
   const size_t count = chunk.token_ids.size(), end = chunk.start + count;
-  require(chunk.start >= 0 && end <= size_t(num_positions_) &&
-              end <= chunk.page_ids.size() * kPageTokens,
-          "a chunk lies outside its pages");
-  require(std::ranges::all_of(chunk.page_ids, is_page), "a chunk names a page outside the cache");
+  require(end <= size_t(num_positions_), "a chunk lies outside the model's positions");
   require(size_t(chunk.num_outputs) <= count, "a chunk has more outputs than tokens");
   for (int id : chunk.token_ids) {
     require(id >= 0 && id < num_embeddings_, "a token id is outside the vocabulary");
@@ -92,7 +89,9 @@ void Program::check(const Chunk& chunk) const {
 }
 
 void Program::accept(const Batch& batch) {
+  check_pages(batch, cache_);
   for (const Chunk& chunk : batch) check(chunk);
+  batch_ = &batch;
   tokens_.clear();
   output_rows_.clear();
   for (Grouping& grouping : groupings_) grouping.clear();
@@ -104,7 +103,7 @@ void Program::accept(const Batch& batch) {
         output_rows_.push_back(int(tokens_.size()));
         groupings_[1].add_row(adapter);
       }
-      tokens_.push_back({chunk.token_ids[i], chunk.start + i, chunk.page_ids, chunk.start + i, {}});
+      tokens_.push_back({chunk.token_ids[i], chunk.start + i, chunk.start + i, {}});
       groupings_[0].add_row(adapter);
     }
     const std::span<Token> own = std::span(tokens_).last(count);
@@ -117,14 +116,15 @@ void Program::accept(const Batch& batch) {
       for (Token& token : own.subspan(first - chunk.start, stop - first)) token.reach = stop - 1;
     }
   }
-  attention_.begin_step(tokens_);
+  attention_.begin_step(batch, tokens_);
 }
 
 std::span<const float> Program::run(const Batch& batch) {
   require(result_ >= 0, "the recording has not ended");
   accept(batch);
   for (size_t slot = 0; slot < slots_.size(); ++slot) {
-    slots_[slot].reserve<float>(size_t(num_rows(slot_shapes_[slot])) * width(slot_shapes_[slot]));
+    const Value shape = slot_shapes_[slot];
+    slots_[slot].reserve<float>(size_t(std::max(1, num_rows(shape))) * width(shape));
   }
   for (const Op& op : ops_) {
     op.run();

@@ -9,6 +9,7 @@
 
 #include "runtime/attention.h"
 #include "runtime/experts.h"
+#include "runtime/recurrent.h"
 #include "runtime/sampler.h"
 
 namespace sapwood {
@@ -21,7 +22,7 @@ class Program {
 
   Program(std::shared_ptr<Device> device, bool int8_cache, bool is_encoder);
 
-  // The ops are in ops.cpp. sapwood.core.ops says what each computes.
+  // The ops are in ops.cpp and stateful_ops.cpp. sapwood.core.ops says what each computes.
   Value embed(MatrixRef table, bool by_position);
   Value input_embeddings(int width, Value otherwise);  // -1 for zeros.
   Value concatenate(std::vector<Value> parts);
@@ -32,13 +33,22 @@ class Program {
   Value take_columns(Value x, std::vector<uint32_t> order);
   Value rms_norm(Value x, std::vector<float> weight, float eps);
   Value add(Value a, Value b);
+  Value multiply(Value a, Value b);
+  Value activation(Value x, Nonlinearity kind);
+  std::vector<Value> split(Value x, std::vector<int> widths);
   std::vector<Value> linear(Value x, std::vector<MatrixRef> matrices);
   Value mlp(Value x, Mlps mlps);
-  Value experts(Value x, Value logits, Mlps mlps, int top_k, bool renormalizes);
+  Value route(Value logits, int top_k, bool renormalizes);
+  Value experts(Value x, Value routing, Mlps mlps);
   Value rope_angles(std::vector<float> inverse_frequencies, float magnitude);
   Value rope(Value x, Value angles);
   Value attention(Value queries, Value keys, Value values, int head_dim, float scale, int window,
-                  float soft_cap);
+                  float soft_cap, int group);
+  Value causal_conv(Value x, std::vector<float> weights, int num_taps,
+                    std::optional<Nonlinearity> nonlinearity);
+  Value gated_delta_rule(Value queries, Value keys, Value values, Value a, Value b, int key_dim,
+                         int value_dim, std::vector<int> key_heads, std::vector<float> decay_rate,
+                         std::vector<float> dt_bias);
   Value output_rows(Value x);
   // Ends the recording. `result` must have a row for each output.
   void finish(Value result);
@@ -61,6 +71,9 @@ class Program {
     int width;
     bool per_output;
     int last_use;
+    Value owner;  // Whose rows hold it: itself, unless it is a part of a split.
+    int first_column = 0;
+    int num_experts = 0;  // If it is a routing.
     int slot = -1;
   };
   struct Op {
@@ -75,15 +88,18 @@ class Program {
   // Records body(x's row, the result's row) for each row.
   template <class Body>
   Value each_row(Value x, int result_width, Body body);
+  // `x`, or a copy of it if there are gaps between its rows.
+  Value contiguous(Value x);
   void check(const Chunk& chunk) const;
   void accept(const Batch& batch);
 
-  const Activation& activation(Value value) const;
-  int width(Value value) const { return activation(value).width; }
-  bool per_output(Value value) const { return activation(value).per_output; }
+  const Activation& lookup(Value value) const;
+  int width(Value value) const { return lookup(value).width; }
+  bool per_output(Value value) const { return lookup(value).per_output; }
   int num_rows(Value value) const;
   const Grouping& adapters(Value value) const { return groupings_[per_output(value)]; }
   float* row(Value value, int index = 0) const;
+  StridedRows rows(Value value) const { return {row(value), size_t(width(lookup(value).owner))}; }
 
   std::shared_ptr<Device> device_;
   KvCache cache_;
@@ -91,6 +107,7 @@ class Program {
   Experts experts_;
   Attention attention_;
   Sampler sampler_;
+  Region delta_scratch_;
 
   std::vector<Op> ops_;
   std::vector<Activation> activations_;
@@ -101,6 +118,7 @@ class Program {
   std::vector<std::shared_ptr<Adapter>> adapters_;  // By slot.
   int num_embeddings_ = 1 << 30, num_positions_ = 1 << 30;
 
+  const Batch* batch_ = nullptr;  // During a run.
   std::vector<Token> tokens_;
   std::vector<int> output_rows_;
   Grouping groupings_[2];  // Of the tokens, and of the outputs.

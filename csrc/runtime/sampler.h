@@ -18,11 +18,11 @@ struct SampleSpec {
   float temperature = 0, top_p = 1, min_p = 0;
   int top_k = 0;
   float repetition_penalty = 1, presence_penalty = 0, frequency_penalty = 0;
-  std::vector<int> history;
+  std::span<const int> history;
   int num_prompt_tokens = 0;
-  std::vector<std::pair<int, float>> bias;
-  std::vector<int> banned;
-  std::vector<uint8_t> allowed;
+  std::span<const std::pair<int, float>> bias;
+  std::span<const int> banned;
+  std::span<const uint8_t> allowed;
 
   // Throws if following this spec would index outside a row.
   void check(int vocab_size) const;

@@ -61,6 +61,9 @@ SAPWOOD_INLINE I32 dot_shorts(I16 a, I16 b) {
   return I32(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
 
+SAPWOOD_INLINE void stream(float* target, F32 value) { _mm256_stream_ps(target, value); }
+SAPWOOD_INLINE void end_streaming() { _mm_sfence(); }
+
 SAPWOOD_INLINE bool any_greater(F32 a, F32 b) {
   return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ));
 }

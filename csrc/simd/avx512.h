@@ -54,6 +54,9 @@ SAPWOOD_INLINE I32 dot_shorts(I16 a, I16 b) {
   return I32(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 }
 
+SAPWOOD_INLINE void stream(float* target, F32 value) { _mm512_stream_ps(target, value); }
+SAPWOOD_INLINE void end_streaming() { _mm_sfence(); }
+
 SAPWOOD_INLINE bool any_greater(F32 a, F32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 
 }  // namespace sapwood::SAPWOOD_ISA

@@ -43,6 +43,10 @@ SAPWOOD_INLINE I32 dot_shorts(I16 a, I16 b) {
   return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
 }
 
+// Arm cores notice a run of whole lines, and stop reading them in by themselves.
+SAPWOOD_INLINE void stream(float* target, F32 value) { store(target, value); }
+SAPWOOD_INLINE void end_streaming() {}
+
 SAPWOOD_INLINE bool any_greater(F32 a, F32 b) { return vmaxvq_u32(vcgtq_f32(a, b)); }
 
 }  // namespace sapwood::SAPWOOD_ISA

@@ -74,6 +74,11 @@ SAPWOOD_INLINE I32 dot_shorts(I16 a, I16 b) {
   return (I32(U32(a) << 16) >> 16) * (I32(U32(b) << 16) >> 16) + (I32(a) >> 16) * (I32(b) >> 16);
 }
 
+// Stores an aligned vector, around the caches if that is possible. Other threads may not see it
+// until end_streaming().
+SAPWOOD_INLINE void stream(float* target, F32 value) { store(target, value); }
+SAPWOOD_INLINE void end_streaming() {}
+
 // Whether any lane of `a` is greater than that of `b`.
 SAPWOOD_INLINE bool any_greater(F32 a, F32 b) {
   const I32 greater = a > b;

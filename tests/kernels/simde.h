@@ -11,6 +11,9 @@
 #undef _mm512_madd_epi16  // SIMDe 0.7's own alias has the wrong parameters.
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
+#undef _mm512_stream_ps
+#define _mm512_stream_ps simde_mm512_store_ps
+
 // SIMDe 0.7 lacks these four. The kernels only ever select all lanes.
 #undef _mm512_maskz_cvtph_ps
 #undef _mm512_maskz_cvtps_ph

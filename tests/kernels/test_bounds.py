@@ -62,6 +62,8 @@ def test_mismatched_shapes_are_refused_as_they_are_recorded():
     matrix.fill(0, np.zeros((8, 128), np.uint8))
     other.map(np.zeros((8, 48), np.uint8), [])
     x, y = program.embed(matrix, False), program.embed(other, False)
+    square = _native.Matrix(device, "F32", 32, 32, [], [])
+    square.fill(0, np.zeros((32, 128), np.uint8))
     silu = _native.Nonlinearity.silu
     for mistake, cause in [
         (lambda: program.linear(x, [other]), "width"),
@@ -77,6 +79,15 @@ def test_mismatched_shapes_are_refused_as_they_are_recorded():
         (lambda: program.rms_norm(x, [1.0] * 5, 0.1), "divide"),
         (lambda: program.rope(x, program.rope_angles([1.0] * 3, 1)), "angles"),
         (lambda: program.attention(x, y, y, 4, 1, 0, 0), "heads"),
+        (lambda: program.multiply(x, y), "shape"),
+        (lambda: program.split(x, [30, 3]), "add up"),
+        (lambda: program.split(x, [33, -1]), "add up"),
+        (lambda: program.route(y, 13, False), "router"),
+        (lambda: program.experts(x, y, _native.Mlps([square], [square], silu)), "router"),
+        (lambda: program.causal_conv(y, [1.0] * 25, 2, None), "does not match"),
+        (lambda: program.causal_conv(y, [], 0, None), "taps"),
+        (lambda: program.gated_delta_rule(y, y, y, y, y, 4, 12, [3], [0], [0]), "whole heads"),
+        (lambda: program.gated_delta_rule(y, y, y, y, y, 4, 12, [2], [0], [0]), "gates"),
         (lambda: program.step([]), "not ended"),
         (lambda: program.copy_page(0, 0), "page"),
         (lambda: matrix.fill(0, np.zeros((9, 128), np.uint8)), "do not fit"),

@@ -1,5 +1,7 @@
 """The sampler against plain, sorting definitions of each field."""
 
+from array import array
+
 import numpy as np
 import pytest
 
@@ -128,3 +130,13 @@ def test_logprobs_are_of_the_raw_logits(sample, rng, size):
 def test_a_row_with_nothing_to_choose_says_so(sample, temperature):
     assert sample([1, np.nan, 2], SampleSpec(temperature=temperature))[0].token_id == -1
     assert sample([1, 2], SampleSpec(temperature=temperature, banned=[0, 1]))[0].token_id == -1
+
+
+def test_lists_may_be_shared_by_samples_or_be_arrays(sample):
+    logits, shared, bias = [4, 3, 2, 1], [0], [(3, 9.0)]
+    lists = [shared, array("i", [0, 1]), array("h", [0, 1, 2]), array("i"), shared]
+    for field in ("banned", "history"):
+        specs = [SampleSpec(presence_penalty=9, **{field: ids}) for ids in lists]
+        assert [x.token_id for x in sample(logits, *specs)] == [1, 2, 3, 0, 1]
+    specs = [SampleSpec(bias=x) for x in (bias, [(2, 9.0)], bias)]
+    assert [x.token_id for x in sample(logits, *specs)] == [3, 2, 3]

@@ -8,6 +8,7 @@ from sapwood.core.batch import Chunk, SampleSpec
 from sapwood.core.weight import Bytes, Floats
 
 PAGE_TOKENS: int
+MAX_PENDING: int
 PANEL_ROWS: int
 
 _Drawn = tuple[int, float, int, list[tuple[int, float]]]
@@ -41,6 +42,7 @@ class Nonlinearity(Enum):
     silu = 0
     gelu_tanh = 1
     gelu = 2
+    sigmoid = 3
 
 class LoraDtype(Enum):
     F32 = 0
@@ -67,19 +69,50 @@ class Program:
     def take_columns(self, x: int, order: Sequence[int], /) -> int: ...
     def rms_norm(self, x: int, weight: list[float], eps: float, /) -> int: ...
     def add(self, a: int, b: int, /) -> int: ...
+    def multiply(self, a: int, b: int, /) -> int: ...
+    def activation(self, x: int, kind: Nonlinearity, /) -> int: ...
+    def split(self, x: int, widths: Sequence[int], /) -> list[int]: ...
     def linear(self, x: int, matrices: list[Matrix], /) -> list[int]: ...
     def mlp(self, x: int, mlps: Mlps, /) -> int: ...
-    def experts(
-        self, x: int, logits: int, mlps: Mlps, top_k: int, renormalizes: bool, /
-    ) -> int: ...
+    def route(self, logits: int, top_k: int, renormalizes: bool, /) -> int: ...
+    def experts(self, x: int, routing: int, mlps: Mlps, /) -> int: ...
     def rope_angles(self, inverse_frequencies: Sequence[float], magnitude: float, /) -> int: ...
     def rope(self, x: int, angles: int, /) -> int: ...
     def attention(
-        self, q: int, k: int, v: int, head_dim: int, scale: float, window: int, soft_cap: float, /
+        self,
+        q: int,
+        k: int,
+        v: int,
+        head_dim: int,
+        scale: float,
+        window: int,
+        soft_cap: float,
+        /,
+        group: int = 0,
+    ) -> int: ...
+    def causal_conv(
+        self, x: int, weights: Sequence[float], kernel: int, activation: Nonlinearity | None, /
+    ) -> int:
+        """`weights` is (channels, kernel), flattened."""
+    def gated_delta_rule(
+        self,
+        q: int,
+        k: int,
+        v: int,
+        a: int,
+        b: int,
+        key_dim: int,
+        value_dim: int,
+        key_heads: Sequence[int],
+        decay_rate: Sequence[float],
+        dt_bias: Sequence[float],
+        /,
     ) -> int: ...
     def output_rows(self, x: int, /) -> int: ...
     def finish(self, result: int, /) -> None: ...
     def page_bytes(self) -> int: ...
+    def state_pages(self) -> int:
+        """How many pages hold one recurrent state. Known after `finish`."""
     def allocate_pages(self, num_pages: int, /) -> None: ...
     def copy_page(self, source: int, target: int, /) -> None: ...
     def read_page(self, page_id: int, /) -> bytes: ...

@@ -74,7 +74,8 @@ class Recorder:
     def experts(
         self, x: int, logits: int, experts: Sequence[Mlp], top_k: int, renormalizes: bool
     ) -> int:
-        return self.program.experts(x, logits, self._mlps(experts), top_k, renormalizes)
+        routing = self.program.route(logits, top_k, renormalizes)
+        return self.program.experts(x, routing, self._mlps(experts))
 
     def rope(self, x: int, rope: Rope) -> int:
         if rope not in self._angles:

@@ -1,0 +1,98 @@
+#include <algorithm>
+
+#include "runtime/recurrent.h"
+
+namespace sapwood {
+
+// One chunk's inputs for one cell's channels, with those that its state remembers.
+class CausalConv::Slice {
+ public:
+  Slice(const CausalConv& conv, const Chunk& chunk, StridedRows x, int index)
+      : conv_(conv),
+        chunk_(chunk),
+        index_(index),
+        column_(index * kConvChannels),
+        width_(std::min(kConvChannels, conv.num_channels_ - column_)),
+        num_before_(conv.num_taps_ - 1),
+        x_{x.data + column_, x.stride} {}
+
+  void convolve(int token, float* out) const {
+    const float* rows[kMaxTaps];
+    for (int tap = 0; tap <= num_before_; ++tap) rows[tap] = input(token - num_before_ + tap);
+    const float* weights = conv_.weights_.data() + size_t(column_) * conv_.num_taps_;
+    const Nonlinearity* kind = conv_.nonlinearity_ ? &*conv_.nonlinearity_ : nullptr;
+    conv_.device_.kernels.convolve(rows, weights, conv_.num_taps_, width_, kind, out + column_);
+  }
+
+  void save_states() const {
+    for (const StateOut& state : chunk_.state_out) {
+      const int at = state.position - chunk_.start;
+      const int end = &state == &chunk_.state_out.back() ? chunk_.num_tokens() : at;
+      float* target = cell(state.page_ids);
+      for (int t = at - num_before_; t < end; ++t) target = std::copy_n(input(t), width_, target);
+    }
+  }
+
+ private:
+  float* cell(std::span<const int> page_ids) const {
+    return conv_.cache_.cell(page_ids, conv_.first_cell_ + index_);
+  }
+
+  // `token` counts from the chunk's first, and may be as low as -num_before_.
+  const float* input(int token) const {
+    static constexpr float kZeros[kConvChannels] = {};
+    if (token >= 0) return x_[token];
+    if (chunk_.state_in.empty()) return kZeros;
+    return cell(chunk_.state_in) + (num_before_ + chunk_.num_replayed + token) * width_;
+  }
+
+  const CausalConv& conv_;
+  const Chunk& chunk_;
+  const int index_, column_, width_, num_before_;
+  const StridedRows x_;
+};
+
+CausalConv::CausalConv(Device& device, KvCache& cache, std::span<const float> weights, int num_taps,
+                       std::optional<Nonlinearity> nonlinearity)
+    : device_(device),
+      cache_(cache),
+      num_taps_(num_taps),
+      num_channels_(int(weights.size() / num_taps)),
+      num_slices_(ceil_div(num_channels_, kConvChannels)),
+      nonlinearity_(nonlinearity),
+      weights_(size_t(num_slices_) * num_taps * kConvChannels) {
+  const size_t num_rows = num_taps - 1 + kMaxPending;
+  first_cell_ = cache.add_cells(num_slices_, num_rows * std::min(kConvChannels, num_channels_));
+  for (size_t channel = 0; channel < size_t(num_channels_); ++channel) {
+    for (int tap = 0; tap < num_taps; ++tap) {
+      const size_t row = channel / kConvChannels * num_taps + tap;
+      weights_[row * kConvChannels + channel % kConvChannels] = weights[channel * num_taps + tap];
+    }
+  }
+}
+
+void CausalConv::run(const Batch& batch, StridedRows x, StridedRows out) const {
+  constexpr int kPieceTokens = 8;
+  struct Piece {
+    const Chunk* chunk;
+    int first_row, first_token;  // The chunk's in the batch, and the piece's in the chunk.
+  };
+  std::vector<Piece> pieces;
+  int first_row = 0;
+  for (const Chunk& chunk : batch) {
+    // A chunk without tokens still writes its states.
+    for (int t = 0; t < std::max(1, chunk.num_tokens()); t += kPieceTokens) {
+      pieces.push_back({&chunk, first_row, t});
+    }
+    first_row += chunk.num_tokens();
+  }
+  device_.pool.run(int(pieces.size()) * num_slices_, [&](int item, int) {
+    const auto [chunk, row, first] = pieces[item / num_slices_];
+    const Slice slice(*this, *chunk, {x[row], x.stride}, item % num_slices_);
+    const int end = std::min(chunk->num_tokens(), first + kPieceTokens);
+    for (int t = first; t < end; ++t) slice.convolve(t, out[row + t]);
+    if (first == 0) slice.save_states();
+  });
+}
+
+}  // namespace sapwood

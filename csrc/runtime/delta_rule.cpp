@@ -1,0 +1,185 @@
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/recurrent.h"
+
+namespace sapwood {
+namespace {
+
+// A strip stays in the L1 cache while this many tokens pass over it, from the L2 cache.
+constexpr int kSegmentTokens = 64;
+static_assert(kSegmentTokens >= kMaxPending);
+constexpr float kL2NormEps = 1e-6f;
+
+float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+
+}  // namespace
+
+// Takes some strips of one head through one chunk. Steps count the replayed tokens and then the
+// chunk's own, and are cut into segments wherever a state is to be written.
+class DeltaRule::Task {
+ public:
+  struct Place {
+    const Chunk* chunk;
+    int first_row, head, first_strip, end_strip;
+  };
+
+  static size_t scratch_floats(const DeltaRule& rule) {
+    return kSegmentTokens * rule.layout_.stride + rule.num_strips_ * rule.strip_floats();
+  }
+
+  Task(const DeltaRule& rule, const Place& place, const Place& next, float* scratch)
+      : rule_(rule),
+        kernels_(rule.device_.kernels),
+        layout_(rule.layout_),
+        place_(place),
+        next_(next),
+        chunk_(*place.chunk),
+        num_steps_(chunk_.num_replayed + chunk_.num_tokens()),
+        tokens_(scratch),
+        strips_(scratch + kSegmentTokens * layout_.stride) {}
+
+  void run(const Inputs& inputs, StridedRows out) {
+    std::span<const StateOut> states = chunk_.state_out;
+    for (int first = 0, end; first < num_steps_ || !states.empty(); first = end) {
+      end = std::min(first + kSegmentTokens, states.empty() ? num_steps_ : step_of(states[0]));
+      for (int step = first; step < end; ++step) load(inputs, step, token(step - first));
+      if (states.empty() && !chunk_.state_out.empty()) save_pending(end - first);
+      size_t num_due = 0;
+      while (num_due < states.size() && step_of(states[num_due]) == end) ++num_due;
+      advance(first, end, states.first(num_due));
+      states = states.subspan(num_due);
+      for (int step = std::max(first, chunk_.num_replayed); step < end; ++step) {
+        write_output(token(step - first), out[row_of(step)]);
+      }
+    }
+  }
+
+ private:
+  int step_of(const StateOut& state) const {
+    return chunk_.num_replayed + state.position - chunk_.start;
+  }
+  int row_of(int step) const { return place_.first_row + step - chunk_.num_replayed; }
+  float* token(int index) const { return tokens_ + index * layout_.stride; }
+  float* strip_cell(std::span<const int> page_ids, int head, int strip) const {
+    return rule_.cache_.cell(page_ids, rule_.first_strip_cell_ + head * rule_.num_strips_ + strip);
+  }
+  // A pending token is stored without its query, which comes last.
+  float* pending(std::span<const int> page_ids, int index) const {
+    return rule_.cache_.cell(page_ids, rule_.first_pending_cell_ + place_.head) +
+           index * layout_.query;
+  }
+
+  void load(const Inputs& inputs, int step, float* target) const {
+    if (step < chunk_.num_replayed) {
+      std::copy_n(pending(chunk_.state_in, step), layout_.query, target);
+      return;
+    }
+    const DeltaRuleSpec& spec = rule_.spec_;
+    const size_t row = row_of(step), head = place_.head, key = spec.key_heads[head] * spec.key_dim;
+    kernels_.l2_norm(inputs.keys[row] + key, spec.key_dim, kL2NormEps, 1, target);
+    kernels_.l2_norm(inputs.queries[row] + key, spec.key_dim, kL2NormEps,
+                     1 / std::sqrt(float(spec.key_dim)), target + layout_.query);
+    const float* value = inputs.values[row] + head * spec.value_dim;
+    std::fill(std::copy_n(value, spec.value_dim, target + layout_.value), target + layout_.gates,
+              0);
+    const float time_step = softplus(inputs.a[row][head] + spec.dt_bias[head]);
+    target[layout_.gates] = std::exp(spec.decay_rate[head] * time_step);
+    target[layout_.gates + 1] = 1 / (1 + std::exp(-inputs.b[row][head]));
+  }
+
+  void save_pending(int count) const {
+    for (int i = 0; place_.first_strip == 0 && i < count; ++i) {
+      std::copy_n(token(i), layout_.query, pending(chunk_.state_out.back().page_ids, i));
+    }
+  }
+
+  // The stored strip that this thread is likely to read after `strip`, or null.
+  const float* upcoming(int strip) const {
+    const bool is_last = strip + 1 == place_.end_strip;
+    const Place& place = is_last ? next_ : place_;
+    if (place.chunk->state_in.empty()) return nullptr;
+    return strip_cell(place.chunk->state_in, place.head, is_last ? place.first_strip : strip + 1);
+  }
+
+  // Folds steps first..end in, and writes the resulting state to each of `states`.
+  void advance(int first, int end, std::span<const StateOut> states) const {
+    const size_t count = rule_.strip_floats();
+    const bool is_only_segment = first == 0 && end == num_steps_;
+    for (int strip = place_.first_strip; strip < place_.end_strip; ++strip) {
+      float* own = strips_ + (is_only_segment ? 0 : strip * count);
+      const float* state = own;
+      if (first == 0 && chunk_.state_in.empty()) {
+        std::fill_n(own, count, 0.0f);
+      } else if (first == 0) {
+        state = strip_cell(chunk_.state_in, place_.head, strip);
+      }
+      if (end > first) {
+        const float* ahead = first == 0 ? upcoming(strip) : nullptr;
+        kernels_.delta_rule({state, own, ahead ? ahead : own, rule_.spec_.key_dim,
+                             strip * kStripColumns, layout_, tokens_, end - first});
+        state = own;
+      }
+      for (const StateOut& out : states) {
+        kernels_.stream_copy(state, count, strip_cell(out.page_ids, place_.head, strip));
+      }
+    }
+  }
+
+  void write_output(const float* token, float* row) const {
+    const int value_dim = rule_.spec_.value_dim, first = place_.first_strip * kStripColumns;
+    const int end = std::min(value_dim, place_.end_strip * kStripColumns);
+    std::copy_n(token + layout_.value + first, end - first, row + place_.head * value_dim + first);
+  }
+
+  const DeltaRule& rule_;
+  const Kernels& kernels_;
+  const DeltaToken layout_;
+  const Place &place_, &next_;
+  const Chunk& chunk_;
+  const int num_steps_;
+  float *const tokens_, *const strips_;
+};
+
+DeltaRule::DeltaRule(Device& device, KvCache& cache, DeltaRuleSpec spec)
+    : device_(device),
+      cache_(cache),
+      spec_(std::move(spec)),
+      num_strips_(ceil_div(spec_.value_dim, kStripColumns)) {
+  const int padded_key = round_up(spec_.key_dim, kMaxLanes);
+  layout_.value = padded_key;
+  layout_.gates = layout_.value + num_strips_ * kStripColumns;
+  layout_.query = layout_.gates + kMaxLanes;
+  layout_.stride = layout_.query + padded_key;
+  first_strip_cell_ = cache.add_cells(num_heads() * num_strips_, strip_floats());
+  first_pending_cell_ = cache.add_cells(num_heads(), size_t(kMaxPending) * layout_.query);
+}
+
+// Tasks are ordered by head, so that each thread has a share of every chunk, long or short.
+void DeltaRule::run(const Batch& batch, const Inputs& inputs, StridedRows out,
+                    Region& scratch) const {
+  if (batch.empty()) return;
+  Pool& pool = device_.pool;
+  // A head is shared out only if threads would be idle: each part prepares every token again.
+  const int num_parts =
+      std::min(num_strips_, ceil_div(pool.num_threads(), num_heads() * int(batch.size())));
+  std::vector<Task::Place> places;
+  for (int head = 0; head < num_heads(); ++head) {
+    int first_row = 0;
+    for (const Chunk& chunk : batch) {
+      for (int part = 0; part < num_parts; ++part) {
+        places.push_back({&chunk, first_row, head, part * num_strips_ / num_parts,
+                          (part + 1) * num_strips_ / num_parts});
+      }
+      first_row += chunk.num_tokens();
+    }
+  }
+  const size_t own_floats = Task::scratch_floats(*this);
+  float* floats = scratch.reserve<float>(pool.num_threads() * own_floats);
+  pool.run(int(places.size()), [&](int index, int thread) {
+    const Task::Place& next = places[(index + 1) % places.size()];
+    Task(*this, places[index], next, floats + thread * own_floats).run(inputs, out);
+  });
+}
+
+}  // namespace sapwood
