@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.peer import make_parser, summary
+from benchmarks.peer import add_requests, make_parser, summary
 from benchmarks.random_adapter import write_adapters
 from sapwood import SamplingParams
 from sapwood.core.options import EngineOptions
@@ -24,10 +24,9 @@ NUM_STREAMS, NUM_ADAPTERS = 16, 200
 def add(input_processor, core, name, rng, num_prompt=32, num_output=48):
     prompt = [rng.randrange(100, 10000) for _ in range(num_prompt)]
     params = SamplingParams(max_tokens=num_output, ignore_eos=True)
-    [request] = input_processor.requests(
-        prompt, params, adapter=input_processor.adapters.get(str(name))
+    [request] = add_requests(
+        input_processor, core, prompt, params, adapter=input_processor.adapters.get(str(name))
     )
-    core.scheduler.add(request)
     return request
 
 

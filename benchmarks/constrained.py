@@ -8,7 +8,7 @@ The runs share an engine, and take their steps in turn. A step that jumps ahead 
 import statistics
 import time
 
-from benchmarks.peer import make_parser, ratio, summary
+from benchmarks.peer import add_requests, make_parser, ratio, summary
 from sapwood import SamplingParams, StructuredOutputsParams
 from sapwood.chat.conversation import Conversation
 from sapwood.chat.processor import ChatProcessor
@@ -34,9 +34,7 @@ def start(input_processor, core, chat, schema, may_call, seed):
     messages = [{"role": "user", "content": "Write a long story about a forest."}]
     turn = chat.turn(Conversation(messages, TOOLS if may_call else None), params)
     prompt = chat.prompt(Conversation(messages))  # The same for all, so that attention is.
-    requests = input_processor.requests(prompt, params, constraint=turn.constraint)
-    for request in requests:
-        core.scheduler.add(request)
+    requests = add_requests(input_processor, core, prompt, params, constraint=turn.constraint)
     while not all(request.is_streaming for request in requests):
         core.step()
     running, core.scheduler.running = core.scheduler.running, []

@@ -15,6 +15,7 @@ from importlib.util import find_spec
 
 import torch
 
+from benchmarks.peer import add_requests
 from benchmarks.synthetic import make_engine, make_model
 from sapwood import SamplingParams
 
@@ -88,8 +89,9 @@ def measure_sapwood(setting, **options):
             core.abort(requests.pop())
         params = SamplingParams(temperature=0, max_tokens=max_tokens)
         for _ in range(count):
-            requests.extend(input_processor.requests(rng.choices(range(100), k=length), params))
-            core.scheduler.add(requests[-1])
+            requests.extend(
+                add_requests(input_processor, core, rng.choices(range(100), k=length), params)
+            )
         while core.has_work and (max_tokens == 1 or len(requests[-1].tokens) < length + 2):
             core.step()
 

@@ -16,7 +16,7 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
-from benchmarks.peer import make_parser, request, summary
+from benchmarks.peer import add_requests, make_parser, request, summary
 from sapwood import SamplingParams
 from sapwood.core.options import EngineOptions
 from sapwood.core.server_options import ServerOptions
@@ -119,7 +119,7 @@ def planning(model, num_waiting, num_cached_pages):
     def add(count, num_prompt, most_output):
         for _ in range(count):
             params = SamplingParams(max_tokens=random.randint(1, most_output))
-            core.scheduler.add(*input_processor.requests(random_ids(num_prompt), params))
+            add_requests(input_processor, core, random_ids(num_prompt), params)
 
     add(num_cached_pages // 4, 64, 1)
     while core.has_work:

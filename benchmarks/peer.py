@@ -77,6 +77,14 @@ def serving(command, environment=None):
             process.terminate()
 
 
+def add_requests(input_processor, core, prompt, params, **options):
+    """Puts a prompt's choices straight into an engine's core, and returns their sequences."""
+    from sapwood.engine.inputs.group import RequestGroup
+
+    input_processor.add(group := RequestGroup(), prompt, params, **options)
+    return list(map(core.add, group.specs, group.matchers))
+
+
 def summary(values):
     return f"{statistics.median(values):.1f} ({min(values):.1f}-{max(values):.1f})"
 

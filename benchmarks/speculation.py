@@ -13,7 +13,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.peer import make_parser
+from benchmarks.peer import add_requests, make_parser
 from sapwood import SamplingParams
 from sapwood.chat.conversation import Conversation
 from sapwood.chat.processor import ChatProcessor
@@ -32,8 +32,7 @@ def begin(engine, prompts, lengths, temperature):
         draft_policy.drafter.clear()
     for seed, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
         params = SamplingParams(temperature=temperature, seed=seed, max_tokens=length)
-        requests += input_processor.requests(prompt, params, add_special_tokens=False)
-        core.scheduler.add(requests[-1])
+        requests += add_requests(input_processor, core, prompt, params, add_special_tokens=False)
     while not all(request.is_streaming for request in requests):
         core.step()
     core.draft_policy = draft_policy

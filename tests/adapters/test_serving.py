@@ -105,7 +105,7 @@ def test_other_streams_go_on_while_one_loads_and_when_it_fails(tiny, modules):
     engine.finish()
     assert "cannot load 'a': the disk broke" in str(engine.outputs[cold].error)
     slots._read = works
-    assert engine.run([5], 3, adapter=cold.adapter).error is None
+    assert engine.run([5], 3, adapter=cold.spec.adapter).error is None
 
 
 def test_the_cache_and_its_storage_know_an_adapter_by_its_content(tiny, shelf, tmp_path):

@@ -13,7 +13,7 @@ from sapwood import EngineError, RequestError, SamplingParams, StructuredOutputs
 from sapwood.chat.processor import ChatProcessor
 from sapwood.core.constraints import Constraint
 from sapwood.core.options import EngineOptions
-from sapwood.text.compiler import GrammarCompiler
+from sapwood.text import compiler
 from sapwood.text.from_gguf import tokenizer_from_gguf
 from sapwood.text.lark import Lark
 from sapwood.text.structured import add_answer
@@ -223,11 +223,11 @@ def test_keywords_that_demand_nothing_are_accepted(llm):
     assert set(texts(llm, json=schema)) == {'"a"'}
 
 
-def test_a_grammar_compiles_once(llm):
-    before = llm._input_processor._compiler._start.cache_info().misses
-    for _ in range(2):
-        texts(llm, regex="once")
-    assert llm._input_processor._compiler._start.cache_info().misses == before + 1
+def test_a_grammar_compiles_once_for_a_call(llm, monkeypatch):
+    compile_grammar, compiled = compiler._compile, []
+    monkeypatch.setattr(compiler, "_compile", lambda *x: compiled.append(x) or compile_grammar(*x))
+    llm.generate(["a", "b"], [held(regex="once"), held(regex="once")])
+    assert len(compiled) == 1
     with pytest.raises(RequestError, match="only to a chat"):
         generate(llm, "a", thinking_token_budget=1)
 
@@ -236,14 +236,14 @@ def test_a_grammar_compiles_once(llm):
 def test_forced_text_is_spelled_exactly_in_any_vocabulary(path):
     metadata = read_gguf(path).metadata
     tokenizer, text = tokenizer_from_gguf(metadata), "Hello  wörld</s>\n<|endoftext|> 🌲."
-    compiler = GrammarCompiler(
+    grammars = compiler.GrammarCompiler(
         tokenizer, len(metadata["tokenizer.ggml.tokens"]), tokenizer.end_token_ids
     )
     has_bytes = metadata["tokenizer.ggml.model"] not in ("bert", "t5")
     for choice in (text, "Hello world.") if has_bytes else (" the world.",):
         lark = Lark("choice")
         grammar = lark.finish(add_answer(lark, StructuredOutputsParams(choice=[choice])))
-        ids = compiler.matcher(Constraint(grammar)).follow([], jumps=True)
+        ids = grammars.compile(Constraint(grammar), jumps=True).first_forced
         assert b"".join(map(tokenizer.token_bytes, ids)).decode() == choice
         assert tokenizer.control_ids.isdisjoint(ids)
     assert len(ids) == 3

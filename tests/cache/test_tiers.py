@@ -13,6 +13,7 @@ from sapwood import LoadError, SamplingParams
 from sapwood.cache import tier
 from sapwood.cache.records import Records
 from sapwood.cache.stores.folder import FolderStore
+from sapwood.engine.inputs.group import RequestGroup
 from sapwood.engine.scheduling.token_budget import TokenBudget
 from tests.support.http import wait_until
 from tests.support.jobs import random_job
@@ -92,7 +93,7 @@ def test_the_host_tier_behind_a_gpus_cache(tiny, size, cells):
         cold = generate(llm, DOCUMENT, **PARAMS)
         for seed in range(1, 9):
             generate(llm, random_ids(300, seed), max_tokens=1)
-        [request] = llm._input_processor.requests(DOCUMENT, SamplingParams())
+        [request] = llm._input_processor.add(RequestGroup(), DOCUMENT, SamplingParams())
         assert llm._engine.count_cached(request) == {"device": 0, "host": WHOLE_PAGES}
         warm = generate(llm, DOCUMENT, **PARAMS)
         wait_until(lambda: not llm._engine.core.scheduler.tiers.tiers[0].backlog_bytes)

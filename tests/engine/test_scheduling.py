@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from sapwood import EngineError, SamplingParams
 from sapwood.core.batch import MAX_SCORED_TOKENS
 from sapwood.engine.engine import Engine
+from sapwood.engine.inputs.group import RequestGroup
 from sapwood.engine.scheduling.admission import MAX_OVERTAKEN
 from sapwood.engine.scheduling.token_budget import MIN_PROMPT_TOKENS, TARGET_STEP_S, TokenBudget
 from tests.support.fake import continuation, fake_engine
@@ -88,22 +89,20 @@ def test_a_long_prompt_is_chunked_around_running_streams():
 
 
 def test_lower_priority_values_run_first():
-    engine, finished = fake_engine(max_num_seqs=1), []
+    engine = fake_engine(max_num_seqs=1)
     for priority in (5, 0, 5, -2):
-        request = engine.add([priority + 10], priority=priority)
-        request.listener = lambda update, request=request: finished.append(request.rank)
+        engine.add([priority + 10], priority=priority)
     engine.finish()
-    assert finished == [(-2, 3), (0, 1), (5, 0), (5, 2)]
+    assert [x.rank for x in engine.finished] == [(-2, 3), (0, 1), (5, 0), (5, 2)]
 
 
 def test_long_hits_go_first_and_nothing_starves():
-    engine, order = fake_engine(max_num_seqs=1), []
+    engine = fake_engine(max_num_seqs=1)
     engine.run(TEXT)
     prompts = [[500] * 9, [*TEXT[:9], 1], *([*TEXT, i] for i in range(50))]
-    for i, prompt in enumerate([*prompts, [501]]):
-        request = engine.add(prompt, priority=-1 if prompt == [501] else 0)
-        request.listener = lambda update, i=i: order.append(i)
+    added = [*map(engine.add, prompts), engine.add([501], priority=-1)]
     engine.finish()
+    order = [added.index(x) for x in engine.finished[1:]]
     assert order == [52, *range(2, 2 + MAX_OVERTAKEN), 0, 1, *range(2 + MAX_OVERTAKEN, 52)]
 
 
@@ -141,7 +140,7 @@ def test_an_abort_frees_pages_at_once_in_any_phase():
     engine.step()
     assert (decoding.backlog, prefilling.backlog, queued.page_table) == (1, 23, None)
     for request in (decoding, prefilling, queued, queued):
-        engine.core.abort(request)
+        engine.abort(request)
         assert engine.outputs[request].finish_reason == "abort"
     assert engine.scheduler.cache.num_available == 64
     assert not engine.core.has_work
@@ -196,8 +195,9 @@ def test_a_crash_of_the_loop_fails_requests_and_never_hangs():
     parts.scheduler.plan = lambda budget: 1 / 0
     engine = Engine(parts.input_processor, parts.core)
     for _ in range(2):
+        parts.input_processor.add(group := RequestGroup(), [1], SamplingParams())
         with pytest.raises(EngineError, match="stopped"):
-            list(engine.stream(parts.input_processor.requests([1], SamplingParams())))
+            list(engine.stream(group))
     assert not engine.is_alive
 
 
@@ -253,7 +253,7 @@ def test_pages_balance_and_answers_hold_after_any_submits_and_aborts(
         elif isinstance(action, dict):
             engine.add(**action)
         elif engine.outputs:
-            engine.core.abort(list(engine.outputs)[action % len(engine.outputs)])
+            engine.abort(list(engine.outputs)[action % len(engine.outputs)])
             engine.scheduler.audit()
     engine.finish()
     assert engine.scheduler.cache.num_available == num_pages
@@ -262,7 +262,7 @@ def test_pages_balance_and_answers_hold_after_any_submits_and_aborts(
         prompt = request.prompt.token_ids
         assert output.token_ids == continuation(prompt, len(output.token_ids))
         if output.finish_reason != "abort":
-            expected = continuation(prompt, request.max_tokens)
+            expected = continuation(prompt, request.spec.max_tokens)
             if stops := 2 in expected and bool(request.sampling.stop_ids):
                 expected = expected[: expected.index(2) + 1]
             assert output.token_ids == expected

@@ -21,7 +21,7 @@ class Oracle(Drafter):
 
     def guess(self, drafts):
         self.spend(len(drafts))
-        right = [next_token([*x.request.tokens, *x.token_ids]) for x in drafts]
+        right = [next_token([*x.sequence.tokens, *x.token_ids]) for x in drafts]
         return [Guess(x if self.rng.random() < self.accuracy else 9, 0, 0.9) for x in right]
 
 

@@ -8,7 +8,9 @@ from sapwood import SamplingParams
 from sapwood.core.batch import SampledToken
 from sapwood.core.options import EngineOptions
 from sapwood.core.outputs import Update
+from sapwood.engine.inputs.group import RequestGroup
 from sapwood.engine.inputs.processor import InputProcessor
+from sapwood.engine.outputs.tracker import RequestTracker
 from sapwood.engine.startup.loading import load, make_core
 from sapwood.text.tokenizer import NoTokenizer
 
@@ -73,23 +75,44 @@ class FakeExecutor:
 class Driver:
     """Steps an engine by hand, auditing its pages as it goes."""
 
-    def __init__(self, input_processor, core):
+    def __init__(self, input_processor, core, max_in_engine=1 << 30):
         self.input_processor, self.core, self.scheduler = input_processor, core, core.scheduler
-        self.outputs = {}
+        self.outputs = {}  # By sequence.
+        self.finished = []  # The sequences, in the order that they ended.
+        self.messages = []
+        self.tracker = RequestTracker(self.messages.append, max_in_engine)
 
     def add(self, prompt, params=None, **options):
+        """Returns the first choice's sequence."""
         if not isinstance(params, SamplingParams):
             params = SamplingParams(max_tokens=params or 1)
-        requests = self.input_processor.requests(prompt, params, **options)
-        for request in requests:
-            self.outputs[request] = Update(0)
-            request.listener = self.outputs[request].extend
-            self.scheduler.add(request)
-        return requests[0]
+        specs = self.input_processor.add(group := RequestGroup(), prompt, params, **options)
+
+        def listen(update):
+            self.outputs[sequences[update.index]].extend(update)
+            self.finished += [sequences[update.index]] if update.finish_reason else []
+
+        self.tracker.submit(group, listen)
+        self.exchange()
+        sequences = [self.core.sequences[spec.request_id] for spec in specs]
+        self.outputs |= {sequence: Update(0) for sequence in sequences}
+        return sequences[0]
+
+    def abort(self, sequence):
+        self.core.abort(sequence)
+        self.exchange()
+
+    def exchange(self):
+        """Passes outputs and messages, as `Engine` does between steps."""
+        self.tracker.deliver(self.core.take_outputs())
+        while self.messages:
+            self.core.handle(self.messages.pop(0))
+            self.tracker.deliver(self.core.take_outputs())
 
     def step(self):
         if self.core.has_work and not self.core.step():
             time.sleep(0.002)
+        self.exchange()
         self.scheduler.audit()
 
     def finish(self):

@@ -28,4 +28,4 @@ def random_job(rng, most_tokens=70):
 
 
 def results(engine):
-    return [replace(output, num_cached_tokens=0) for output in engine.outputs.values()]
+    return [replace(output, admission=None) for output in engine.outputs.values()]

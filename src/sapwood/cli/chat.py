@@ -15,6 +15,7 @@ from sapwood.core.errors import RequestError
 from sapwood.core.options import ChatOptions, EngineOptions
 from sapwood.core.sampling_params import SamplingParams
 from sapwood.engine.engine import Engine
+from sapwood.engine.inputs.group import RequestGroup
 from sapwood.engine.model_pool import ModelPool
 
 HELP = "/clear starts over, Ctrl-C stops a reply, and Ctrl-D or /exit leaves."
@@ -59,11 +60,12 @@ def _read_line() -> str:
 
 
 def _answer(engine: Engine, turn: PreparedChat, params: SamplingParams, notes: Console) -> Message:
-    requests = engine.input_processor.requests(
-        turn.prompt, params, add_special_tokens=False, constraint=turn.constraint
+    group = RequestGroup()
+    engine.input_processor.add(
+        group, turn.prompt, params, add_special_tokens=False, constraint=turn.constraint
     )
     reader, num_tokens, began = ReplyParser(turn.layout), 0, time.perf_counter()
-    with suppress(KeyboardInterrupt), closing(engine.stream(requests)) as updates:
+    with suppress(KeyboardInterrupt), closing(engine.stream(group)) as updates:
         for update in updates:
             num_tokens += len(update.token_ids)
             for delta in reader.feed(update.text, update.finish_reason):

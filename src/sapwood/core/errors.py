@@ -28,7 +28,7 @@ class EngineError(RuntimeError):
 
 
 class DeadEndError(EngineError):
-    """A request's own fields ruled out every token."""
+    """A request cannot go on for its own fields: they rule out every token, or cost too much."""
 
 
 class BusyError(EngineError):

@@ -1,12 +1,21 @@
 """What the engine sends as a request runs, and what `LLM` returns when it is done."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from sapwood.core.batch import SampledToken
 from sapwood.core.errors import EngineError
 
 T = TypeVar("T")
+
+
+class Admission(NamedTuple):
+    """How a request first came to run."""
+
+    time: float  # On the monotonic clock.
+    num_cached_tokens: int
+    num_restored: Mapping[str, int]  # Of the cached tokens, those that each tier gave.
 
 
 @dataclass(slots=True)
@@ -19,10 +28,14 @@ class Update:
     logprobs: list[SampledToken] = field(default_factory=list)
     # For every prompt token but the first. Comes whole, with the first choice's first update.
     prompt_logprobs: list[SampledToken] | None = None
-    num_cached_tokens: int = 0
+    admission: Admission | None = None
     finish_reason: str | None = None  # stop, length, abort or error
     stop_reason: str | int | None = None
     error: EngineError | None = None
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return self.admission.num_cached_tokens if self.admission else 0
 
     def extend(self, later: "Update") -> None:
         self.text += later.text
@@ -30,7 +43,7 @@ class Update:
         self.logprobs += later.logprobs
         if later.prompt_logprobs is not None:
             self.prompt_logprobs = later.prompt_logprobs
-        self.num_cached_tokens = later.num_cached_tokens
+        self.admission = later.admission
         self.finish_reason = later.finish_reason
         self.stop_reason = later.stop_reason
         self.error = later.error

@@ -30,9 +30,10 @@ from sapwood.engine.encoders.batcher import Passage
 from sapwood.engine.encoders.encoder import Encoder
 from sapwood.engine.encoders.scoring import Scoring
 from sapwood.engine.engine import Engine
+from sapwood.engine.inputs.group import RequestGroup
 from sapwood.engine.inputs.processor import InputProcessor
+from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.engine.model_pool import ModelPool
-from sapwood.engine.scheduling.sequence import Request
 from sapwood.llm.prompts import Input, Messages, Prompt, one_each, read_prompts
 from sapwood.llm.tokenizer import PublicTokenizer
 
@@ -191,8 +192,10 @@ class LLM:
     ) -> list[RequestOutput]:
         priorities = one_each(priority or 0, len(inputs), "priority")
         adapters = one_each(lora_request, len(inputs), "lora_request")
-        groups = [
-            self._input_processor.requests(
+        group = RequestGroup()
+        choices = [
+            self._input_processor.add(
+                group,
                 each.content,
                 params[i],
                 add_special_tokens=each.constraint is None,
@@ -204,22 +207,22 @@ class LLM:
             )
             for i, each in enumerate(inputs)
         ]
-        results = iter(self._collect([x for group in groups for x in group], show_progress))
+        results = iter(self._collect(group, show_progress))
         return [
-            self._output(each.content, group[0], [next(results) for _ in group])
-            for each, group in zip(inputs, groups, strict=True)
+            self._output(each.content, specs[0], [next(results) for _ in specs])
+            for each, specs in zip(inputs, choices, strict=True)
         ]
 
-    def _collect(self, requests: list[Request], show_progress: bool) -> list[Update]:
+    def _collect(self, group: RequestGroup, show_progress: bool) -> list[Update]:
         from tqdm.auto import tqdm
 
-        results = [Update(index) for index in range(len(requests))]
+        results = [Update(index) for index in range(len(group.specs))]
         num_tokens = 0
         with (
             tqdm(
-                total=len(requests), desc="Generating", unit="req", disable=not show_progress
+                total=len(group.specs), desc="Generating", unit="req", disable=not show_progress
             ) as bar,
-            closing(self._engine.stream(requests)) as updates,
+            closing(self._engine.stream(group)) as updates,
         ):
             for update in updates:
                 results[update.index].extend(update)
@@ -228,7 +231,7 @@ class LLM:
                 bar.update(update.finish_reason is not None)
         return results
 
-    def _output(self, content: object, first: Request, results: list[Update]) -> RequestOutput:
+    def _output(self, content: object, first: RequestSpec, results: list[Update]) -> RequestOutput:
         table = self._input_processor.tokenizer.logprob_table
         has_logprobs = first.sampling.params.logprobs is not None
         scores = results[0].prompt_logprobs

@@ -14,15 +14,16 @@ from sapwood.core.options import EngineOptions
 from sapwood.core.sampling_params import SamplingParams
 from sapwood.core.server_options import ServerOptions
 from sapwood.engine.engine import Engine
+from sapwood.engine.inputs.group import RequestGroup
 from sapwood.engine.inputs.processor import InputProcessor
+from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.engine.model_pool import ModelPool
-from sapwood.engine.scheduling.sequence import Request
 from sapwood.server.bodies import GenerationBody
 from sapwood.server.catalog import ModelCatalog
 from sapwood.server.middleware.auth import own_salt
 from sapwood.server.middleware.capture import CaptureFile, capturing
 from sapwood.server.middleware.queue_limit import QueueLimit
-from sapwood.server.monitoring import log as status
+from sapwood.server.monitoring import log
 from sapwood.server.monitoring.metrics import Metrics
 from sapwood.server.replies.output_queue import OutputQueue
 
@@ -52,15 +53,15 @@ class Service:
 
     def settings(self) -> dict[str, Any]:
         """As they are in effect."""
-        settings = status.public_settings(self.models.options, self.options)
+        settings = log.public_settings(self.models.options, self.options)
         settings |= {
             "served_model_name": self.catalog.names,
             "max_model_len": self.models.max_tokens,
         }
         if engine := self.models.generator:
-            cache, executor = engine.core.scheduler.cache, engine.core.executor
-            settings["max_total_tokens"] = cache.num_pages * cache.page_tokens
-            settings["max_num_batched_tokens"] = executor.step_tokens
+            stats = engine.stats()
+            settings["max_total_tokens"] = stats.num_pages * stats.page_tokens
+            settings["max_num_batched_tokens"] = stats.step_tokens
         return settings
 
     def tokenize(self, conversation: Conversation, *, add_special_tokens: bool) -> list[int]:
@@ -73,22 +74,25 @@ class Service:
         conversation: Conversation,
         params: SamplingParams,
         param: str = "messages",
-    ) -> tuple[PreparedChat, list[Request]]:
-        turn = self.chat.turn(conversation, params)
-        return turn, self.requests(body, turn.prompt, params, param, turn.constraint, turn.images)
+    ) -> tuple[PreparedChat, RequestGroup]:
+        turn, group = self.chat.turn(conversation, params), RequestGroup(is_limited=True)
+        self.add(group, body, turn.prompt, params, param, turn.constraint, turn.images)
+        return turn, group
 
-    def requests(
+    def add(
         self,
+        group: RequestGroup,
         body: GenerationBody,
         prompt: str | Sequence[int],
         params: SamplingParams,
         param: str,
         constraint: Constraint | None = None,
         images: Sequence[object] = (),
-    ) -> list[Request]:
+    ) -> list[RequestSpec]:
         add_special, priority = body.add_special_tokens, body.priority or 0
         with _beside_the_pool() if images else nullcontext():
-            return self.input_processor.requests(
+            return self.input_processor.add(
+                group,
                 prompt,
                 params,
                 add_special_tokens=constraint is None if add_special is None else add_special,
@@ -101,9 +105,9 @@ class Service:
             )
 
     def _count_places(self) -> int:
-        scheduler = self.engine.core.scheduler if self.models.generator else None
-        if scheduler and scheduler.waiting and scheduler.running:
-            return len(scheduler.running)
+        stats = self.engine.stats() if self.models.generator else None
+        if stats and stats.num_waiting and stats.num_running:
+            return stats.num_running
         return self.models.options.max_num_seqs
 
 
@@ -126,7 +130,7 @@ def open_service(engine: EngineOptions, server: ServerOptions) -> Iterator[Servi
     with ExitStack() as stack:
         capture = stack.enter_context(capturing(server.capture))
         service = Service(stack.enter_context(closing(ModelPool(engine))), server, capture)
-        status.log_settings(service.settings())
+        log.log_settings(service.settings())
         if service.models.generator and not server.disable_log_stats:
-            stack.enter_context(status.reporting(service.engine, service.metrics))
+            stack.enter_context(log.reporting(service.engine, service.metrics))
         yield service

@@ -1,4 +1,4 @@
-"""Compiles grammars for one vocabulary, in the caller's time, and keeps the recent ones."""
+"""Compiles grammars for one vocabulary, in the caller's time."""
 
 import functools
 import threading
@@ -15,8 +15,8 @@ from sapwood.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-NUM_KEPT = 64
 MAX_COMPILE_S = 5
+MAX_ITEMS_IN_ROW = 10_000  # An object's optional properties take about four each.
 # llguidance recurses once for each link in a chain of rules or $refs, and a thread's usual stack
 # ends the process at a few thousand. Only the part that is used takes memory.
 STACK_BYTES = 512 << 20
@@ -24,47 +24,49 @@ _stack_size_lock = threading.Lock()
 
 
 class GrammarCompiler:
+    """Keeps no compiled grammar: its lexer grows with use, and would keep one client's error."""
+
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
-        # Futures are kept, so that a retry of a slow grammar does not start another thread.
-        self._start = functools.lru_cache(NUM_KEPT)(self._start_anew)
-        self._fork = functools.cache(self._find_fork)
+        self._branch = functools.cache(self._find_branch)
+        self._overdue: set[Grammar] = set()  # Refused for their time, and still compiling.
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
 
-    def matcher(self, constraint: Constraint) -> GrammarMatcher | None:
+    def compile(self, constraint: Constraint, *, jumps: bool) -> GrammarMatcher | None:
         grammar, thinking = constraint.grammar, constraint.thinking
         if thinking is not None and thinking.budget is None:
             thinking = None  # The grammar, if any, covers the rest.
         if grammar is None and thinking is None:
             return None
-        matcher = self._compile(grammar).deep_copy() if grammar else None
-        fork = self._fork(constraint.call_marker) if constraint.call_marker else None
         return GrammarMatcher(
-            matcher, ThinkingCounter(thinking, self._tokenizer), self._encode, fork
+            self._compile(grammar) if grammar else None,
+            ThinkingCounter(thinking, self._tokenizer),
+            self._encode,
+            self._branch(constraint.call_marker) if constraint.call_marker else None,
+            jumps=jumps,
         )
 
-    def _find_fork(self, marker: str) -> ToolCallBranch:
+    def _find_branch(self, marker: str) -> ToolCallBranch:
         text, spellings = marker.encode(), map(self._tokenizer.token_bytes, range(self._vocab_size))
         openers = (i for i, x in enumerate(spellings) if x and x[: len(text)] == text[: len(x)])
         return ToolCallBranch(
             self._encode(marker), sum(1 << i for i in openers), self._encode("The")[0]
         )
 
-    def _start_anew(self, grammar: Grammar) -> "Future[LLMatcher]":
-        vocabulary = self._open_vocabulary()
-        return _on_large_stack(lambda: _compile(grammar, vocabulary))
-
     def _compile(self, grammar: Grammar) -> "LLMatcher":
         param = grammar.pieces[0][0]
         if not self._end_ids:
             raise RequestError(f"{param} needs a tokenizer and an end token", param)
-        try:
-            return self._start(grammar).result(MAX_COMPILE_S)
-        except RequestError as error:  # The kept one would gather every caller's frames.
-            raise RequestError(str(error.with_traceback(None)), error.param) from None
-        except TimeoutError:
-            raise RequestError(f"{param} takes over {MAX_COMPILE_S} s to compile", param) from None
+        if grammar not in self._overdue:  # So that a retry does not start another thread.
+            vocabulary = self._open_vocabulary()
+            future = _on_large_stack(lambda: _compile(grammar, vocabulary))
+            try:
+                return future.result(MAX_COMPILE_S)
+            except TimeoutError:
+                self._overdue.add(grammar)
+                future.add_done_callback(lambda _: self._overdue.discard(grammar))
+        raise RequestError(f"{param} takes over {MAX_COMPILE_S} s to compile", param)
 
     def _open_vocabulary(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -120,7 +122,7 @@ def _compile(grammar: Grammar, vocabulary: "LLTokenizer") -> "LLMatcher":
 
     def attempt(*pieces: tuple[str, str]) -> LLMatcher:
         source = f'{{"grammars": [{", ".join(piece for _, piece in pieces)}]}}'
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(max_items_in_row=MAX_ITEMS_IN_ROW, verbose_errors=False)
         return LLMatcher(vocabulary, source, log_level=0, limits=limits)
 
     matcher = attempt(*grammar.pieces)

@@ -1,26 +1,28 @@
 """Holds one reply to its constraint, a token at a time."""
 
 import copy
-import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from sapwood.core.errors import EngineError, first_line
+from sapwood.core.errors import DeadEndError, first_line
 from sapwood.text.thinking import ThinkingCounter
+from sapwood.text.time_allowance import TimeAllowance
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 MAX_FORCED_TOKENS = 128  # At once: a grammar can force text without end.
-# This runs between steps, so a grammar gets a time allowance that each token tops up.
-FIRST_ALLOWANCE_S, ALLOWANCE_PER_TOKEN_S = 0.5, 0.02
+# Grammars run between steps, so they have allowances of time: (the most, a top-up for each token).
+MASK_ALLOWANCE_S = 0.3, 0.02  # For one request's masks.
+FOLLOW_ALLOWANCE_S = 0.25, 0.02  # For taking tokens, shared by a matcher and its copies.
+TOO_SLOW = "the grammar takes too long to follow"
 
 
 class ToolCallBranch(NamedTuple):
     """Recognises a place where a call may open and prose may not.
 
-    A mask there turns a model that wanted prose into one that calls, again and again. So the draw
-    is free, and if the grammar refuses it, it is made again among the tokens that open no call.
+    A mask there turns a model that wanted prose into one that calls, again and again. So that
+    token is sampled freely, and if the grammar refuses it, again among those that open no call.
     """
 
     marker_ids: list[int]
@@ -29,17 +31,33 @@ class ToolCallBranch(NamedTuple):
 
 
 class GrammarMatcher:
+    """Follows a reply's tokens, and says which may come next and which must."""
+
     def __init__(
         self,
         matcher: "LLMatcher | None",
-        meter: ThinkingCounter,
+        thinking: ThinkingCounter,
         encode: Callable[[str], list[int]],
-        fork: ToolCallBranch | None,
+        branch: ToolCallBranch | None,
+        *,
+        jumps: bool,
     ) -> None:
-        self.allowed = b""  # For the next draw: a bit for each token, or empty for all.
-        self._matcher, self._meter, self._encode = matcher, meter, encode
-        self._fork, self._mask = fork, b""
-        self._allowance_s = FIRST_ALLOWANCE_S
+        """Unless it `jumps`, what the grammar forces is left for the masks to force."""
+        self.needs_mask = False
+        self.last_mask_s = 0.0
+        self._matcher, self._thinking, self._encode = matcher, thinking, encode
+        self._branch, self._jumps = branch, jumps
+        self._mask = self._allowed = b""
+        self._follow_allowance = TimeAllowance(*FOLLOW_ALLOWANCE_S, TOO_SLOW)
+        self._mask_allowance = TimeAllowance(*MASK_ALLOWANCE_S, TOO_SLOW)
+        self.first_forced = self.follow([])  # The tokens that every reply must begin with.
+        self.compute_mask()
+
+    @property
+    def allowed(self) -> bytes:
+        """For the next token: a bit for each id, or empty for all."""
+        self.compute_mask()
+        return self._allowed
 
     @property
     def is_complete(self) -> bool:
@@ -48,58 +66,70 @@ class GrammarMatcher:
 
     @property
     def has_retired(self) -> bool:
-        return self._matcher is None and self._meter.is_over
+        return self._matcher is None and self._thinking.is_over
 
     def copy(self) -> "GrammarMatcher":
-        """One that can follow a draft, and leave this one as it is."""
+        """A copy shares llguidance's lexer, and so an error in it: give none to another client."""
         other = copy.copy(self)
-        other._matcher, other._meter = (
-            self._matcher and self._matcher.deep_copy(),
-            copy.copy(self._meter),
-        )
+        other._matcher = self._matcher and self._matcher.deep_copy()
+        other._thinking = copy.copy(self._thinking)
+        other._mask_allowance = copy.copy(self._mask_allowance)
         return other
 
+    def for_choice(self) -> "GrammarMatcher":
+        """A copy for one more of the requests that came together."""
+        self._follow_allowance.share()
+        return self.copy()
+
     def may_take(self, token_id: int) -> bool:
+        self.compute_mask()
         return not self._mask or self._allows(token_id)
 
-    def follow(self, token_ids: Sequence[int], *, jumps: bool) -> list[int]:
-        """Takes drawn tokens, and returns those that must come next, having taken them too.
-
-        Unless it `jumps`, what the grammar forces is left for the masks to force.
-        """
-        began = time.thread_time()
+    def follow(self, token_ids: Sequence[int]) -> list[int]:
+        """Takes sampled tokens, and returns those that must come next, having taken them too."""
+        began = self._follow_allowance.begin()
         self._take(token_ids)
-        forced = self._encode(closing) if (closing := self._meter.closing_due()) else []
+        forced = self._encode(closing) if (closing := self._thinking.closing_due()) else []
         self._take(forced)
         if (matcher := self._matcher) is None:
             return forced
-        if jumps:
+        if self._jumps:
             self._take(more := matcher.compute_ff_tokens()[:MAX_FORCED_TOKENS])
             forced += more
-        self.allowed = self._mask = matcher.compute_bitmask()
-        if (fork := self._fork) and self._allows(fork.marker_ids[0]) > self._allows(fork.prose_id):
-            is_fork = matcher.validate_tokens(fork.marker_ids) == len(fork.marker_ids)
-            self.allowed = b"" if is_fork else self._mask
-        if matcher.is_error():
-            raise EngineError(f"the grammar cannot go on: {first_line(matcher.get_error())}")
-        self._allowance_s = min(FIRST_ALLOWANCE_S, self._allowance_s + ALLOWANCE_PER_TOKEN_S)
-        self._allowance_s -= time.thread_time() - began
-        if self._allowance_s < 0:
-            raise EngineError("the grammar takes too long to follow")
+        self._check(matcher)
+        self._follow_allowance.end(began, num_tokens=len(forced))
+        self.needs_mask = True
         return forced
 
+    def compute_mask(self) -> None:
+        """Does nothing if the mask is up to date."""
+        if not self.needs_mask or (matcher := self._matcher) is None:
+            return
+        began, branch = self._mask_allowance.begin(), self._branch
+        self._allowed = self._mask = matcher.compute_bitmask()
+        if branch and self._allows(branch.marker_ids[0]) > self._allows(branch.prose_id):
+            is_branch = matcher.validate_tokens(branch.marker_ids) == len(branch.marker_ids)
+            self._allowed = b"" if is_branch else self._mask
+        self._check(matcher)
+        self.last_mask_s, self.needs_mask = self._mask_allowance.end(began), False
+
     def refuses(self, token_id: int) -> bool:
-        """Whether a free draw at a fork must be made again."""
-        if self._fork is None or self._allows(token_id):
+        """Whether a token that was sampled freely at a `ToolCallBranch` must be sampled again."""
+        if self._branch is None or self._allows(token_id):
             return False
-        others = int.from_bytes(self._mask, "little") & ~self._fork.opener_bits
-        self.allowed = others.to_bytes(len(self._mask), "little") if others else self._mask
+        others = int.from_bytes(self._mask, "little") & ~self._branch.opener_bits
+        self._allowed = others.to_bytes(len(self._mask), "little") if others else self._mask
         return True
 
     def _allows(self, token_id: int) -> bool:
         return bool(self._mask[token_id // 8] >> token_id % 8 & 1)
 
     def _take(self, token_ids: Sequence[int]) -> None:
-        self._meter.push(token_ids)
+        self._thinking.push(token_ids)
         if token_ids and self._matcher is not None:
             self._matcher.consume_tokens(list(token_ids))
+
+    @staticmethod
+    def _check(matcher: "LLMatcher") -> None:
+        if matcher.is_error():
+            raise DeadEndError(f"the grammar cannot go on: {first_line(matcher.get_error())}")

@@ -3,7 +3,7 @@
 import codecs
 
 from sapwood.core.sampling_params import SamplingParams
-from sapwood.text.stops import Stop, StopPattern, StopString
+from sapwood.text.stops import Stop, StopPattern, StopPatterns, StopString
 from sapwood.text.tokenizer import Tokenizer
 
 
@@ -11,15 +11,24 @@ class TextStream:
     """Holds back the bytes of an unfinished character, and text that could begin a stop."""
 
     def __init__(
-        self, tokenizer: Tokenizer, params: SamplingParams, *, shows_markers: bool = False
+        self,
+        tokenizer: Tokenizer,
+        params: SamplingParams,
+        patterns: StopPatterns | None = None,
+        *,
+        shows_markers: bool = False,
     ) -> None:
         self.stopped_by: str | None = None
         self._tokenizer = tokenizer
         special_ids = tokenizer.control_ids if shows_markers else tokenizer.special_ids
         self._hidden = special_ids if params.skip_special_tokens else frozenset()
         self._keeps_stop = params.include_stop_str_in_output
-        self._stops: list[Stop] = [StopString(stop) for stop in params.stop or ()]
-        self._stops += [StopPattern(pattern) for pattern in params.stop_regex or ()]
+        patterns = patterns or StopPatterns()
+        self._allowance = patterns.allowance
+        self._allowance.share()
+        stops: list[Stop] = [StopString(stop) for stop in params.stop or ()]
+        # For each stop, the first index of the text at which it could still begin.
+        self._starts = dict.fromkeys([*stops, *patterns.compile(params.stop_regex or ())], 0)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._text = ""
         self._num_sent = 0
@@ -29,20 +38,25 @@ class TextStream:
         if token_id in self._hidden:
             return ""
         piece = self._decoder.decode(self._tokenizer.token_bytes(token_id))
-        if not self._stops:
+        if not self._starts:
             return piece
         self._text += piece
-        text, start = self._text, self._num_sent
-        while found := [match for stop in self._stops if (match := stop.find(text, start))]:
-            match = min(found)
-            if may_stop:
-                self.stopped_by = match.stop
-                self._text = text[: match.end if self._keeps_stop else match.start]
-                return self.flush()
-            if match.start == len(text):
-                break
-            start = match.start + 1  # Too early to count, so it must not be found again.
-        return self._send(min(stop.first_possible(text, start) for stop in self._stops))
+        text, matches = self._text, []
+        began = self._allowance.begin()
+        for stop, start in self._starts.items():
+            # A match that comes too early to count must not be found again.
+            while (match := stop.find(text, start)) and not may_stop and match.start < len(text):
+                start = match.start + 1
+            matches += [match] if match and may_stop else []
+            self._starts[stop] = stop.first_possible(text, start)
+            if isinstance(stop, StopPattern):
+                self._allowance.end(began)
+                began = self._allowance.begin(0)
+        if not matches:
+            return self._send(min(self._starts.values()))
+        self.stopped_by = (first := min(matches)).stop
+        self._text = text[: first.end if self._keeps_stop else first.start]
+        return self.flush()
 
     def flush(self) -> str:
         """What was held back. A character that the reply's end cut short is left out."""

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from sapwood.core.errors import first_line
 from sapwood.core.ops import AdapterWeights, Executor
 from sapwood.engine.adapters.registry import Adapter
+from sapwood.engine.inputs.spec import RequestSpec
+from sapwood.engine.messages import AdapterStats
 from sapwood.engine.scheduling.admission import MAX_OVERTAKEN, WINDOW
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.scheduling.sequence import SequenceState
 
 
 class _Loaded(NamedTuple):
@@ -38,54 +40,64 @@ class LoraSlots:
         # Both have the least recently used first.
         self._slots: OrderedDict[Adapter, _Slot] = OrderedDict()
         self._spare: OrderedDict[Adapter, Future[_Loaded]] = OrderedDict()
-        self._holders: set[Request] = set()
+        self._holders: set[SequenceState] = set()
         self._loader = ThreadPoolExecutor(1, "sapwood-adapters")
 
     @property
     def num_loaded(self) -> int:
         return len(self._slots)
 
-    def serve(self, waiting: Sequence[Request]) -> list[tuple[Request, str]]:
+    def serve(self, waiting: Sequence[SequenceState]) -> list[tuple[SequenceState, str]]:
         """Gives a slot to each that can have one. Returns those whose adapter failed, and why."""
         failed, is_closed = [], False
         # One that later arrivals have pushed back still holds its slot, and must get to use it.
-        for request in dict.fromkeys((*waiting[:WINDOW], *self._holders)):
-            if (adapter := request.adapter) is None or request.slot >= 0:
+        for sequence in dict.fromkeys((*waiting[:WINDOW], *self._holders)):
+            if (adapter := sequence.spec.adapter) is None or sequence.slot >= 0:
                 continue
-            if request not in self._holders and (is_closed or not self._hold(request, adapter)):
+            if sequence not in self._holders and (is_closed or not self._hold(sequence, adapter)):
                 # Popular adapters could keep every slot for ever, so it is not passed for long.
-                is_closed = is_closed or request.num_overtaken >= MAX_OVERTAKEN
+                is_closed = is_closed or sequence.num_overtaken >= MAX_OVERTAKEN
             elif (slot := self._slots[adapter]).loading.done():
                 if error := slot.loading.exception():
-                    failed.append((request, f"cannot load {adapter.name!r}: {first_line(error)}"))
+                    failed.append((sequence, f"cannot load {adapter.name!r}: {first_line(error)}"))
                     continue
                 prepared, digest = slot.loading.result()
                 if not slot.is_set:
                     self._executor.set_adapter(slot.index, prepared)
                     slot.is_set = True
-                request.slot, request.partition = slot.index, (request.cache_salt, digest)
+                sequence.slot, sequence.partition = slot.index, (sequence.spec.cache_salt, digest)
         return failed
 
-    def release(self, request: Request) -> None:
-        if request.adapter is None or request not in self._holders:
+    def release(self, sequence: SequenceState) -> None:
+        if sequence.spec.adapter is None or sequence not in self._holders:
             return
-        self._holders.remove(request)
-        (slot := self._slots[request.adapter]).num_users -= 1
-        self._slots.move_to_end(request.adapter)
+        self._holders.remove(sequence)
+        (slot := self._slots[sequence.spec.adapter]).num_users -= 1
+        self._slots.move_to_end(sequence.spec.adapter)
         if not slot.num_users and not slot.is_set:  # It failed or is unwanted: the next retries.
-            self._slots.pop(request.adapter).loading.cancel()
+            self._slots.pop(sequence.spec.adapter).loading.cancel()
             self._free.append(slot.index)
 
-    def partition(self, request: Request) -> Hashable:
-        """The one that it would have. For any thread, which reads the adapter to find out."""
-        if request.adapter is None:
-            return request.partition
-        return request.cache_salt, _digest(self._read(request.adapter))
+    def partition(self, spec: RequestSpec) -> Hashable:
+        """The cache partition that a request would have. It reads the adapter, in any thread."""
+        if spec.adapter is None:
+            return spec.cache_salt
+        return spec.cache_salt, _digest(self._read(spec.adapter))
+
+    def stats(
+        self, running: Sequence[SequenceState], waiting: Sequence[SequenceState]
+    ) -> AdapterStats:
+        names = {
+            state: sorted({x.spec.adapter.name for x in list(queue) if x.spec.adapter})
+            for state, queue in (("running", running), ("waiting", waiting))
+        }
+        num_slots = self._executor.num_adapter_slots
+        return AdapterStats(num_slots, self.num_loaded, self.num_loads, names)
 
     def close(self) -> None:
         self._loader.shutdown(cancel_futures=True)
 
-    def _hold(self, request: Request, adapter: Adapter) -> bool:
+    def _hold(self, sequence: SequenceState, adapter: Adapter) -> bool:
         if adapter not in self._slots:
             if not self._free and not self._evict():
                 return False
@@ -96,7 +108,7 @@ class LoraSlots:
             while len(self._spare) > self._num_spare:
                 self._spare.popitem(last=False)
         self._slots[adapter].num_users += 1
-        self._holders.add(request)
+        self._holders.add(sequence)
         return True
 
     def _evict(self) -> bool:

@@ -10,11 +10,13 @@ from sapwood.core.constraints import Constraint
 from sapwood.core.errors import TEXT_ONLY, EngineError, LoadError, RequestError
 from sapwood.core.sampling_params import SamplingParams
 from sapwood.engine.adapters.registry import Adapter, LoraRegistry
+from sapwood.engine.inputs.group import RequestGroup
 from sapwood.engine.inputs.prompt import Prompt
 from sapwood.engine.inputs.sampling import Sampling, checked_ids, noise_seed
+from sapwood.engine.inputs.spec import RequestId, RequestSpec
 from sapwood.engine.inputs.vision import VisionEncoder
-from sapwood.engine.scheduling.sequence import Request
 from sapwood.text.compiler import GrammarCompiler
+from sapwood.text.grammar_matcher import GrammarMatcher
 from sapwood.text.lark import Lark
 from sapwood.text.stream import TextStream
 from sapwood.text.structured import add_answer
@@ -84,8 +86,9 @@ class InputProcessor:
         self._compiler = GrammarCompiler(tokenizer, vocab_size, end_ids)
         self._seeds = random.Random(seed)
 
-    def requests(
+    def add(
         self,
+        group: RequestGroup,
         prompt: str | Sequence[int],
         params: SamplingParams,
         *,
@@ -96,51 +99,56 @@ class InputProcessor:
         constraint: Constraint | None = None,
         adapter: Adapter | None = None,
         images: Sequence[object] = (),
-    ) -> list[Request]:
-        """One for each choice. `param` is the caller's name for the prompt.
+    ) -> list[RequestSpec]:
+        """Adds a request for each choice, and returns those. `param` is the prompt's field.
 
         A chat brings its own `constraint`, which covers the one in `params`.
         """
-        params = replace(params)  # Checks it again, and keeps it from later changes.
         if not isinstance(priority, int):
             raise RequestError("priority must be an integer", "priority")
         if not isinstance(cache_salt, str | None):
             raise RequestError("cache_salt must be a string", "cache_salt")
-        for name in ("max_tokens", "truncate_prompt_tokens"):
-            if (value := getattr(params, name) or 0) > self.max_model_len:
-                raise self._too_long(f"{name} is {value}", name)
-        sampling = Sampling(params, self.tokenizer, self.vocab_size, self._end_ids)
+        sampling, own_constraint = self._sampling(group, params, is_chat=constraint is not None)
+        params, constraint = sampling.params, constraint or own_constraint or Constraint()
+        group.count("choices", params.n, param)
         if images and adapter and adapter.is_text_only:
             problem = "changes the vision tower, which is not supported: send it only text"
             raise RequestError(f"the adapter {adapter.name!r} {problem}", "model")
         prompt, pictures = self.expand(prompt, images) if images else (prompt, [])
         checked = self._prompt(prompt, params, add_special_tokens, param)
+        num_tokens = len(checked.token_ids)
+        group.count("prompt tokens", num_tokens, param)
+        group.count("prompt tokens, counted for each choice", num_tokens * params.n, param)
         if self.vision and pictures:
             if checked.num_truncated:
                 raise RequestError("a prompt with images cannot be cut", "truncate_prompt_tokens")
             checked = self.vision.fill(checked, pictures, cache_salt)
-        room = self.max_model_len - len(checked.token_ids)
+            new = [x for x in checked.image_spans if x.digest not in group.image_digests]
+            group.count("bytes of image embeddings", sum(x.rows.nbytes for x in new), param)
+            group.image_digests.update(x.digest for x in new)
+        room = self.max_model_len - num_tokens
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        constraint = constraint or _plain_constraint(params)
-        try:
-            return [
-                Request(
-                    checked,
-                    sampling,
-                    TextStream(self.tokenizer, params, shows_markers=constraint != Constraint()),
-                    max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
-                    noise_seed=noise_seed(seed, choice),
-                    priority=priority,
-                    cache_salt=cache_salt,
-                    prompt_logprobs=None if params.prompt_logprobs is None or choice else [],
-                    matcher=self._compiler.matcher(constraint),
-                    adapter=adapter,
-                )
-                for choice in range(params.n)
-            ]
-        except EngineError as error:  # From a grammar's first step.
-            name = constraint.grammar.pieces[0][0] if constraint.grammar else param
-            raise RequestError(f"{name} cannot be enforced: {error}", name) from None
+        matcher, patterns = self._matcher(group, constraint, sampling), group.stop_patterns
+        for choice in range(params.n):
+            text = TextStream(
+                self.tokenizer, params, patterns, shows_markers=constraint != Constraint()
+            )
+            spec = RequestSpec(
+                RequestId(group.id, len(group.specs)),
+                checked,
+                sampling,
+                max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
+                noise_seed=noise_seed(seed, choice),
+                constraint=constraint,
+                scores_prompt=params.prompt_logprobs is not None and choice == 0,
+                priority=priority,
+                cache_salt=cache_salt,
+                adapter=adapter,
+            )
+            group.specs.append(spec)
+            group.matchers.append(matcher and matcher.for_choice())
+            group.texts.append(text)
+        return group.specs[-params.n :]
 
     def expand(
         self, prompt: str | Sequence[int], images: Sequence[object]
@@ -157,6 +165,35 @@ class InputProcessor:
         text = self.expand(text, images)[0] if images else text
         check_length(text, self.max_model_len, "messages")
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, param="messages")
+
+    def _sampling(
+        self, group: RequestGroup, given: SamplingParams, *, is_chat: bool
+    ) -> tuple[Sampling, Constraint | None]:
+        """Checks `given` against the model, once for all of a group's prompts that have it."""
+        if id(given) not in group.samplings:
+            params = replace(given)  # Checks it again, and keeps it from later changes.
+            for name in ("max_tokens", "truncate_prompt_tokens"):
+                if (value := getattr(params, name) or 0) > self.max_model_len:
+                    raise self._too_long(f"{name} is {value}", name)
+            num_chars = sum(map(len, params.bad_words or ()))
+            group.count("characters of bad_words", num_chars, "bad_words")
+            sampling = Sampling(params, self.tokenizer, self.vocab_size, self._end_ids)
+            constraint = None if is_chat else _plain_constraint(params)
+            group.samplings[id(given)] = given, sampling, constraint  # `given` keeps its id.
+        return group.samplings[id(given)][1:]
+
+    def _matcher(
+        self, group: RequestGroup, constraint: Constraint, sampling: Sampling
+    ) -> GrammarMatcher | None:
+        jumps = not sampling.rules_out_tokens
+        if (key := (constraint, jumps)) not in group.compiled:
+            param = constraint.grammar.pieces[0][0] if constraint.grammar else "prompt"
+            group.count("different grammars", constraint.grammar is not None, param)
+            try:
+                group.compiled[key] = self._compiler.compile(constraint, jumps=jumps)
+            except EngineError as error:  # From the grammar's first step.
+                raise RequestError(f"{param} cannot be enforced: {error}", param) from None
+        return group.compiled[key]
 
     def _prompt(
         self, prompt: str | Sequence[int], params: SamplingParams, add_special: bool, param: str

@@ -1,4 +1,4 @@
-"""Says how each position of a request is drawn. The backend does the arithmetic."""
+"""Says how each position of a request is sampled. The backend does the arithmetic."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -11,6 +11,7 @@ from sapwood.core.sampling_params import GREEDY_BELOW, SamplingParams
 from sapwood.text.tokenizer import Tokenizer
 
 MAX_BIAS = 100.0
+MAX_LEAD_TOKENS = 1 << 14  # The sum of bad words' different lengths, which each token compares.
 _64_BITS = 2**64 - 1
 
 
@@ -49,6 +50,7 @@ class Sampling:
             checked_ids(params.stop_token_ids or (), vocab_size, "stop_token_ids")
         )
         self.end_ids = self.stop_ids if params.ignore_eos else self.stop_ids | end_ids
+        self._early_banned = list(self.end_ids)  # Before `min_tokens`.
         self._top_k = min(max(params.top_k, 0), vocab_size)
         self.is_penalized = bool(
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
@@ -74,9 +76,13 @@ class Sampling:
                 if checked_ids(ids, vocab_size, "bad_words"):
                     self._banned_after.setdefault(tuple(ids[:-1]), []).append(ids[-1])
         self._lead_lengths = sorted({len(lead) for lead in self._banned_after})
-        # If so, a placeholder will not do for the next draw.
+        if sum(self._lead_lengths) > MAX_LEAD_TOKENS:
+            raise RequestError(
+                "bad_words has too many long phrases of different lengths", "bad_words"
+            )
+        # If so, the next token cannot be sampled while the last is only a placeholder.
         self.needs_last_token = any(self._lead_lengths)
-        # If so, even a token that a grammar forces must be drawn, in case it is ruled out.
+        # If so, even a token that a grammar forces must be sampled, in case it is ruled out.
         self.rules_out_tokens = bool(self._allowed or self._banned_after)
 
     def sample_spec(
@@ -87,10 +93,11 @@ class Sampling:
             both = int.from_bytes(allowed, "little") & int.from_bytes(self._allowed, "little")
             allowed = both.to_bytes(len(self._allowed), "little")
         params, num_output = self.params, len(tokens) - num_prompt_tokens
-        banned = list(self.end_ids) if num_output < params.min_tokens else []
+        banned = self._early_banned if num_output < params.min_tokens else []
         for length in self._lead_lengths:
-            if length <= num_output:
-                banned += self._banned_after.get(tuple(tokens[len(tokens) - length :]), ())
+            lead = tuple(tokens[len(tokens) - length :]) if length <= num_output else None
+            if lead in self._banned_after:
+                banned = banned + self._banned_after[lead]
         return SampleSpec(
             num_logprobs=-1 if params.logprobs is None else params.logprobs,
             allowed=allowed or self._allowed,

@@ -8,9 +8,9 @@ from sapwood.cache.prefix_cache import PrefixCache
 from sapwood.cache.tiers import MAX_FETCHES, Tiers
 from sapwood.core.batch import MAX_SCORED_TOKENS
 from sapwood.engine.scheduling import admission
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.scheduling.sequence import SequenceState, Status
 
-Grant = tuple[Request, int]  # A request, and how many tokens of its backlog to compute.
+Grant = tuple[SequenceState, int]  # A request, and how many tokens of its backlog to compute.
 
 _by_rank = attrgetter("rank")
 
@@ -19,102 +19,116 @@ class Scheduler:
     def __init__(self, cache: PrefixCache, max_running: int) -> None:
         self.cache = cache
         self.tiers: Tiers | None = None
-        self.running: list[Request] = []  # Both are sorted by rank.
-        self.waiting: list[Request] = []
+        self.running: list[SequenceState] = []  # Both are sorted by rank.
+        self.waiting: list[SequenceState] = []
         self.num_preemptions = 0
-        self._max_running = max_running
+        self.max_running = max_running
         self._arrivals = itertools.count()
 
-    def add(self, request: Request) -> None:
-        request.rank = (request.priority, next(self._arrivals))
-        insort(self.waiting, request, key=_by_rank)
+    def add(self, sequence: SequenceState) -> None:
+        assert sequence.status is Status.NEW
+        sequence.rank = (sequence.spec.priority, next(self._arrivals))
+        self._move(sequence, Status.WAITING)
 
-    def remove(self, request: Request) -> None:
-        queue = self.waiting if request.page_table is None else self.running
-        del queue[bisect_left(queue, request.rank, key=_by_rank)]
-        if request.page_table is not None:
-            self.save(request)
-            self.cache.release(request.page_table)
-            request.page_table = None
+    def finish(self, sequence: SequenceState) -> None:
+        """Harmless whatever its status."""
+        self._move(sequence, Status.FINISHED)
 
     def plan(self, budget: int) -> list[Grant]:
         if self.tiers:
             self.tiers.advance()
         has_room = self._reserve_pages()
         # Every running request gets one token, so that a long prompt cannot starve the streams.
-        ready = [request for request in self.running if request.backlog]
+        ready = [sequence for sequence in self.running if sequence.backlog]
         step = _Step(spare=budget - len(ready))
-        for request in ready:
+        for sequence in ready:
             step.spare += 1
-            step.grant(request)
+            step.grant(sequence)
         if has_room:
             self._admit(step)
-        for request in self.waiting[:MAX_FETCHES] if self.tiers else ():
-            if request.has_adapter:
-                admission.look_up(request, self.cache)
-                admission.is_being_fetched(request, self.cache, self.tiers)
+        for sequence in self.waiting[:MAX_FETCHES] if self.tiers else ():
+            if sequence.has_adapter:
+                admission.look_up(sequence, self.cache)
+                admission.is_being_fetched(sequence, self.cache, self.tiers)
         return step.grants
 
-    def confirm(self, request: Request, end: int) -> None:
+    def confirm(self, sequence: SequenceState, end: int) -> None:
         """Only tokens whose step has come back enter the cache."""
-        if request.page_table is None:  # It was preempted while that step ran.
+        if sequence.page_table is None:  # It was preempted while that step ran.
             return
-        start, request.num_confirmed = request.num_confirmed, end
-        self.cache.publish(request.page_table, request.tokens, end)
-        if start < (num_prompt := len(request.prompt.token_ids)):
-            if request.prompt_logprobs:
-                depth = request.sampling.params.prompt_logprobs or 0
-                self.cache.annotate(request.page_table, request.prompt_logprobs, start, depth)
+        start, sequence.num_confirmed = sequence.num_confirmed, end
+        self.cache.publish(sequence.page_table, sequence.tokens, end)
+        if start < (num_prompt := len(sequence.prompt.token_ids)):
+            if sequence.prompt_logprobs:
+                depth = sequence.sampling.params.prompt_logprobs or 0
+                self.cache.annotate(sequence.page_table, sequence.prompt_logprobs, start, depth)
             if end >= num_prompt:
-                self.save(request)
+                self.save(sequence)
 
-    def save(self, request: Request) -> None:
-        if self.tiers and request.page_table:
-            self.tiers.save(request.page_table)
+    def save(self, sequence: SequenceState) -> None:
+        if self.tiers and sequence.page_table:
+            self.tiers.save(sequence.page_table)
 
     def audit(self) -> None:
-        self.cache.audit(request.page_table for request in self.running if request.page_table)
+        assert all(x.status is Status.RUNNING and x.page_table for x in self.running)
+        assert all(x.status is Status.WAITING and not x.page_table for x in self.waiting)
+        self.cache.audit(sequence.page_table for sequence in self.running if sequence.page_table)
+
+    def _move(self, sequence: SequenceState, status: Status) -> None:
+        """The one place where a sequence changes its status, its queue, or gives up its pages."""
+        queues = {Status.WAITING: self.waiting, Status.RUNNING: self.running}
+        if (queue := queues.get(sequence.status)) is not None:
+            removed = queue.pop(bisect_left(queue, sequence.rank, key=_by_rank))
+            assert removed is sequence
+        if sequence.status is Status.RUNNING:
+            assert sequence.page_table is not None
+            self.save(sequence)
+            self.cache.release(sequence.page_table)
+            sequence.page_table = None
+        sequence.status = status
+        if (queue := queues.get(status)) is not None:
+            insort(queue, sequence, key=_by_rank)
 
     def _reserve_pages(self) -> bool:
         """Makes room for each running request's tokens. False if some had to give way."""
         before = self.num_preemptions
-        for request in list(self.running):
-            num_tokens = request.num_computed + request.backlog
-            while request.page_table and not self.cache.grow(request.page_table, num_tokens):
+        for sequence in list(self.running):
+            num_tokens = sequence.num_computed + sequence.backlog
+            while sequence.page_table and not self.cache.grow(sequence.page_table, num_tokens):
                 # What the victim computed stays cached for as long as its pages are not needed.
                 victim = self.running[-1]
-                self.remove(victim)
+                self._move(victim, Status.WAITING)
                 victim.num_overtaken = admission.MAX_OVERTAKEN
-                insort(self.waiting, victim, key=_by_rank)
                 self.num_preemptions += 1
         return self.num_preemptions == before
 
     def _admit(self, step: "_Step") -> None:
         def is_full() -> bool:
-            return step.spare <= 0 or len(self.running) >= self._max_running
+            return step.spare <= 0 or len(self.running) >= self.max_running
 
         cache = self.cache
-        prefilling = [request for request in self.running if request.is_prefilling]
-        for request in () if is_full() else admission.in_order(self.waiting, cache):
+        prefilling = [sequence for sequence in self.running if sequence.is_prefilling]
+        for sequence in () if is_full() else admission.in_order(self.waiting, cache):
             if is_full():
                 return
-            admission.look_up(request, cache)  # Again: an admission can evict.
-            if admission.is_being_computed(request, prefilling, cache):
+            admission.look_up(sequence, cache)  # Again: an admission can evict.
+            if admission.is_being_computed(sequence, prefilling, cache):
                 continue
-            if admission.is_being_fetched(request, cache, self.tiers):
+            if admission.is_being_fetched(sequence, cache, self.tiers):
                 continue
             # A page to spare for each running request, or this one would soon be preempted.
             spare = len(self.running)
-            page_table = cache.acquire(request.partition, request.hit, len(request.tokens), spare)
+            page_table = cache.acquire(
+                sequence.partition, sequence.hit, len(sequence.tokens), spare
+            )
             if page_table is None:
                 return
-            for earlier in self.waiting[: bisect_left(self.waiting, request.rank, key=_by_rank)]:
+            for earlier in self.waiting[: bisect_left(self.waiting, sequence.rank, key=_by_rank)]:
                 earlier.num_overtaken += 1
-            self.remove(request)
-            request.admit(page_table)
-            insort(self.running, request, key=_by_rank)
-            prefilling.append(request)
-            step.grant(request)
+            sequence.admit(page_table)
+            self._move(sequence, Status.RUNNING)
+            prefilling.append(sequence)
+            step.grant(sequence)
 
 
 class _Step:
@@ -123,17 +137,17 @@ class _Step:
         self.spare = spare
         self._spare_outputs = MAX_SCORED_TOKENS
 
-    def grant(self, request: Request) -> None:
-        num_unscored = max(0, request.first_output - request.num_computed)
+    def grant(self, sequence: SequenceState) -> None:
+        num_unscored = max(0, sequence.first_output - sequence.num_computed)
         num_tokens = max(
-            1, min(request.backlog, self.spare, num_unscored + self._spare_outputs + 1)
+            1, min(sequence.backlog, self.spare, num_unscored + self._spare_outputs + 1)
         )
-        if request.prompt.image_spans:
-            start = request.num_computed
+        if sequence.prompt.image_spans:
+            start = sequence.num_computed
             may_pass = min(self.spare, self._spare_outputs) >= 0
             num_tokens = (
-                request.prompt.chunk_end(start, start + num_tokens, may_pass=may_pass) - start
+                sequence.prompt.chunk_end(start, start + num_tokens, may_pass=may_pass) - start
             )
         self.spare -= num_tokens
         self._spare_outputs -= max(0, num_tokens - num_unscored - 1)
-        self.grants += [(request, num_tokens)] if num_tokens else []
+        self.grants += [(sequence, num_tokens)] if num_tokens else []

@@ -7,41 +7,40 @@ from typing import NamedTuple
 from sapwood.core.batch import SampleSpec
 from sapwood.core.errors import EngineError
 from sapwood.core.weight import Floats
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.scheduling.sequence import SequenceState
+
+MAX_MASK_S = 0.003  # A grammar whose masks take longer is not worth drafting under.
 
 
 class Draft:
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, sequence: SequenceState) -> None:
+        self.sequence = sequence
         self.token_ids: list[int] = []
         self.chance = 1.0  # That all of them are right.
-        self._matcher = request.matcher
+        self._matcher = sequence.matcher
 
     def next_sample_spec(self) -> SampleSpec:
         """As the model will draw the next token, noise and all."""
-        drafted = self.request.draft
-        return drafted[-1][1] if drafted else self.request.sample_spec((), self._matcher)
+        drafted = self.sequence.draft
+        return drafted[-1][1] if drafted else self.sequence.sample_spec((), self._matcher)
 
     def push(self, token_id: int) -> bool:
         """False, and the draft is over, if no draw would come straight after this token."""
-        sampling = self.request.sampling
+        sampling = self.sequence.sampling
         if token_id in sampling.end_ids:
             return False
-        if matcher := self._matcher:
-            if not matcher.may_take(token_id):
-                return False
-            self._matcher = matcher = matcher if self.token_ids else matcher.copy()
-            try:
-                if (
-                    matcher.follow([token_id], jumps=not sampling.rules_out_tokens)
-                    or matcher.is_complete
-                ):
+        try:
+            if matcher := self._matcher:
+                if matcher.last_mask_s > MAX_MASK_S or not matcher.may_take(token_id):
                     return False
-            except EngineError:
-                return False
+                self._matcher = matcher = matcher if self.token_ids else matcher.copy()
+                if matcher.follow([token_id]) or matcher.is_complete:
+                    return False
+            sample_spec = self.sequence.sample_spec([*self.token_ids, token_id], matcher)
+        except EngineError:
+            return False
         self.token_ids.append(token_id)
-        sample_spec = self.request.sample_spec(self.token_ids, matcher)
-        self.request.draft = [*self.request.draft, (token_id, sample_spec)]
+        self.sequence.draft = [*self.sequence.draft, (token_id, sample_spec)]
         return True
 
 
@@ -64,10 +63,10 @@ class Drafter(ABC):
     def guess(self, drafts: Sequence[Draft]) -> list[Guess | None]:
         """One more token for each."""
 
-    def take_states(self, states: Sequence[tuple[Request, int, Floats]]) -> None:  # noqa: B027
+    def take_states(self, states: Sequence[tuple[SequenceState, int, Floats]]) -> None:  # noqa: B027
         """What the model exposed in a step, from each of these positions on."""
 
-    def forget(self, request: Request) -> None:  # noqa: B027
+    def forget(self, sequence: SequenceState) -> None:  # noqa: B027
         """It has finished."""
 
     def clear(self) -> None:  # noqa: B027

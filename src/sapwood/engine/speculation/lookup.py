@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sapwood.core.weight import Indices
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.scheduling.sequence import SequenceState
 from sapwood.engine.speculation.drafts import Draft, Drafter, Guess
 
 MAX_MATCH = 32
@@ -68,25 +68,27 @@ class LookupDrafter(Drafter):
     def __init__(self, *, remembers: bool, shortest: int = 1, longest: int = MAX_MATCH) -> None:
         self._remembers, self._shortest = remembers, shortest
         self._longest = min(longest, MAX_MATCH)
-        self._texts: dict[Request, tuple[_Text, int]] = {}  # With the length that is not a draft.
-        self._matches: dict[Request, _Match] = {}
+        self._texts: dict[
+            SequenceState, tuple[_Text, int]
+        ] = {}  # With the length that is not a draft.
+        self._matches: dict[SequenceState, _Match] = {}
         self._outputs: OrderedDict[str | None, _Text] = OrderedDict()  # Least recently used first.
         self._num_cells = 0
 
     def guess(self, drafts: Sequence[Draft]) -> list[Guess | None]:
         return [self._guess(draft) for draft in drafts]
 
-    def forget(self, request: Request) -> None:
-        self._texts.pop(request, None)
-        self._matches.pop(request, None)
-        num_prompt = len(request.prompt.token_ids)
-        if not self._remembers or len(request.tokens) < num_prompt + 3:
+    def forget(self, sequence: SequenceState) -> None:
+        self._texts.pop(sequence, None)
+        self._matches.pop(sequence, None)
+        num_prompt = len(sequence.prompt.token_ids)
+        if not self._remembers or len(sequence.tokens) < num_prompt + 3:
             return
         # The prompt's last tokens lead to the output's first.
-        output = request.token_ids(max(0, num_prompt - 4))[-SALT_TOKENS // 4 :]
-        if text := self._outputs.pop(request.cache_salt, None):
+        output = sequence.token_ids(max(0, num_prompt - 4))[-SALT_TOKENS // 4 :]
+        if text := self._outputs.pop(sequence.spec.cache_salt, None):
             self._num_cells -= len(text.cells)
-        text = self._outputs[request.cache_salt] = text or _Text()
+        text = self._outputs[sequence.spec.cache_salt] = text or _Text()
         if text.end + len(output) > SALT_TOKENS:
             text.write(MAX_MATCH, text.cells[text.end - SALT_TOKENS // 2 : text.end].tolist())
         text.write(text.end, [*(x for x in output if x >= 0), NOTHING])
@@ -99,16 +101,16 @@ class LookupDrafter(Drafter):
         self._num_cells = 0
 
     def _guess(self, draft: Draft) -> Guess | None:
-        request = draft.request
-        own, num_known = self._texts.get(request) or (_Text(), 0)
-        own.write(MAX_MATCH + num_known, request.token_ids(num_known) + draft.token_ids)
-        self._texts[request] = own, len(request.tokens)
+        sequence = draft.sequence
+        own, num_known = self._texts.get(sequence) or (_Text(), 0)
+        own.write(MAX_MATCH + num_known, sequence.token_ids(num_known) + draft.token_ids)
+        self._texts[sequence] = own, len(sequence.tokens)
         if draft.token_ids:
-            (match := self._matches[request]).follow(draft.token_ids[-1])
+            (match := self._matches[sequence]).follow(draft.token_ids[-1])
         else:
-            texts = filter(None, (own, self._outputs.get(request.cache_salt)))
+            texts = filter(None, (own, self._outputs.get(sequence.spec.cache_salt)))
             matches = (text.search(own, self._longest) for text in texts)
-            match = self._matches[request] = max(matches, key=lambda x: x.length)
+            match = self._matches[sequence] = max(matches, key=lambda x: x.length)
         votes = Counter(match.text.cells[match.places[::-1]].tolist())
         del votes[NOTHING]
         if not votes or match.length < self._shortest:

@@ -8,7 +8,7 @@ from sapwood.cache.prefix_cache import PageTable, PrefixCache
 from sapwood.core.batch import Chunk
 from sapwood.core.ops import Executor
 from sapwood.core.weight import Floats
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.scheduling.sequence import SequenceState
 from sapwood.engine.speculation.drafts import Draft, Drafter, Guess
 
 MAX_WAITING_STATES = 64
@@ -30,12 +30,12 @@ class ModelDrafter(Drafter):
     def __init__(self, executor: Executor, context_length: int) -> None:
         self.executor, self._context_length = executor, context_length
         self.cache = PrefixCache(executor.num_pages, executor.page_tokens, executor.copy_page)
-        self._contexts: dict[Request, _Context] = {}
+        self._contexts: dict[SequenceState, _Context] = {}
 
     def backlog(self, draft: Draft) -> int:
         if draft.token_ids:
             return 1
-        context, (partition, keys) = self._contexts.get(draft.request), self._keys(draft.request)
+        context, (partition, keys) = self._contexts.get(draft.sequence), self._keys(draft.sequence)
         if context is None:
             return len(keys) - self.cache.match(partition, keys, len(keys) - 1).num_tokens
         return max(1, len(keys) - context.num_sure - len(context.drafted))
@@ -60,9 +60,9 @@ class ModelDrafter(Drafter):
         self._after(asked)
         return [guesses.get(draft) for draft in drafts]
 
-    def forget(self, request: Request) -> None:
-        if context := self._contexts.pop(request, None):
-            self.cache.publish(context.page_table, self._keys(request)[1], context.num_sure)
+    def forget(self, sequence: SequenceState) -> None:
+        if context := self._contexts.pop(sequence, None):
+            self.cache.publish(context.page_table, self._keys(sequence)[1], context.num_sure)
             self.cache.release(context.page_table)
 
     def clear(self) -> None:
@@ -71,34 +71,36 @@ class ModelDrafter(Drafter):
     def close(self) -> None:
         self.executor.close()
 
-    def _keys(self, request: Request) -> tuple[Hashable, list[int]]:
+    def _keys(self, sequence: SequenceState) -> tuple[Hashable, list[int]]:
         """What its cache knows each position by."""
-        return request.partition, request.tokens
+        return sequence.partition, sequence.tokens
 
-    def _context(self, request: Request, num_tokens: int, most_cached: int) -> _Context | None:
+    def _context(
+        self, sequence: SequenceState, num_tokens: int, most_cached: int
+    ) -> _Context | None:
         """With room for so many positions, if there is any."""
-        if context := self._contexts.get(request):
+        if context := self._contexts.get(sequence):
             if num_tokens <= self._context_length and self.cache.grow(
                 context.page_table, num_tokens
             ):
                 return context
-            self.forget(request)
+            self.forget(sequence)
         elif num_tokens <= min(
             self._context_length, self.cache.num_available * self.cache.page_tokens
         ):
-            partition, keys = self._keys(request)
+            partition, keys = self._keys(sequence)
             hit = self.cache.match(partition, keys, most_cached)
             if page_table := self.cache.acquire(partition, hit, num_tokens, len(self._contexts)):
-                self._contexts[request] = _Context(page_table, hit.num_tokens)
-        return self._contexts.get(request)
+                self._contexts[sequence] = _Context(page_table, hit.num_tokens)
+        return self._contexts.get(sequence)
 
     def _chunk(self, draft: Draft, most_tokens: int) -> Chunk | None:
-        request, num_own = draft.request, len(draft.request.tokens)
+        sequence, num_own = draft.sequence, len(draft.sequence.tokens)
         end = num_own + len(draft.token_ids)
-        if not (context := self._context(request, end, num_own - 1)):
+        if not (context := self._context(sequence, end, num_own - 1)):
             return None
         first = min(context.num_sure, end - 1)
-        wanted, num_kept = request.token_ids(first) + draft.token_ids, 0
+        wanted, num_kept = sequence.token_ids(first) + draft.token_ids, 0
         for computed, token_id in zip(context.drafted, wanted[:-1], strict=False):
             if computed != token_id:
                 break
@@ -122,15 +124,15 @@ class HeadDrafter(ModelDrafter):
 
     reads_states = True
 
-    def take_states(self, states: Sequence[tuple[Request, int, Floats]]) -> None:
+    def take_states(self, states: Sequence[tuple[SequenceState, int, Floats]]) -> None:
         batch: list[Chunk] = []
-        for request, start, rows in states:
-            if not (context := self._context(request, start + len(rows), start)):
+        for sequence, start, rows in states:
+            if not (context := self._context(sequence, start + len(rows), start)):
                 continue
             first = max(start, self._states_end(context))  # The model may have computed some twice.
             context.states += [(first, rows[first - start :])] if first < start + len(rows) else []
             while (end := self._states_end(context) - 1) - context.num_sure >= MAX_WAITING_STATES:
-                chunk = self._read_states(request, context, end, self.executor.step_tokens)
+                chunk = self._read_states(sequence, context, end, self.executor.step_tokens)
                 if sum(len(x.token_ids) for x in (*batch, chunk)) > self.executor.step_tokens:
                     self.executor.launch(batch)()
                     batch = []
@@ -138,13 +140,13 @@ class HeadDrafter(ModelDrafter):
         if batch:
             self.executor.launch(batch)()
 
-    def _keys(self, request: Request) -> tuple[Hashable, list[int]]:
-        return (request.partition, request.tokens[0]), request.tokens[1:]
+    def _keys(self, sequence: SequenceState) -> tuple[Hashable, list[int]]:
+        return (sequence.partition, sequence.tokens[0]), sequence.tokens[1:]
 
     def _chunk(self, draft: Draft, most_tokens: int) -> Chunk | None:
-        request, num_own = draft.request, len(draft.request.tokens) - 1
+        sequence, num_own = draft.sequence, len(draft.sequence.tokens) - 1
         end = num_own + len(draft.token_ids)
-        if request not in self._contexts or not (context := self._context(request, end, 0)):
+        if sequence not in self._contexts or not (context := self._context(sequence, end, 0)):
             return None
         if draft.token_ids and context.last_state is not None:
             given = [(end - 1, context.last_state)]
@@ -152,7 +154,7 @@ class HeadDrafter(ModelDrafter):
                 draft.token_ids[-1:], end - 1, context.page_table.page_ids, input_embeddings=given
             )
         elif context.num_sure < num_own == self._states_end(context):
-            chunk = self._read_states(request, context, num_own, most_tokens)
+            chunk = self._read_states(sequence, context, num_own, most_tokens)
         else:  # The model has yet to compute some tokens that a grammar forced.
             return None
         if chunk.start + len(chunk.token_ids) == end:
@@ -161,9 +163,11 @@ class HeadDrafter(ModelDrafter):
 
     def _after(self, asked: Sequence[Draft]) -> None:
         for draft, row in zip(asked, self.executor.hidden_states()() if asked else (), strict=True):
-            self._contexts[draft.request].last_state = row[None]
+            self._contexts[draft.sequence].last_state = row[None]
 
-    def _read_states(self, request: Request, context: _Context, end: int, most: int) -> Chunk:
+    def _read_states(
+        self, sequence: SequenceState, context: _Context, end: int, most: int
+    ) -> Chunk:
         start, end = context.num_sure, min(end, context.num_sure + most)
         given = [(at, rows[: end - at]) for at, rows in context.states if at < end]
         context.states = [
@@ -173,7 +177,7 @@ class HeadDrafter(ModelDrafter):
         ]
         context.num_sure = end
         return Chunk(
-            request.token_ids(start + 1, end + 1),
+            sequence.token_ids(start + 1, end + 1),
             start,
             context.page_table.page_ids,
             input_embeddings=given,

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from sapwood.cache.prefix_cache import PrefixCache
 from sapwood.core.batch import MAX_SCORED_TOKENS, Chunk
 from sapwood.core.weight import Floats
+from sapwood.engine.messages import SpeculationStats
 from sapwood.engine.scheduling.scheduler import Grant
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.scheduling.sequence import SequenceState
 from sapwood.engine.speculation.acceptance import AcceptanceStats
 from sapwood.engine.speculation.cost import StepCost
 from sapwood.engine.speculation.drafts import Draft, Drafter
@@ -23,7 +24,7 @@ HORIZON = 48  # A drafter's catching up is spread over at most this many of a re
 
 
 class ChunkResult(NamedTuple):
-    request: Request
+    sequence: SequenceState
     chunk: Chunk
     end: int  # Of the chunk, less its draft.
     kept: int  # With the drafted tokens that were right.
@@ -38,7 +39,7 @@ class DraftLengthPolicy:
         self.model_cost, self.drafter_cost = StepCost(), StepCost()
         self._cache, self._max_length, self._step_tokens = cache, max_length, step_tokens
         self._common = AcceptanceStats()
-        self._records: dict[Request, AcceptanceStats] = {}
+        self._records: dict[SequenceState, AcceptanceStats] = {}
         self._allowance_s = 0.0
 
     def may_draft(self, num_running: int) -> bool:
@@ -48,8 +49,8 @@ class DraftLengthPolicy:
         """Sets the requests' drafts."""
         drafts = [Draft(x) for x, count in grants if count == x.backlog and x.draft_room > 0]
         for draft in drafts:
-            record = self._records.get(draft.request) or AcceptanceStats(self._common)
-            self._records.setdefault(draft.request, record).settle(draft.request.tokens)
+            record = self._records.get(draft.sequence) or AcceptanceStats(self._common)
+            self._records.setdefault(draft.sequence, record).settle(draft.sequence.tokens)
         num_tokens = sum(count for _, count in grants)
         num_scored = sum(max(0, x.num_computed + n - x.first_output - 1) for x, n in grants)
         most = min(self._step_tokens, num_tokens + MAX_SCORED_TOKENS - num_scored)
@@ -60,8 +61,8 @@ class DraftLengthPolicy:
             self.drafter_cost.observe(backlog, time.perf_counter() - began)
             spent_s += self.drafter_cost(len(drafts))
             for draft, guess in zip(drafts, guesses, strict=True):
-                position = len(draft.request.tokens) + len(draft.token_ids)
-                draft.chance *= self._records[draft.request].note(position, guess)
+                position = len(draft.sequence.tokens) + len(draft.token_ids)
+                draft.chance *= self._records[draft.sequence].note(position, guess)
             ranked, drafts = (
                 sorted(zip(drafts, guesses, strict=True), key=lambda x: -x[0].chance),
                 [],
@@ -70,30 +71,33 @@ class DraftLengthPolicy:
                 pays = draft.chance > self._price(num_tokens, gain, spent_s) and num_tokens < most
                 if guess and pays and self._make_room(draft) and draft.push(guess.token_id):
                     num_tokens, gain = num_tokens + 1, gain + draft.chance
-                    if len(draft.token_ids) < min(self._max_length, draft.request.draft_room):
+                    if len(draft.token_ids) < min(self._max_length, draft.sequence.draft_room):
                         drafts.append(draft)
 
     def observe(
         self, chunk_results: Sequence[ChunkResult], elapsed_s: float, states: Floats | None
     ) -> None:
         num_tokens, own_states = 0, []
-        for request, chunk, end, kept in chunk_results:
+        for sequence, chunk, end, kept in chunk_results:
             if num_drafted := chunk.start + len(chunk.token_ids) - end:
                 self.num_drafts += 1
                 self.num_drafted += num_drafted
                 self.num_accepted += kept - end
-            if states is not None and not request.is_finished:
+            if states is not None and not sequence.is_finished:
                 rows = states[num_tokens : num_tokens + kept - chunk.start]
-                own_states.append((request, chunk.start, rows.copy()))
+                own_states.append((sequence, chunk.start, rows.copy()))
             num_tokens += len(chunk.token_ids)
         self.model_cost.observe(num_tokens, elapsed_s)
         self._allowance_s = min(1.0, self._allowance_s + CURIOSITY * elapsed_s)
         self.drafter.take_states(own_states)
 
-    def forget(self, request: Request) -> None:
-        if record := self._records.pop(request, None):
-            record.settle(request.tokens)
-        self.drafter.forget(request)
+    def forget(self, sequence: SequenceState) -> None:
+        if record := self._records.pop(sequence, None):
+            record.settle(sequence.tokens)
+        self.drafter.forget(sequence)
+
+    def stats(self) -> SpeculationStats:
+        return SpeculationStats(self.num_drafts, self.num_drafted, self.num_accepted)
 
     def close(self) -> None:
         self.drafter.close()
@@ -109,10 +113,10 @@ class DraftLengthPolicy:
     ) -> list[Draft]:
         if not drafts or (price := self._price(num_tokens, gain, spent_s)) >= MAX_PRICE:
             return []
-        promises = {x: self._records[x.request].promise(x.chance, price) for x in drafts}
+        promises = {x: self._records[x.sequence].promise(x.chance, price) for x in drafts}
         if hopeful := [draft for draft in drafts if promises[draft]]:
             asking_s, whole_s = self._asking_s(hopeful)
-            horizon = min(HORIZON, max(x.request.draft_room for x in hopeful))
+            horizon = min(HORIZON, max(x.sequence.draft_room for x in hopeful))
             cost_s = asking_s + (whole_s - asking_s) / horizon
             if sum(promises.values()) * (self.model_cost(num_tokens) + spent_s) >= cost_s * gain:
                 return hopeful
@@ -129,6 +133,6 @@ class DraftLengthPolicy:
 
     def _make_room(self, draft: Draft) -> bool:
         """A draft never causes a preemption."""
-        request = draft.request
-        num_tokens = len(request.tokens) + len(draft.token_ids) + 1
-        return request.page_table is not None and self._cache.grow(request.page_table, num_tokens)
+        sequence = draft.sequence
+        num_tokens = len(sequence.tokens) + len(draft.token_ids) + 1
+        return sequence.page_table is not None and self._cache.grow(sequence.page_table, num_tokens)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from sapwood.chat.parts import Part
 from sapwood.chat.processor import PreparedChat
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.server.bodies import Json
 from sapwood.server.errors import anthropic_error_body
 from sapwood.server.replies.base import PartsReply
@@ -25,7 +25,7 @@ SIGNATURE = "unsigned"
 
 class MessageReply(PartsReply):
     def __init__(
-        self, turn: PreparedChat, request: Request, tokenizer: Tokenizer, model: str
+        self, turn: PreparedChat, request: RequestSpec, tokenizer: Tokenizer, model: str
     ) -> None:
         super().__init__(turn, request, tokenizer)
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "model": model}

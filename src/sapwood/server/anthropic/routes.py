@@ -15,9 +15,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
     def create_message(body: MessagesBody) -> Response:
         model = service.catalog.generator_name(body.model)
         params = body.params(service.input_processor.defaults)
-        turn, requests = service.begin_turn(body, body.conversation(), params)
-        reply = MessageReply(turn, requests[0], service.input_processor.tokenizer, model)
-        return GenerationResponse(service, requests, reply, stream=bool(body.stream))
+        turn, group = service.begin_turn(body, body.conversation(), params)
+        reply = MessageReply(turn, group.specs[0], service.input_processor.tokenizer, model)
+        return GenerationResponse(service, group, reply, stream=bool(body.stream))
 
     @app.post("/v1/messages/count_tokens")
     def count_tokens(body: CountBody) -> Response:

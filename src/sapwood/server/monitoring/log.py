@@ -42,7 +42,7 @@ def reporting(engine: Engine, metrics: Metrics) -> Iterator[None]:
         before, then = _totals(engine, metrics), time.monotonic()
         while not is_over.wait(PERIOD_S):
             totals, now = _totals(engine, metrics), time.monotonic()
-            if totals != before or engine.core.is_busy:
+            if totals != before or engine.stats().is_busy:
                 gains = [a - b for a, b in zip(totals, before, strict=True)]
                 logger.info("%s", _line(engine, gains, now - then))
             before, then = totals, now
@@ -55,18 +55,18 @@ def reporting(engine: Engine, metrics: Metrics) -> Iterator[None]:
 
 
 def _totals(engine: Engine, metrics: Metrics) -> list[int]:
-    draft_policy = engine.core.draft_policy
-    drafts = (draft_policy.num_drafted, draft_policy.num_accepted) if draft_policy else (0, 0)
+    stats = engine.stats().speculation
+    drafts = (stats.num_drafted, stats.num_accepted) if stats else (0, 0)
     return [metrics.num_prompt, metrics.num_cached, metrics.num_generated, *drafts]
 
 
 def _line(engine: Engine, gains: list[int], seconds: float) -> str:
     prompt, cached, generated, drafted, accepted = gains
-    scheduler = engine.core.scheduler
+    stats = engine.stats()
     return (
-        f"{len(scheduler.running)} running, {len(scheduler.waiting)} waiting; "
+        f"{stats.num_running} running, {stats.num_waiting} waiting; "
         f"tokens a second: {prompt / seconds:.0f} in, {generated / seconds:.1f} out; "
-        f"KV cache {scheduler.cache.usage:.0%} in use"
+        f"KV cache {stats.cache_usage:.0%} in use"
         + (f", {cached / prompt:.0%} hits" if prompt else "")
         + (f"; {accepted} of {drafted} drafted tokens accepted" if drafted else "")
     )

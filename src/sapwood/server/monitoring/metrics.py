@@ -8,9 +8,10 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from sapwood.core.outputs import Update
+from sapwood.core.outputs import Admission, Update
 from sapwood.engine.engine import Engine
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.inputs.spec import RequestSpec
+from sapwood.engine.messages import AdapterStats, EngineStats, SpeculationStats
 from sapwood.server.middleware.queue_limit import QueueLimit
 
 SECONDS = [x * 10**power / 1000 for power in range(6) for x in (1, 2.5, 5, 7.5)]
@@ -63,9 +64,12 @@ class Metrics(Collector):
             "sapwood:requests_refused", "For a full queue", self._queue_limit.num_refused
         )
         if self._engine:
-            yield from self._of_scheduler(self._engine)
-            yield from self._of_speculation(self._engine)
-            yield from self._of_adapters(self._engine)
+            stats, registry = self._engine.stats(), self._engine.input_processor.adapters
+            yield from self._of_scheduler(stats)
+            if stats.speculation:
+                yield from self._of_speculation(stats.speculation)
+            if stats.adapters and registry:
+                yield from self._of_adapters(stats.adapters, len(registry.all()))
         else:  # An encoder gives every job a turn, so none only waits.
             yield self._gauge("vllm:num_requests_running", "Jobs", self._queue_limit.num_inside)
             yield self._gauge("vllm:num_requests_waiting", "Waiting jobs", 0)
@@ -79,39 +83,32 @@ class Metrics(Collector):
             self.finished["stop"].inc()
             self.times["e2e_request_latency"].observe(elapsed_s)
 
-    def _of_scheduler(self, engine: Engine) -> Iterator[Metric]:
-        scheduler, cache = engine.core.scheduler, engine.core.scheduler.cache
-        yield self._gauge("vllm:num_requests_running", "Running requests", len(scheduler.running))
-        yield self._gauge("vllm:num_requests_waiting", "Waiting requests", len(scheduler.waiting))
-        yield self._gauge("vllm:kv_cache_usage_perc", "Share that requests hold", cache.usage)
-        yield self._total("vllm:num_preemptions", "Preemptions", scheduler.num_preemptions)
-        sizes = {"block_size": cache.page_tokens, "num_gpu_blocks": cache.num_pages}
+    def _of_scheduler(self, stats: EngineStats) -> Iterator[Metric]:
+        yield self._gauge("vllm:num_requests_running", "Running requests", stats.num_running)
+        yield self._gauge("vllm:num_requests_waiting", "Waiting requests", stats.num_waiting)
+        yield self._gauge("vllm:kv_cache_usage_perc", "Share that requests hold", stats.cache_usage)
+        yield self._total("vllm:num_preemptions", "Preemptions", stats.num_preemptions)
+        sizes = {"block_size": stats.page_tokens, "num_gpu_blocks": stats.num_pages}
         yield self._gauge("vllm:cache_config_info", "The KV cache", 1, **sizes)
 
-    def _of_speculation(self, engine: Engine) -> Iterator[Metric]:
-        if draft_policy := engine.core.draft_policy:
-            name = "vllm:spec_decode_num"
-            yield self._total(f"{name}_drafts", "Drafts checked", draft_policy.num_drafts)
-            yield self._total(f"{name}_draft_tokens", "Their tokens", draft_policy.num_drafted)
-            yield self._total(
-                f"{name}_accepted_tokens", "The right ones", draft_policy.num_accepted
-            )
+    def _of_speculation(self, stats: SpeculationStats) -> Iterator[Metric]:
+        name = "vllm:spec_decode_num"
+        yield self._total(f"{name}_drafts", "Drafts checked", stats.num_drafts)
+        yield self._total(f"{name}_draft_tokens", "Their tokens", stats.num_drafted)
+        yield self._total(f"{name}_accepted_tokens", "The right ones", stats.num_accepted)
 
-    def _of_adapters(self, engine: Engine) -> Iterator[Metric]:
-        core, registry = engine.core, engine.input_processor.adapters
-        if not (core.slots and registry):
-            return
+    def _of_adapters(self, stats: AdapterStats, num_registered: int) -> Iterator[Metric]:
         yield self._gauge(
             "vllm:lora_requests_info",
             "The adapters in use; the value is the time",
             time.time(),
-            max_lora=core.executor.num_adapter_slots,
-            running_lora_adapters=_adapter_names(core.scheduler.running),
-            waiting_lora_adapters=_adapter_names(core.scheduler.waiting),
+            max_lora=stats.num_slots,
+            running_lora_adapters=",".join(stats.names["running"]),
+            waiting_lora_adapters=",".join(stats.names["waiting"]),
         )
-        yield self._gauge("sapwood:adapters_registered", "That may be named", len(registry.all()))
-        yield self._gauge("sapwood:adapters_loaded", "That hold a slot", core.slots.num_loaded)
-        yield self._total("sapwood:adapter_loads", "Read from files", core.slots.num_loads)
+        yield self._gauge("sapwood:adapters_registered", "That may be named", num_registered)
+        yield self._gauge("sapwood:adapters_loaded", "That hold a slot", stats.num_loaded)
+        yield self._total("sapwood:adapter_loads", "Read from files", stats.num_loads)
 
     def _gauge(self, name: str, text: str, value: float, **own: Any) -> Metric:
         labels = self._labels | {key: str(each) for key, each in own.items()}
@@ -137,7 +134,7 @@ class Metrics(Collector):
 class RequestMetrics:
     """Counts the requests of one reply, from when they are submitted."""
 
-    def __init__(self, metrics: Metrics, requests: Sequence[Request]) -> None:
+    def __init__(self, metrics: Metrics, requests: Sequence[RequestSpec]) -> None:
         self._metrics, self._requests = metrics, requests
         self._open: dict[int, tuple[float, float, int]] = {}  # First and last times, and tokens.
 
@@ -158,32 +155,28 @@ class RequestMetrics:
         metrics.num_generated += len(update.token_ids)
         if first:
             metrics.times["inter_token_latency"].observe(now - last)
-        elif request.admitted_at:
-            self._begin(request, request.admitted_at, first := now)
+        elif update.admission:
+            self._begin(request, update.admission, first := now)
         if not update.finish_reason:
             self._open[update.index] = first, now, num_output
             return
         metrics.finished[update.finish_reason].inc()
         metrics.output_sizes.observe(num_output)
         metrics.times["e2e_request_latency"].observe(now - self._arrived)
-        if request.admitted_at:
-            metrics.times["request_inference_time"].observe(now - request.admitted_at)
+        if update.admission:
+            metrics.times["request_inference_time"].observe(now - update.admission.time)
             metrics.times["request_decode_time"].observe(now - first)
         if num_output > 1:
             metrics.times["request_time_per_output_token"].observe((now - first) / (num_output - 1))
 
-    def _begin(self, request: Request, admitted_at: float, now: float) -> None:
-        metrics, num_left = self._metrics, request.num_cached_tokens or 0
+    def _begin(self, request: RequestSpec, admission: Admission, now: float) -> None:
+        metrics, num_left = self._metrics, admission.num_cached_tokens
         metrics.num_prompt += len(request.prompt.token_ids)
         metrics.num_cached += num_left
         metrics.prompt_sizes.observe(len(request.prompt.token_ids))
-        for tier, count in (*request.num_restored.items(), ("device", num_left)):
+        for tier, count in (*admission.num_restored.items(), ("device", num_left)):
             metrics.hits[tier].inc(count := min(count, num_left))
             num_left -= count
         metrics.times["time_to_first_token"].observe(now - self._arrived)
-        metrics.times["request_queue_time"].observe(admitted_at - self._arrived)
-        metrics.times["request_prefill_time"].observe(now - admitted_at)
-
-
-def _adapter_names(requests: Sequence[Request]) -> str:
-    return ",".join(sorted({x.adapter.name for x in list(requests) if x.adapter}))
+        metrics.times["request_queue_time"].observe(admission.time - self._arrived)
+        metrics.times["request_prefill_time"].observe(now - admission.time)

@@ -8,7 +8,7 @@ from sapwood.chat.parser import ReplyParser
 from sapwood.chat.parts import Delta, Part, as_message, call_object
 from sapwood.chat.processor import PreparedChat
 from sapwood.core.outputs import Update
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.server.bodies import Json
 from sapwood.server.openai.bodies import ChatBody
 from sapwood.server.openai.replies import OpenAiReply
@@ -25,7 +25,7 @@ class ChatReply(OpenAiReply):
         body: ChatBody,
         model: str,
         tokenizer: Tokenizer,
-        requests: Sequence[Request],
+        requests: Sequence[RequestSpec],
         conversation: Conversation,
         turn: PreparedChat,
     ) -> None:

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from sapwood.core.batch import SampledToken
 from sapwood.core.outputs import Update
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.server.bodies import Json
 from sapwood.server.openai.bodies import CompletionBody
 from sapwood.server.openai.replies import OpenAiReply
@@ -22,7 +22,7 @@ class CompletionReply(OpenAiReply):
         body: CompletionBody,
         model: str,
         tokenizer: Tokenizer,
-        requests: Sequence[Request],
+        requests: Sequence[RequestSpec],
         echoes: Sequence[str],
     ) -> None:
         """`echoes` has a text for each prompt."""

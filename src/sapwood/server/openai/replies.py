@@ -8,7 +8,7 @@ from typing import Any
 
 from sapwood.core.batch import SampledToken
 from sapwood.core.outputs import Update
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.server.bodies import Json
 from sapwood.server.openai.bodies import ChoicesBody, StreamOptions
 from sapwood.server.replies.base import DataReply
@@ -21,7 +21,7 @@ class OpenAiReply(DataReply):
     chunk_object: str
 
     def __init__(
-        self, body: ChoicesBody, model: str, tokenizer: Tokenizer, requests: Sequence[Request]
+        self, body: ChoicesBody, model: str, tokenizer: Tokenizer, requests: Sequence[RequestSpec]
     ) -> None:
         """`requests` has each prompt's choices in turn."""
         self.body, self.tokenizer = body, tokenizer

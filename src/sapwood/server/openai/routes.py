@@ -3,6 +3,7 @@
 from fastapi import FastAPI, Response
 
 from sapwood.core.errors import RequestError
+from sapwood.engine.inputs.group import RequestGroup
 from sapwood.engine.inputs.sampling import checked_ids
 from sapwood.server.errors import json_response
 from sapwood.server.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
@@ -21,26 +22,25 @@ def add_routes(app: FastAPI, service: Service) -> None:
         model = service.catalog.generator_name(body.model)
         params = body.params(service.input_processor.defaults)
         conversation = body.conversation(body.messages)
-        turn, requests = service.begin_turn(body, conversation, params)
-        reply = ChatReply(body, model, tokenizer, requests, conversation, turn)
-        return GenerationResponse(service, requests, reply, stream=bool(body.stream))
+        turn, group = service.begin_turn(body, conversation, params)
+        reply = ChatReply(body, model, tokenizer, group.specs, conversation, turn)
+        return GenerationResponse(service, group, reply, stream=bool(body.stream))
 
     @app.post("/v1/completions")
     def complete(body: CompletionBody) -> Response:
         model = service.catalog.generator_name(body.model)
         params = body.params(service.input_processor.defaults)
-        requests, echoes = [], []
+        group, echoes = RequestGroup(is_limited=True), []
         for prompt in body.prompts():
-            requests += service.requests(body, prompt, params, "prompt")
-            used = requests[-1].prompt
+            used = service.add(group, body, prompt, params, "prompt")[0].prompt
             if not body.echo:
                 echoes.append("")
             elif isinstance(prompt, str) and not used.num_truncated:
                 echoes.append(prompt)
             else:
                 echoes.append(tokenizer.decode(used.token_ids))
-        reply = CompletionReply(body, model, tokenizer, requests, echoes)
-        return GenerationResponse(service, requests, reply, stream=bool(body.stream))
+        reply = CompletionReply(body, model, tokenizer, group.specs, echoes)
+        return GenerationResponse(service, group, reply, stream=bool(body.stream))
 
     def check_name(model: str | None) -> None:
         if model not in service.catalog.names:

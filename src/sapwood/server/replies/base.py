@@ -7,7 +7,7 @@ from sapwood.chat.parser import ReplyParser
 from sapwood.chat.parts import Part
 from sapwood.chat.processor import PreparedChat
 from sapwood.core.outputs import Update
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.server.bodies import Json
 from sapwood.server.errors import encode, error_body
 from sapwood.text.thinking import ThinkingCounter
@@ -52,7 +52,7 @@ class DataReply(Reply):
 class PartsReply(Reply):
     """For dialects with one choice, in which each part is opened, extended and closed in turn."""
 
-    def __init__(self, turn: PreparedChat, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, turn: PreparedChat, request: RequestSpec, tokenizer: Tokenizer) -> None:
         self.reader = ReplyParser(turn.layout)
         self.meter = ThinkingCounter(turn.layout.thinking, tokenizer)
         self.num_prompt = len(request.prompt.token_ids)

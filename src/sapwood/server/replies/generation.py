@@ -1,7 +1,7 @@
 """An HTTP response that runs requests, and aborts them the moment that its client leaves."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 
 from fastapi import Response
@@ -9,7 +9,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from sapwood.core.errors import DeadEndError, EngineError
 from sapwood.core.outputs import Update
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.inputs.group import RequestGroup
 from sapwood.server.bodies import Json
 from sapwood.server.errors import error_response, json_response
 from sapwood.server.monitoring.metrics import RequestMetrics
@@ -31,7 +31,7 @@ class GenerationResponse(Response):
     def __init__(
         self,
         service: Service,
-        requests: Sequence[Request],
+        group: RequestGroup,
         reply: Reply,
         *,
         stream: bool,
@@ -39,10 +39,10 @@ class GenerationResponse(Response):
     ) -> None:
         super().__init__()
         self._engine, self._output_queue = service.engine, service.output_queue
-        self._requests, self._reply, self._stream, self._receipt = requests, reply, stream, receipt
+        self._group, self._reply, self._stream, self._receipt = group, reply, stream, receipt
         self._queue_limit, self._watch = (
             service.queue_limit,
-            RequestMetrics(service.metrics, requests),
+            RequestMetrics(service.metrics, group.specs),
         )
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
         self._is_overrun = asyncio.Event()
@@ -51,10 +51,10 @@ class GenerationResponse(Response):
         post = partial(self._output_queue.post, asyncio.get_running_loop())
         try:
             with (
-                self._queue_limit.holding(len(self._requests), num_held=1) as give_back,
+                self._queue_limit.holding(len(self._group.specs), num_held=1) as give_back,
                 self._watch,
             ):
-                self._engine.submit(self._requests, partial(post, partial(self._take, give_back)))
+                self._engine.submit(self._group, partial(post, partial(self._take, give_back)))
                 if self._receipt is not None:
                     await json_response(self._receipt)(scope, receive, send)
                     await self._send_stream(_discard)
@@ -65,7 +65,7 @@ class GenerationResponse(Response):
                 else:
                     await until_disconnect(receive, self._send_whole(scope, receive, send))
         finally:
-            self._engine.abort(self._requests)
+            self._engine.abort(self._group)
             self._reply.close()
 
     def _take(self, give_back: Callable[[], None], update: Update) -> None:
@@ -73,11 +73,11 @@ class GenerationResponse(Response):
             give_back()
         self._watch.observe(update)
         self._updates.put_nowait(update)
-        if self._updates.qsize() > MAX_UNREAD_UPDATES + 4 * len(self._requests):
+        if self._updates.qsize() > MAX_UNREAD_UPDATES + 4 * len(self._group.specs):
             self._is_overrun.set()
 
     async def _read_updates(self) -> AsyncIterator[Update]:
-        num_running = len(self._requests)
+        num_running = len(self._group.specs)
         while num_running:
             update = await self._updates.get()
             if update.error:
@@ -86,7 +86,7 @@ class GenerationResponse(Response):
             yield update
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        outputs = [Update(index) for index in range(len(self._requests))]
+        outputs = [Update(index) for index in range(len(self._group.specs))]
         try:
             async for update in self._read_updates():
                 outputs[update.index].extend(update)

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 
 from sapwood.core.outputs import Update
-from sapwood.engine.scheduling.sequence import Listener
+from sapwood.engine.outputs.tracker import Listener
 
 
 class OutputQueue:

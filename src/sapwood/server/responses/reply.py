@@ -9,7 +9,7 @@ from typing import Any
 from sapwood.chat.parts import Part
 from sapwood.chat.processor import PreparedChat
 from sapwood.core.outputs import Update
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.server.bodies import Json
 from sapwood.server.replies.base import PartsReply
 from sapwood.server.replies.logprobs import chat_logprobs
@@ -29,13 +29,12 @@ class ResponseReply(PartsReply):
     def __init__(
         self,
         turn: PreparedChat,
-        request: Request,
+        request: RequestSpec,
         tokenizer: Tokenizer,
         model: str,
         body: ResponsesBody,
     ) -> None:
         super().__init__(turn, request, tokenizer)
-        self.request = request
         self.on_end: Callable[[], None] | None = None
         self._key = uuid.uuid4().hex
         self.id = f"resp_{self._key}"

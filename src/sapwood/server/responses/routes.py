@@ -3,6 +3,7 @@
 from fastapi import FastAPI, Response
 
 from sapwood.core.errors import NotFoundError, RequestError
+from sapwood.engine.inputs.group import RequestGroup
 from sapwood.server.bodies import Json
 from sapwood.server.errors import json_response
 from sapwood.server.middleware.auth import tenant
@@ -17,7 +18,7 @@ MAX_REFERENCES = 1024
 
 def add_routes(app: FastAPI, service: Service) -> None:
     store = ResponseStore()
-    running: dict[tuple[str, str], ResponseReply] = {}  # By tenant and id.
+    running: dict[tuple[str, str], tuple[ResponseReply, RequestGroup]] = {}  # By tenant and id.
 
     def resolve(items: list[Json]) -> list[Json]:
         references = [str(x.get("id")) for x in items if x.get("type") == "item_reference"]
@@ -37,8 +38,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
         if body.previous_response_id:
             previous, inputs = store.get(body.previous_response_id, "previous_response_id")
             items = [*inputs, *previous["output"], *items]
-        turn, requests = service.begin_turn(body, body.to_conversation(items), params, "input")
-        reply = ResponseReply(turn, requests[0], service.input_processor.tokenizer, model, body)
+        turn, group = service.begin_turn(body, body.to_conversation(items), params, "input")
+        reply = ResponseReply(turn, group.specs[0], service.input_processor.tokenizer, model, body)
 
         key = tenant.get(), reply.id
 
@@ -47,22 +48,22 @@ def add_routes(app: FastAPI, service: Service) -> None:
                 store.put(reply.snapshot(), items)
             del running[key]
 
-        running[key], reply.on_end = reply, keep
+        running[key], reply.on_end = (reply, group), keep
         receipt = reply.snapshot() if body.background else None
-        return GenerationResponse(
-            service, requests, reply, stream=bool(body.stream), receipt=receipt
-        )
+        return GenerationResponse(service, group, reply, stream=bool(body.stream), receipt=receipt)
 
     @app.get("/v1/responses/{response_id}")
     async def get_response(response_id: str) -> Response:
-        reply = running.get((tenant.get(), response_id))
-        return json_response(reply.snapshot() if reply else store.get(response_id, "id")[0])
+        if found := running.get((tenant.get(), response_id)):
+            return json_response(found[0].snapshot())
+        return json_response(store.get(response_id, "id")[0])
 
     @app.post("/v1/responses/{response_id}/cancel")
     async def cancel_response(response_id: str) -> Response:
-        if reply := running.get((tenant.get(), response_id)):
+        if found := running.get((tenant.get(), response_id)):
+            reply, group = found
             reply.cancel()
-            service.engine.abort([reply.request])
+            service.engine.abort(group)
         return await get_response(response_id)
 
     @app.delete("/v1/responses/{response_id}")

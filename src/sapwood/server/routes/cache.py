@@ -7,6 +7,7 @@ from fastapi import FastAPI, Response
 from sapwood.chat.conversation import Conversation
 from sapwood.chat.processor import ChatProcessor
 from sapwood.core.constraints import Constraint
+from sapwood.engine.inputs.group import RequestGroup
 from sapwood.server.bodies import Json, read_body
 from sapwood.server.errors import json_response
 from sapwood.server.openai.bodies import ChatBody, CompletionBody
@@ -24,14 +25,15 @@ def add_routes(app: FastAPI, service: Service) -> None:
         )
         service.catalog.generator_name(body.model)
         params, conversation = replace(body.params(service.input_processor.defaults), n=1), None
+        group = RequestGroup(is_limited=True)
         if isinstance(body, ChatBody):
             conversation = body.conversation(body.messages)
             prompt: str | list[int] = service.chat.prompt(conversation)
             images = conversation.images
-            [request] = service.requests(body, prompt, params, "messages", Constraint(), images)
+            [request] = service.add(group, body, prompt, params, "messages", Constraint(), images)
             prompt = request.prompt.token_ids if images else prompt
         else:
-            [request] = service.requests(body, prompt := body.only_prompt(), params, "prompt")
+            [request] = service.add(group, body, prompt := body.only_prompt(), params, "prompt")
         ids = request.prompt.token_ids
         held = {"host": 0, "storage": 0} | service.engine.count_cached(request)
         reply: Json = {"prompt_tokens": len(ids), "cached_tokens": held, "divergence": None}

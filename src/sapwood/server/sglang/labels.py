@@ -9,6 +9,7 @@ from fastapi import Response
 from sapwood.core.errors import RequestError
 from sapwood.core.outputs import Update
 from sapwood.core.sampling_params import SamplingParams
+from sapwood.engine.inputs.group import RequestGroup
 from sapwood.engine.inputs.sampling import checked_ids
 from sapwood.server.bodies import GenerationBody, Json, check_choices, split_prompts
 from sapwood.server.replies.base import DataReply
@@ -47,12 +48,10 @@ def score_labels(
     check_choices(len(items) * len(labels), "items")
     if any(type(item) is not type(query) for item in items):
         raise RequestError("query and items must all be text, or all token ids", "items")
-    body, requests = GenerationBody.model_validate({"model": model}), []
+    body, group = GenerationBody.model_validate({"model": model}), RequestGroup(is_limited=True)
+    each_label = [SamplingParams(max_tokens=1, logprobs=0, allowed_token_ids=[x]) for x in labels]
     for item in items:
         prompt = item + query if item_first else query + item
-        for label in labels:
-            params = SamplingParams(max_tokens=1, logprobs=0, allowed_token_ids=[label])
-            requests += service.requests(body, prompt, params, "items")
-    return GenerationResponse(
-        service, requests, LabelsReply(name, len(labels), softmax), stream=False
-    )
+        for params in each_label:  # The item is tokenised for the first label alone.
+            prompt = service.add(group, body, prompt, params, "items")[0].prompt.token_ids
+    return GenerationResponse(service, group, LabelsReply(name, len(labels), softmax), stream=False)

@@ -7,7 +7,7 @@ from typing import Any
 
 from sapwood.core.batch import SampledToken
 from sapwood.core.outputs import Update
-from sapwood.engine.scheduling.sequence import Request
+from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.server.bodies import Json
 from sapwood.server.replies.base import DataReply
 from sapwood.server.replies.logprobs import LOGPROB_FLOOR
@@ -20,22 +20,29 @@ class GenerateReply(DataReply):
         self,
         body: GenerateBody,
         tokenizer: Tokenizer,
-        requests: Sequence[Request],
+        requests: Sequence[RequestSpec],
         rids: Sequence[str | None],
     ) -> None:
         self._body, self._tokenizer, self._requests = body, tokenizer, requests
         self._ids = [rid or uuid.uuid4().hex for rid in rids]
         self._is_list = body.is_batch or len(requests) > 1
         self._so_far = [Update(index) for index in range(len(requests))]
+        self._unsent: dict[int, None] = {}
+        self._first_choices = {id(x.prompt): i for i, x in reversed(list(enumerate(requests)))}
         self._began = time.monotonic()
 
     def whole(self, outputs: Sequence[Update]) -> Any:
+        self._so_far = list(outputs)
         choices = [self._choice(output) for output in outputs]
         return choices if self._is_list else choices[0]
 
     def chunks(self, update: Update) -> Iterator[Json]:
-        (output := self._so_far[update.index]).extend(update)
-        yield self._choice(output) | ({"index": update.index} if self._is_list else {})
+        self._so_far[update.index].extend(update)
+        self._unsent[update.index] = None
+        # A choice that hit the cache may have overtaken the one that scores its prompt.
+        for index in [x for x in self._unsent if self._scores(x) is not None]:
+            del self._unsent[index]
+            yield self._choice(self._so_far[index]) | ({"index": index} if self._is_list else {})
 
     def _choice(self, output: Update) -> Json:
         request = self._requests[output.index]
@@ -52,7 +59,7 @@ class GenerateReply(DataReply):
             ids, start = request.prompt.token_ids, self._body.scores_from
             start = len(ids) - 1 if start is None else min(start, len(ids) - 1)
             # Its first choice scored the prompt. The first token listed has no score.
-            scores = self._scores(request)[start:]
+            scores = (self._scores(output.index) or [])[start:]
             meta["input_token_logprobs"] = [self._entry(ids[start], None), *map(self._own, scores)]
             meta["output_token_logprobs"] = list(map(self._own, output.logprobs))
             if self._body.top_logprobs_num:
@@ -60,8 +67,10 @@ class GenerateReply(DataReply):
                 meta["output_top_logprobs"] = list(map(self._top, output.logprobs))
         return {"text": output.text, "output_ids": output.token_ids, "meta_info": meta}
 
-    def _scores(self, request: Request) -> list[SampledToken]:
-        return next(x for x in self._requests if x.prompt is request.prompt).prompt_logprobs or []
+    def _scores(self, index: int) -> list[SampledToken] | None:
+        """The logprobs of a choice's prompt. None if they are wanted and have not come yet."""
+        first = self._first_choices[id(self._requests[index].prompt)]
+        return self._so_far[first].prompt_logprobs if self._requests[first].scores_prompt else []
 
     def _finish_reason(self, output: Update) -> Json | None:
         if output.finish_reason == "stop":

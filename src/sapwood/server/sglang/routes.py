@@ -5,8 +5,8 @@ import asyncio
 from fastapi import FastAPI, Response
 
 from sapwood.core.sampling_params import SamplingParams
+from sapwood.engine.inputs.group import RequestGroup
 from sapwood.engine.inputs.processor import sampling_defaults
-from sapwood.engine.scheduling.sequence import Request
 from sapwood.server.bodies import check_choices
 from sapwood.server.errors import json_response
 from sapwood.server.replies.generation import GenerationResponse
@@ -27,12 +27,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
         defaults = {"max_tokens": 128, **preferred}
         items = [body.item(prompt, i, len(prompts), defaults) for i, prompt in enumerate(prompts)]
         check_choices(sum(item.params.n for item in items), body.param)
-        requests: list[Request] = []
+        group = RequestGroup(is_limited=True)
         for x in items:
-            requests += service.requests(x.settings, x.prompt, x.params, body.param, None, x.images)
+            service.add(group, x.settings, x.prompt, x.params, body.param, None, x.images)
         rids = [item.rid for item in items for _ in range(item.params.n)]
-        reply = GenerateReply(body, models.tokenizer, requests, rids)
-        return GenerationResponse(service, requests, reply, stream=bool(body.stream))
+        reply = GenerateReply(body, models.tokenizer, group.specs, rids)
+        return GenerationResponse(service, group, reply, stream=bool(body.stream))
 
     @app.get("/health_generate")
     async def health_generate() -> Response:
@@ -40,9 +40,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
         if models.generator is None:
             encoder = models.encoders[models.options.model]
             await asyncio.wrap_future(encoder.submit(encoder.passages([[0]], None, "input")))
-        elif not (service.is_alive and service.engine.core.is_busy):
-            requests = service.input_processor.requests([0], SamplingParams(max_tokens=1, seed=0))
-            await asyncio.to_thread(list, service.engine.stream(requests))
+        elif not (service.is_alive and service.engine.stats().is_busy):
+            params = SamplingParams(max_tokens=1, seed=0)
+            service.input_processor.add(group := RequestGroup(), [0], params)
+            await asyncio.to_thread(list, service.engine.stream(group))
         return Response()
 
     @app.get("/get_model_info", include_in_schema=False)

@@ -1,0 +1,56 @@
+"""The requests that one caller submits together, what they share, and their limits together."""
+
+import itertools
+from collections import Counter
+
+from sapwood.core.constraints import Constraint
+from sapwood.core.errors import RequestError
+from sapwood.engine.inputs.sampling import Sampling
+from sapwood.engine.inputs.spec import RequestSpec
+from sapwood.text.grammar_matcher import GrammarMatcher
+from sapwood.text.stops import StopPatterns
+from sapwood.text.stream import TextStream
+
+# Every allowance here is for a whole group, since a list of prompts multiplies any other.
+LIMITS = {
+    "choices": 1024,
+    "prompt tokens": 1 << 22,
+    "prompt tokens, counted for each choice": 1 << 24,
+    "characters of bad_words": 1 << 20,
+    "different grammars": 16,
+    "bytes of image embeddings": 256 << 20,
+}
+_group_ids = itertools.count()
+
+
+class RequestGroup:
+    """An HTTP body's requests, or a call's. `InputProcessor.add` fills it, and `Engine` runs it.
+
+    `specs`, `matchers` and `texts` have an item for each choice of each prompt.
+    """
+
+    def __init__(self, *, is_limited: bool = False) -> None:
+        """Clients' groups are limited; those of the process's owner are not."""
+        self.id, self.is_limited = next(_group_ids), is_limited
+        self.specs: list[RequestSpec] = []
+        self.matchers: list[GrammarMatcher | None] = []
+        self.texts: list[TextStream] = []
+
+        # What is made once for all the prompts that need it.
+        self.samplings: dict[int, tuple[object, Sampling, Constraint | None]] = {}
+        self.compiled: dict[tuple[Constraint, bool], GrammarMatcher | None] = {}
+        self.image_digests: set[int] = set()
+        self._stop_patterns = StopPatterns()
+        self._counts = Counter[str]()
+
+    @property
+    def stop_patterns(self) -> StopPatterns:
+        return self._stop_patterns if self.is_limited else StopPatterns()
+
+    def count(self, what: str, amount: int, param: str) -> None:
+        """Refuses the group if this takes it past its limit."""
+        self._counts[what] += amount
+        if self.is_limited and self._counts[what] > LIMITS[what]:
+            raise RequestError(
+                f"{param} takes this body past the limit of {LIMITS[what]:,} {what}", param
+            )

@@ -1,0 +1,82 @@
+"""What passes between the engine's loop and its callers."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sapwood.core.batch import SampledToken
+from sapwood.core.errors import EngineError
+from sapwood.core.outputs import Admission
+from sapwood.engine.inputs.spec import RequestId, RequestSpec
+from sapwood.text.grammar_matcher import GrammarMatcher
+
+
+class AddRequests(NamedTuple):
+    """Each spec comes with its compiled constraint, since compiling must stay off the loop."""
+
+    requests: Sequence[tuple[RequestSpec, GrammarMatcher | None]]
+
+
+class AbortRequests(NamedTuple):
+    """Ids that have finished, or were never added, are ignored."""
+
+    request_ids: Sequence[RequestId]
+
+
+class CountCached(NamedTuple):
+    """Asks how many of a prompt's first tokens the device holds, without running it."""
+
+    spec: RequestSpec
+    partition: Hashable
+
+
+class ClearCache:
+    """Asks to empty every tier but storage. The answer is False if there are requests."""
+
+
+class Shutdown:
+    pass
+
+
+@dataclass(slots=True)
+class EngineOutput:
+    """The tokens that one request has gained in a step. Its last output has a finish reason."""
+
+    request_id: RequestId
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[SampledToken] = field(default_factory=list)
+    prompt_logprobs: list[SampledToken] | None = None  # Whole, in the first output.
+    admission: Admission | None = None
+    finish_reason: str | None = None  # stop, length, abort or error
+    error: EngineError | None = None
+
+
+class SpeculationStats(NamedTuple):
+    num_drafts: int
+    num_drafted: int
+    num_accepted: int
+
+
+class AdapterStats(NamedTuple):
+    num_slots: int
+    num_loaded: int
+    num_loads: int
+    names: Mapping[str, Sequence[str]]  # Of the adapters in use, under "running" and "waiting".
+
+
+class EngineStats(NamedTuple):
+    """A snapshot of the engine's sizes and counters."""
+
+    num_running: int
+    num_waiting: int
+    num_preemptions: int
+    cache_usage: float  # The share of pages that requests hold.
+    num_pages: int
+    page_tokens: int
+    step_tokens: int
+    speculation: SpeculationStats | None
+    adapters: AdapterStats | None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.num_running or self.num_waiting)
