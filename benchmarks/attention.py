@@ -13,8 +13,11 @@ import numpy as np
 from benchmarks.ceilings import multiply_adds
 from benchmarks.peer import make_parser, ratio, summary
 from sapwood.backends.cpu import _native
-from sapwood.backends.cpu.recorder import Recorder
+from sapwood.backends.cpu.lowering import lower
+from sapwood.backends.cpu.matrices import MatrixLoader
 from sapwood.core.batch import Chunk, SampleSpec
+from sapwood.core.graph import Graph
+from sapwood.core.ops import AttentionSpec, Ops
 from sapwood.core.weight import Weight
 
 HEADS, KV_HEADS, DIM, LAYERS = 15, 5, 64, 32
@@ -23,7 +26,7 @@ PAGE = _native.PAGE_TOKENS
 
 
 def make_step(device, int8_cache, shares):
-    ops = Recorder(device, int8_cache=int8_cache)
+    ops = Ops()
     rng = np.random.default_rng(0)
 
     def table(heads):
@@ -32,9 +35,10 @@ def make_step(device, int8_cache, shares):
 
     q, k, v = table(HEADS), table(KV_HEADS), table(KV_HEADS)
     for _ in range(LAYERS):
-        mixed = ops.attention(q, k, v, head_dim=DIM, scale=DIM**-0.5, window=None)
-    program, length = ops.program, PREFIX_TOKENS + OWN_TOKENS
-    program.finish(ops.output_rows(mixed))
+        mixed = ops.attention(q, k, v, AttentionSpec(DIM, DIM**-0.5))
+    result, length = ops.output_rows(mixed), PREFIX_TOKENS + OWN_TOKENS
+    program = _native.Program(device, int8_cache, False)
+    lower(Graph(ops.nodes, result), program, MatrixLoader(device))
     num_pages, num_shared = -(-length // PAGE), PREFIX_TOKENS // PAGE * shares
     program.allocate_pages(NUM_STREAMS * num_pages)
     program.forward([Chunk(list(range(PAGE)), 0, [0])])

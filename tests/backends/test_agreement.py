@@ -77,7 +77,7 @@ def test_logprobs_agree_with_the_cpu_backend_on_one_rank_and_on_two(request, tmp
         ids = llm.get_tokenizer().encode(TEXT)[:200]
         expected = own_logprobs(llm, ids)
     with open_llm(model, backend="torch") as llm:
-        one, whole_bytes = own_logprobs(llm, ids), llm._engine.core.executor.program.weight_bytes
+        one, whole_bytes = own_logprobs(llm, ids), llm._engine.core.executor.weights.num_bytes
     with open_llm(model, backend="torch", tensor_parallel_size=2) as llm:
         two, shard_bytes = own_logprobs(llm, ids), llm._engine.core.executor.shard_bytes
     print(f"mean error {np.abs(one - expected).mean():.5f} and {np.abs(two - expected).mean():.5f}")

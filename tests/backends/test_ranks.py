@@ -12,8 +12,10 @@ import pytest
 from benchmarks.gpu import LLAMA_8B
 from benchmarks.synthetic import make_model
 from sapwood import EngineError, LoadError, SamplingParams
-from sapwood.backends import trace
-from sapwood.backends.gpu.sharding import plan_shards
+from sapwood.backends.gpu.matrix import block_size
+from sapwood.backends.sharding import plan_shards
+from sapwood.core.graph import Attention, FeedForward
+from sapwood.core.ops import trace
 from tests.support.http import call, read_port, wait_until
 from tests.support.runs import open_llm
 from tests.support.tiny import with_f64_head
@@ -23,12 +25,12 @@ SMOLLM = ONE_LAYER | {"hidden_size": 576, "num_attention_heads": 9, "num_key_val
 
 
 def heads_of_each_rank(config, size, quantized=False):
-    nodes = trace.trace(make_model(config, quantized))
-    [attention] = [node for node in nodes if isinstance(node, trace.Attention)]
-    plans = [plan_shards(nodes, rank, size) for rank in range(size)]
-    dim = attention.head_dim
+    graph = trace(make_model(config, quantized))
+    [attention] = graph.of_type(Attention)
+    plans = plan_shards(graph, size, block_size)
+    dim = attention.spec.head_dim
     return [
-        [[x // dim for x in plan.rows[y][::dim]] for y in attention.inputs[:2]] for plan in plans
+        [[x // dim for x in plan.held(y)[::dim]] for y in attention.inputs[:2]] for plan in plans
     ]
 
 
@@ -44,15 +46,19 @@ def test_every_query_head_is_on_one_rank_beside_its_kv_head(size):
 
 
 def test_shards_never_cut_a_block():
-    nodes = trace.trace(make_model(ONE_LAYER, quantized=True))
-    [mlp] = [node for node in nodes if isinstance(node, trace.FeedForward)]
+    graph = trace(make_model(ONE_LAYER, quantized=True))
+    [mlp] = graph.of_type(FeedForward)
     for size in (3, 11, 16):
-        plans = [plan_shards(nodes, rank, size) for rank in range(size)]
-        assert [x for plan in plans for x in plan.rows[mlp]] == list(range(14336))
-        cuts = [span for plan in plans for span in (plan.rows[mlp], *plan.columns.values())]
+        plans = plan_shards(graph, size, block_size)
+        assert [x for plan in plans for x in plan.weight_rows[mlp]] == list(range(14336))
+        cuts = [
+            span
+            for plan in plans
+            for span in (plan.weight_rows[mlp], *plan.weight_columns.values())
+        ]
         assert all(span and span.start % 256 == span.stop % 256 == 0 for span in cuts)
     with pytest.raises(LoadError, match=r"8 KV heads in blocks of 256; .* 14, 15, 16$"):
-        plan_shards(nodes, 0, 17)
+        plan_shards(graph, 17, block_size)
 
 
 def test_a_size_that_cannot_work_is_refused_with_those_that_can(tiny):

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from sapwood.core.ops import AttentionSpec
 from tests.support.native import PAGE, chunk, forward, record
 
 LENGTH = 560  # Three spans.
@@ -26,9 +27,7 @@ class Case:
         """With every page full of NaN."""
 
         def body(ops, q, k, v):
-            return ops.attention(
-                q, k, v, head_dim=self.dim, scale=self.dim**-0.5, window=self.window
-            )
+            return ops.attention(q, k, v, AttentionSpec(self.dim, self.dim**-0.5, self.window))
 
         options = {"threads": threads, "num_pages": num_pages, "int8_cache": self.int8}
         program = record(isa, body, self.q, self.k, self.v, **options)
@@ -102,7 +101,7 @@ def test_the_cache_rounds_to_nearest_and_saturates(isa, rng):
     values = values.astype(np.float32)
 
     def body(ops, zeros, v):  # With one key, attention returns its value as it was stored.
-        return ops.attention(zeros, zeros, v, head_dim=64, scale=1, window=None)
+        return ops.attention(zeros, zeros, v, AttentionSpec(64, 1))
 
     got = forward(record(isa, body, 0 * values, values), chunk([0]))
     np.testing.assert_array_equal(got, values.clip(-65504, 65504).astype(np.float16))

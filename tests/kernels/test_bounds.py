@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sapwood.backends.cpu import _native
 from sapwood.core.batch import Chunk, SampleSpec
-from sapwood.core.ops import Linear
+from sapwood.core.ops import AttentionSpec, Linear
 from tests.support.native import INSTRUCTION_SETS, record, weight
 
 VOCAB_SIZE = 37
@@ -19,7 +19,7 @@ def small_model(isa):
     table = np.random.default_rng(0).standard_normal((VOCAB_SIZE, 32))
 
     def body(ops, x):
-        mixed = ops.attention(x, x, x, head_dim=16, scale=0.2, window=20)
+        mixed = ops.attention(x, x, x, AttentionSpec(16, 0.2, 20))
         return ops.linear(mixed, Linear(weight(table, "Q4_0")))[0]
 
     return record(isa, body, table, num_pages=4)

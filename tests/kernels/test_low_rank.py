@@ -21,10 +21,9 @@ def test_each_row_gets_its_own_term_and_the_same_bits_alone(isa):
 
     def body(ops, tensor):
         [result] = ops.linear(tensor, Linear(weight(base), None, site))
-        matrices.update(ops.sites)
         return result
 
-    program, wholes = record(isa, body, x), {-1: base}
+    program, wholes = record(isa, body, x, lora_targets=matrices), {-1: base}
     for slot, (name, rank) in enumerate([("F32", 3), ("F16", 16), ("BF16", 9)]):
         a, b = (weight(rng.standard_normal(n), name).data for n in ((rank, WIDTH), (HEIGHT, rank)))
         term = matrices[site], _native.LoraDtype[name], 0.7, a, b

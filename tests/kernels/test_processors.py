@@ -31,7 +31,7 @@ NEEDS = {
 # each part of the runtime too.
 STEP = """
 import numpy as np
-from sapwood.core.ops import Linear, Mlp, Rope
+from sapwood.core.ops import AttentionSpec, Linear, Mlp, Rope, RouterSpec
 from tests.support.native import INSTRUCTION_SETS, Chunk, SampleSpec, record, weight
 
 table = np.random.default_rng(0).standard_normal((64, 64))
@@ -39,8 +39,9 @@ layers = [Linear(weight(table, dtype)) for dtype in ("Q8_0", "Q4_0", "BF16")]
 
 def body(ops, x):
     x = ops.rope(ops.rms_norm(x, weight(table[0]), 0.1), Rope((0.5,) * 8, 1))
-    x = ops.add(x, ops.attention(x, x, x, head_dim=16, scale=0.2, window=None))
-    return ops.linear(ops.experts(x, x, [Mlp(*layers)] * 64, 2, True), layers[0])[0]
+    x = ops.add(x, ops.attention(x, x, x, AttentionSpec(16, 0.2)))
+    x = ops.experts(x, ops.route(x, RouterSpec(2, True)), [Mlp(*layers)] * 64)
+    return ops.linear(x, layers[0])[0]
 
 draw = SampleSpec(temperature=1, top_p=0.9, top_k=5, num_logprobs=2)
 [(token, *_)] = record(INSTRUCTION_SETS[0], body, table).step([Chunk([1, 2, 3], 0, [0], [draw])])

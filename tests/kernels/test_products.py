@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.synthetic import BLOCKS, random_quantized
-from sapwood.backends.cpu import recorder
-from sapwood.core.ops import Linear, Mlp
+from sapwood.core.ops import Linear, Mlp, RouterSpec
 from sapwood.core.weight import Weight
 from tests.support.native import apply, chunk, forward, record, weight
 
@@ -72,7 +71,7 @@ def test_experts_are_right_and_have_the_same_bits_in_any_batch(isa, rng, renorma
     results = [(x @ g.T / (1 + np.exp(-x @ g.T)) * (x @ u.T)) @ d.T for g, u, d in values]
 
     def body(ops, x, logits):
-        return ops.experts(x, logits, mlps, 3, renormalizes)
+        return ops.experts(x, ops.route(logits, RouterSpec(3, renormalizes)), mlps)
 
     together = apply(isa, body, x, logits, threads=3)
     np.testing.assert_allclose(together, np.einsum("te,etc->tc", shares, results), atol=2e-5)
@@ -147,7 +146,7 @@ def test_gated_mlp(isa, rng, dtypes, hidden):
 
 
 def test_a_matrix_loads_in_pieces_and_in_another_order(isa, rng, monkeypatch):
-    monkeypatch.setattr(recorder, "PIECE_BYTES", 1)
+    monkeypatch.setattr("sapwood.backends.cpu.matrices.PIECE_BYTES", 1)
     stored, values = random_matrix(rng, "Q5_0", 100, 64)
     order = rng.permutation(100)
     got = apply(isa, lambda ops, x: x, replace(stored, order=order))

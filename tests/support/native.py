@@ -4,8 +4,11 @@ import gguf
 import numpy as np
 
 from sapwood.backends.cpu import _native
-from sapwood.backends.cpu.recorder import Recorder
+from sapwood.backends.cpu.lowering import lower
+from sapwood.backends.cpu.matrices import MatrixLoader
 from sapwood.core.batch import Chunk, SampleSpec
+from sapwood.core.graph import Graph
+from sapwood.core.ops import Ops
 from sapwood.core.weight import Weight
 
 INSTRUCTION_SETS = _native.instruction_sets()
@@ -18,13 +21,19 @@ def weight(values, dtype="F32"):
     return Weight("test", dtype, values.shape, data.view(np.uint8))
 
 
-def record(isa, body, *inputs, threads=2, num_pages=1, **options):
+def record(
+    isa, body, *inputs, threads=2, num_pages=1, int8_cache=False, maps=False, lora_targets=None
+):
     """A program for body(ops, *tensors), where token i stands for row i of each input."""
-    ops = Recorder(_native.Device(isa, threads), **options)
+    ops, device = Ops(), _native.Device(isa, threads)
     tensors = [ops.embed(x if isinstance(x, Weight) else weight(x)) for x in inputs]
-    ops.program.finish(ops.output_rows(body(ops, *tensors)))
-    ops.program.allocate_pages(num_pages)
-    return ops.program
+    result = ops.output_rows(body(ops, *tensors))
+    program, weights = _native.Program(device, int8_cache, False), MatrixLoader(device, maps=maps)
+    lower(Graph(ops.nodes, result), program, weights)
+    program.allocate_pages(num_pages)
+    if lora_targets is not None:
+        lora_targets.update(weights.lora_targets)
+    return program
 
 
 def chunk(token_ids, start=0, page_ids=None):

@@ -1,1 +1,1 @@
-"""Implementations of the Ops protocol."""
+"""What runs a model's graph on a device."""

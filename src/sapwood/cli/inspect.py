@@ -3,9 +3,10 @@
 from collections import Counter
 
 from sapwood.backends import machine, sizing
-from sapwood.backends.trace import Attention, trace
 from sapwood.chat.processor import ChatProcessor
 from sapwood.core.errors import LoadError
+from sapwood.core.graph import Attention
+from sapwood.core.ops import trace
 from sapwood.core.options import EngineOptions
 from sapwood.engine.model_pool import is_encoder
 from sapwood.engine.startup.checkpoints import cut_context, open_checkpoint, open_tokenizer
@@ -24,10 +25,13 @@ def inspect(options: EngineOptions) -> None:
         build_vision(checkpoint, model.config.size("hidden_size"))  # For what it would refuse.
     for weight in model.checkpoint.taken:
         sizes[weight.dtype] += weight.data.size
-    layers = [node for node in trace(model) if isinstance(node, Attention)]
+    layers = trace(model).of_type(Attention)
     cell_bytes = 2 if options.kv_cache_dtype == "auto" else 1
     token_bytes = sum(
-        2 * x.inputs[1].width // x.head_dim * (x.head_dim * cell_bytes + 4 * (cell_bytes == 1))
+        2
+        * x.inputs[1].width
+        // x.spec.head_dim
+        * (x.spec.head_dim * cell_bytes + 4 * (cell_bytes == 1))
         for x in layers
     )
     context = cut_context(options.max_model_len, model.context_length) or model.context_length

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Linear, Mlp, Ops, Tensor
+from sapwood.core.ops import AttentionSpec, Linear, Mlp, Ops, Tensor
 from sapwood.core.weight import Weight
 from sapwood.models.base import Architecture, feed_forward, project
 from sapwood.weights.checkpoint import Checkpoint
@@ -62,7 +62,7 @@ class Bert(Architecture):
         for layer in self.layers:
             q, k, v = project(ops, x, *layer.qkv)
             dim = self.head_dim
-            mixed = ops.attention(q, k, v, head_dim=dim, scale=dim**-0.5, window=None)
+            mixed = ops.attention(q, k, v, AttentionSpec(dim, dim**-0.5))
             x = ops.add(x, *project(ops, mixed, layer.out))
             x = ops.layer_norm(x, *layer.attention_norm, self.eps)
             x = ops.layer_norm(

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sapwood.core.ops import Linear, LoraTarget, Mlp, Ops, Tensor
+from sapwood.core.ops import AttentionSpec, Linear, LoraTarget, Mlp, Ops, Tensor
 from sapwood.core.weight import Weight
 from sapwood.models.base import Architecture, split
 from sapwood.weights.checkpoint import Checkpoint
@@ -43,7 +43,7 @@ class Gpt2(Architecture):
         x = ops.add(ops.embed(self.embedding), ops.embed(self.positions, by_position=True))
         for layer in self.layers:
             q, k, v = ops.linear(ops.layer_norm(x, *layer.attention_norm, self.eps), *layer.qkv)
-            mixed = ops.attention(q, k, v, head_dim=self.head_dim, scale=layer.scale, window=None)
+            mixed = ops.attention(q, k, v, AttentionSpec(self.head_dim, layer.scale))
             if layer is self.layers[-1]:
                 x, mixed = ops.output_rows(x), ops.output_rows(mixed)
             x = ops.add(x, *ops.linear(mixed, layer.out))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Linear, Mlp, Ops, Rope, Tensor
+from sapwood.core.ops import AttentionSpec, Linear, Mlp, Ops, Rope, RouterSpec, Tensor
 from sapwood.core.weight import Weight
 from sapwood.models.base import Architecture, feed_forward, project
 from sapwood.models.config import Config
@@ -136,21 +136,15 @@ class Llama(Architecture):
             k = ops.rms_norm(k, layer.qk_norms[1], self.eps)
         if layer.rope:
             q, k = ops.rope(q, layer.rope), ops.rope(k, layer.rope)
-        return ops.attention(
-            q,
-            k,
-            v,
-            head_dim=self.head_dim,
-            scale=self.score_scale,
-            window=layer.window,
-            soft_cap=self.score_cap,
-        )
+        spec = AttentionSpec(self.head_dim, self.score_scale, layer.window, self.score_cap)
+        return ops.attention(q, k, v, spec)
 
     def feed_forward(self, ops: Ops[Tensor], layer: Layer, x: Tensor) -> Tensor:
         if isinstance(mixture := layer.mlp, Mlp):
             return feed_forward(ops, x, mixture)
         [logits] = project(ops, x, mixture.router)
-        return ops.experts(x, logits, mixture.experts, mixture.top_k, mixture.renormalizes)
+        routing = ops.route(logits, RouterSpec(mixture.top_k, mixture.renormalizes))
+        return ops.experts(x, routing, mixture.experts)
 
     def read_rope(self) -> tuple[Rope, int]:
         return read_rope(self.config, self.head_dim)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Linear, Mlp, Ops, Tensor
+from sapwood.core.ops import AttentionSpec, Linear, Mlp, Ops, Tensor
 from sapwood.core.weight import Floats, Weight
 from sapwood.models.audit import audited
 from sapwood.models.base import Architecture, feed_forward, project
@@ -80,7 +80,7 @@ class Siglip(Architecture):
         x, dim = ops.add(x, ops.embed(self.positions, by_position=True)), self.head_dim
         for layer in self.layers:
             q, k, v = project(ops, ops.layer_norm(x, *layer.attention_norm, self.eps), *layer.qkv)
-            mixed = ops.attention(q, k, v, head_dim=dim, scale=dim**-0.5, window=None)
+            mixed = ops.attention(q, k, v, AttentionSpec(dim, dim**-0.5))
             x = ops.add(x, *project(ops, mixed, layer.out))
             x = ops.add(
                 x, feed_forward(ops, ops.layer_norm(x, *layer.mlp_norm, self.eps), layer.mlp)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 
 from sapwood.backends import machine, sizing
 from sapwood.backends.cpu import _native
-from sapwood.backends.cpu.recorder import Matrices, Recorder
-from sapwood.backends.trace import adaptable_layers, trace
+from sapwood.backends.cpu.lowering import lower
+from sapwood.backends.cpu.matrices import Matrices, MatrixLoader
 from sapwood.core.batch import Chunk, SampledToken
 from sapwood.core.errors import BackendError, LoadError
-from sapwood.core.ops import AdapterWeights, Model
+from sapwood.core.graph import Graph
+from sapwood.core.ops import AdapterWeights, Model, trace
 from sapwood.core.options import EngineOptions
 from sapwood.core.weight import Floats
 
@@ -41,16 +42,12 @@ class CpuExecutor:
         if maps and options.load_format != "mmap":
             logger.warning("the weights do not fit in memory, and will run from their file, slowly")
         self.numerics = f"native {cpu.device.instruction_set} {options.kv_cache_dtype}"
-        recorder = Recorder(
-            cpu.device,
-            cpu.matrices,
-            int8_cache=options.kv_cache_dtype == "int8",
-            is_encoder=model.is_encoder,
-            maps=maps,
-        )
-        self._program, self._sites = recorder.program, recorder.sites
+        graph, weights = trace(model), MatrixLoader(cpu.device, cpu.matrices, maps=maps)
+        is_int8 = options.kv_cache_dtype == "int8"
+        self._program = _native.Program(cpu.device, is_int8, model.is_encoder)
+        self._sites = weights.lora_targets
         try:
-            self._program.finish(model.forward(recorder))
+            lower(graph, self._program, weights)
             self.page_bytes = self._program.page_bytes()
             self.num_pages = sizing.count_pages(cache_bytes, self.page_bytes)
             if cache_tokens is not None:
@@ -58,11 +55,11 @@ class CpuExecutor:
             self._program.allocate_pages(self.num_pages)
         except MemoryError:
             raise LoadError("the system refused the memory for the model and its cache") from None
-        for file in recorder.files:
+        for file in weights.files:
             file.check()
-        self._mapped_files = recorder.files if maps else set()
+        self._mapped_files = weights.files if maps else set()
         self._failure: str | None = None
-        self.num_adapter_slots = _count_slots(model, options) if options.enable_lora else 0
+        self.num_adapter_slots = _count_slots(graph, options) if options.enable_lora else 0
         cache_bytes = self.num_pages * self.page_bytes
         sizing.log_sizes(model.weight_bytes, cache_bytes, self.num_pages * self.page_tokens)
 
@@ -118,9 +115,9 @@ class CpuExecutor:
         self.check()
 
 
-def _count_slots(model: Model, options: EngineOptions) -> int:
+def _count_slots(graph: Graph, options: EngineOptions) -> int:
     """A slot takes memory only once it is used."""
-    sides = sum(sum(layer.weight.shape) for layer in adaptable_layers(trace(model)).values())
+    sides = sum(sum(layer.weight.shape) for layer in graph.adaptable_layers().values())
     slot_bytes = 4 * sides * (options.max_lora_rank or sizing.USUAL_MAX_RANK)
     spare = machine.available_bytes()
     return sizing.count_adapter_slots(options.max_loras_per_batch, slot_bytes, spare)

@@ -1,5 +1,6 @@
 """Adapters' terms on the device. Each has a slot at a fixed address, so that graphs can use it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ class StackedLora(NamedTuple):
 
 class _Place(NamedTuple):
     offset: int
-    rows: range  # This rank's share of the layer.
+    rows: Sequence[int]  # This rank's share of the layer.
     columns: range
 
 
@@ -39,7 +40,7 @@ class Adapters:
     def slot_bytes(self) -> int:
         return self._size * self._slots.element_size()
 
-    def add_site(self, site: LoraTarget, rows: range, columns: range) -> None:
+    def add_site(self, site: LoraTarget, rows: Sequence[int], columns: range) -> None:
         self._places[site] = _Place(self._size, rows, columns)
         self._size += self._max_rank * (len(rows) + len(columns))
 
@@ -55,7 +56,7 @@ class Adapters:
         for site, term in terms.items():
             a, b = as_floats(term.a, term.dtype) * term.scale, as_floats(term.b, term.dtype)
             _, rows, columns = place = self._places[site]
-            parts = a[:, columns.start : columns.stop], b[rows.start : rows.stop].T
+            parts = a[:, columns.start : columns.stop], b[np.asarray(rows)].T
             for view, part in zip(self._views(host, place), parts, strict=True):
                 view[0, : len(a)] = torch.from_numpy(np.array(part))
         return host[0], max(len(term.a) for term in terms.values())

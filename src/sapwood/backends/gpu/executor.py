@@ -13,18 +13,22 @@ from torch import Tensor
 
 from sapwood.backends import sizing
 from sapwood.backends.gpu.adapters import Adapters
-from sapwood.backends.gpu.graphs import MAX_GRAPH_ROWS, Graphs, Result
+from sapwood.backends.gpu.graphs import MAX_GRAPH_ROWS, Graphs
 from sapwood.backends.gpu.group import Group
 from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, pack_batch
 from sapwood.backends.gpu.kernels.plain import PlainKernels
+from sapwood.backends.gpu.lowering import Builder
+from sapwood.backends.gpu.matrix import block_size
 from sapwood.backends.gpu.pages import Pages
 from sapwood.backends.gpu.platform import CudaPlatform, HostPlatform, Platform
-from sapwood.backends.gpu.program import Matrices, Program
+from sapwood.backends.gpu.program import Program, Result
 from sapwood.backends.gpu.sampler import Sampler
-from sapwood.backends.trace import Embed, Exposed, trace
+from sapwood.backends.gpu.weights import DeviceWeights, Matrices
+from sapwood.backends.sharding import plan_shards
 from sapwood.core.batch import MAX_SCORED_TOKENS, MAX_SPAN_TOKENS, Chunk, SampledToken, SampleSpec
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import AdapterWeights, Model
+from sapwood.core.graph import Embed, HiddenStates
+from sapwood.core.ops import AdapterWeights, Model, trace
 from sapwood.core.options import EngineOptions
 from sapwood.core.weight import Floats
 
@@ -58,9 +62,9 @@ class GpuExecutor:
         self._hidden_states: Tensor | None = None
         self._graphs: Graphs | None = None
 
-        nodes = trace(model)
-        self._exposes = next((node for node in nodes if isinstance(node, Exposed)), None)
-        stored = next((node.table.dtype for node in nodes if isinstance(node, Embed)), "BF16")
+        graph = trace(model)
+        self._exposes = next(iter(graph.of_type(HiddenStates)), None)
+        stored = next((node.table.dtype for node in graph.of_type(Embed)), "BF16")
         stored = "F16" if model.is_encoder and stored == "F32" else stored  # It has more digits.
         is_auto = options.dtype == "auto"
         dtype = self._platform.default_dtype(stored) if is_auto else getattr(torch, options.dtype)
@@ -78,17 +82,16 @@ class GpuExecutor:
         self._pages = Pages(cell_type, self._platform.device, lasts=not model.is_encoder)
         self.max_adapter_rank: int | None = options.max_lora_rank or sizing.USUAL_MAX_RANK
         self._adapters = Adapters(self.max_adapter_rank, dtype, self._platform.device)
+        self.weights = DeviceWeights(
+            dtype,
+            self._platform.device,
+            self._adapters if options.enable_lora else None,
+            {} if shared_matrices is None else shared_matrices,
+        )
+        shards = plan_shards(graph, group.size, block_size)[rank]
         with self._fitting("the model"):
-            self.program = Program(
-                nodes,
-                self._kernels,
-                group,
-                self._pages,
-                dtype,
-                self._platform.device,
-                self._adapters if options.enable_lora else None,
-                {} if shared_matrices is None else shared_matrices,
-            )
+            builder = Builder(graph, shards, self._kernels, group, self.weights, self._pages)
+            self.program = Program(builder)
             if options.enable_lora:
                 sizes = self._adapters.slot_bytes, self._platform.free_bytes()
                 self.num_adapter_slots = sizing.count_adapter_slots(
@@ -117,7 +120,7 @@ class GpuExecutor:
         self.num_pages = num_pages
         max_len = self._options.max_model_len or self._model.context_length
         has_graphs = self._kernels.can_capture or self._options.device == "cpu"
-        if self.program.expands_weights:
+        if self.weights.are_expanded_for_each_use:
             has_graphs = False  # Expanded matrices are too large for their pool.
             logger.warning("some tensor types are expanded for each use, slowly, with no graphs")
         with self._fitting("the KV cache"):
@@ -136,7 +139,7 @@ class GpuExecutor:
             if self._options.device == "cuda":
                 self._warm_up()
         cache_bytes = num_pages * self.page_bytes
-        sizing.log_sizes(self.program.weight_bytes, cache_bytes, num_pages * PAGE_TOKENS)
+        sizing.log_sizes(self.weights.num_bytes, cache_bytes, num_pages * PAGE_TOKENS)
 
     def copy_page(self, source: int, target: int) -> None:
         if source != target:
@@ -178,6 +181,7 @@ class GpuExecutor:
     def close(self) -> None:
         self._graphs = None
         self.program.release()
+        self.weights.release()
         self._pages.allocate(0)
 
     def _warm_up(self) -> None:
@@ -215,7 +219,7 @@ class GpuExecutor:
 
     def _forward(self, inputs: Inputs) -> Result:
         inputs = replace(inputs, token_ids=self._sampler.resolve(inputs.token_ids))
-        return self.program.run(inputs), self.program.hidden_states
+        return self.program.run(inputs)
 
     @contextmanager
     def _fitting(self, what: str) -> Iterator[None]:

@@ -6,15 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from sapwood.backends.gpu.inputs import TILE_WORDS, Inputs, Packed, max_shared_tiles, pack_batch
 from sapwood.backends.gpu.platform import Platform
+from sapwood.backends.gpu.program import Result
 from sapwood.core.batch import Chunk
 
 MAX_GRAPH_ROWS = 512
 SHARED_SECTION = 5
-Result = tuple[Tensor, Tensor | None]  # The logits, and what the model exposes.
 SIZES = (1, 2, 4, 8, 16, 32, 48, 64, *range(96, MAX_GRAPH_ROWS + 1, 32))
 
 

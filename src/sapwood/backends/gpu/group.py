@@ -23,8 +23,6 @@ class Group:
 
     def join_columns(self, x: Tensor, width: int) -> Tensor:
         """Each rank has an equal share of `width` columns, but for the last."""
-        if self.size == 1:
-            return x
         padded = torch.nn.functional.pad(x, (0, -(-width // self.size) - x.shape[1]))
         return self._gather(padded).transpose(0, 1).flatten(1)[:, :width]
 

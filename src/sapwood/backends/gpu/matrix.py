@@ -16,6 +16,11 @@ PIECE_WEIGHTS = 1 << 24  # Repacking takes a few words for each.
 ALL_FORMATS: dict[str, Format | RareFormat] = {**FORMATS, **RARE_FORMATS}
 
 
+def block_size(weight: Weight) -> int:
+    """How many neighbouring columns are stored together."""
+    return ALL_FORMATS[weight.dtype].block if weight.dtype in ALL_FORMATS else 1
+
+
 @dataclass(frozen=True)
 class Matrix:
     num_rows: int

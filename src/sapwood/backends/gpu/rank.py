@@ -69,7 +69,7 @@ def _start(rank: int, engine: Connection) -> GpuExecutor:
         world_size=options.tensor_parallel_size,
     )
     executor = GpuExecutor(reopen(), options, rank)
-    sizes = executor.step_tokens, executor.program.weight_bytes, executor.page_bytes
+    sizes = executor.step_tokens, executor.weights.num_bytes, executor.page_bytes
     engine.send(
         (executor.measure_capacity(), *sizes, executor.numerics, executor.num_adapter_slots)
     )

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
@@ -23,11 +24,11 @@ import numpy as np
 
 from sapwood.backends import sizing
 from sapwood.backends.gpu.inputs import PAGE_TOKENS
-from sapwood.backends.gpu.sharding import plan_shards
-from sapwood.backends.trace import trace
+from sapwood.backends.gpu.matrix import block_size
+from sapwood.backends.sharding import plan_shards
 from sapwood.core.batch import Chunk, SampledToken
 from sapwood.core.errors import BackendError, LoadError
-from sapwood.core.ops import AdapterWeights, Model
+from sapwood.core.ops import AdapterWeights, Model, trace
 from sapwood.core.options import EngineOptions
 from sapwood.core.weight import Floats
 
@@ -41,7 +42,11 @@ class RanksExecutor:
 
     def __init__(self, model: Model, reopen: Callable[[], Model], options: EngineOptions) -> None:
         size = options.tensor_parallel_size
-        plan_shards(trace(model), 0, size)  # Refuses a bad size before any process starts.
+        # A bad size is refused before any process starts.
+        if replicated := plan_shards(trace(model), size, block_size)[0].replicated:
+            counts = Counter(type(node).__name__ for node in replicated)
+            names = ", ".join(f"{name} ({count})" for name, count in counts.items())
+            logger.warning("every rank computes these ops whole, with their inputs: %s", names)
         self.ranks = _Ranks(size)
         self._tickets, self._num_read = itertools.count(), 0
         self._read: dict[int, list[memoryview]] = {}

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sapwood.backends.sizing import USUAL_MAX_RANK
-from sapwood.backends.trace import adaptable_layers, trace
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import AdapterWeights, Executor
+from sapwood.core.ops import AdapterWeights, Executor, trace
 from sapwood.core.options import EngineOptions
 from sapwood.engine.adapters.registry import Adapter, LoraRegistry
 from sapwood.engine.adapters.slots import LoraSlots
@@ -18,7 +17,7 @@ from sapwood.models.base import Architecture
 def open_registry(model: Architecture, options: EngineOptions) -> LoraRegistry | None:
     if not (options.enable_lora or options.lora_modules or options.lora_dir):
         return None
-    fitter = LoraMapper(adaptable_layers(trace(model)), model.checkpoint.config)
+    fitter = LoraMapper(trace(model).adaptable_layers(), model.checkpoint.config)
     registry = LoraRegistry(fitter, options)
     for name, source in _named(options):
         if registry.get(name):

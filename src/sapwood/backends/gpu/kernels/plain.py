@@ -1,6 +1,8 @@
 """Each kernel in plain PyTorch: the definition that the Triton ones are tested against."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,6 +18,12 @@ from sapwood.core.sampling_params import MAX_LOGPROBS
 
 # A row of results: token id, rank, logprob, then (token id, logprob) pairs. Floats keep their bits.
 RESULT_WORDS = 3 + 2 * MAX_LOGPROBS
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
 
 
 class RopeTable(NamedTuple):
@@ -59,9 +67,7 @@ class PlainKernels:
         return (total := a + b), self.rms_norm(total, weight, eps)
 
     def activate(self, kind: Activation, gate: Tensor, up: Tensor | None = None) -> Tensor:
-        x = gate.float()
-        how = "tanh" if kind == "gelu_tanh" else "none"
-        x = functional.silu(x) if kind == "silu" else functional.gelu(x, approximate=how)
+        x = ACTIVATIONS[kind](gate.float())
         return (x if up is None else x * up).to(gate.dtype)
 
     def turn_and_store(
@@ -74,13 +80,9 @@ class PlainKernels:
         inputs: Inputs,
     ) -> Tensor:
         """Applies RoPE, writes keys and values to the cache, and returns the queries."""
-        q, k, v = (x.reshape(len(x), -1, cache.cells.shape[-1]) for x in (q, k, v))
         if turns is not None:
-            angles = inputs.positions[:, None, None] * turns.inverse_frequencies
-            magnitudes = torch.where(turns.inverse_frequencies == 0, 1, turns.magnitude)
-            cos, sin = angles.cos() * magnitudes, angles.sin() * turns.magnitude
-            halves = (x.float().chunk(2, -1) for x in (q, k))
-            q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], -1) for a, b in halves)
+            q, k = rotate(q, turns, inputs.positions), rotate(k, turns, inputs.positions)
+        k, v = (x.reshape(len(x), -1, cache.cells.shape[-1]) for x in (k, v))
         real = inputs.slots >= 0
         slots, pairs = inputs.slots[real], torch.stack([k.float(), v.float()], 1)[real]
         pages, offsets = slots // PAGE_TOKENS, slots % PAGE_TOKENS
@@ -88,7 +90,7 @@ class PlainKernels:
             cache.scales[pages, :, :, offsets] = scales = pairs.abs().amax(-1) / 127
             pairs = (pairs / scales.clamp(min=1e-30)[..., None] + 0.5).floor()
         cache.cells[pages, :, :, offsets] = pairs.to(cache.cells.dtype)
-        return q.flatten(1).to(v.dtype)
+        return q.to(v.dtype)
 
     def attend(
         self,
@@ -137,6 +139,15 @@ class PlainKernels:
                 results[i, 2] = logprobs[token_id]
                 results[i, 3 : 3 + 2 * len(best)] = torch.stack([best, logprobs[best]], 1).flatten()
         return results
+
+
+def rotate(x: Tensor, rope: RopeTable, positions: Tensor) -> Tensor:
+    """RoPE, in FP32."""
+    angles = positions[:, None, None] * rope.inverse_frequencies
+    magnitudes = torch.where(rope.inverse_frequencies == 0, 1, rope.magnitude)
+    cos, sin = angles.cos() * magnitudes, angles.sin() * rope.magnitude
+    a, b = x.float().reshape(len(x), -1, 2 * len(magnitudes)).chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).flatten(1)
 
 
 def _choose(

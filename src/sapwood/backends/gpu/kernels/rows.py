@@ -49,6 +49,8 @@ def activate(
     x = tl.load(gate + row * gate_stride + columns, inside, 0).to(tl.float32)
     if kind == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
+    elif kind == "sigmoid":
+        x = 1 / (1 + tl.exp(tl.minimum(-x, 80.0)))
     else:
         inner = x if kind == "silu" else x * (1.5957691 + 0.071354816 * x * x)
         x = x / (1 + tl.exp(tl.minimum(-inner, 80.0)))

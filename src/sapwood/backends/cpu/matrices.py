@@ -1,0 +1,61 @@
+"""Packs a model's weight matrices into the layout of the CPU's kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sapwood.backends.cpu import _native
+from sapwood.core.errors import LoadError
+from sapwood.core.specs import Linear, LoraTarget, Mlp
+from sapwood.core.weight import Weight, WeightFile
+from sapwood.weights.codebooks import codebook
+
+PIECE_BYTES = 16 << 20  # Of a file, held in memory beside its packed copy.
+
+Matrices = dict[tuple[Weight, Weight | None], _native.Matrix]
+
+
+class MatrixLoader:
+    """Loads each matrix once, and keeps it in `shared` for other models that use it."""
+
+    def __init__(
+        self, device: _native.Device, shared: Matrices | None = None, *, maps: bool = False
+    ) -> None:
+        """If it `maps`, weights stay in their files, and are packed anew for each use."""
+        self.lora_targets: dict[LoraTarget, _native.Matrix] = {}
+        self.files: set[WeightFile] = set()
+        self._device, self._maps = device, maps
+        self._matrices = {} if shared is None else shared
+
+    def mlps(self, mlps: Sequence[Mlp]) -> _native.Mlps:
+        widening = [*(mlp.gate for mlp in mlps), *(mlp.up for mlp in mlps if mlp.up)]
+        matrices = [self.matrix(x) for x in widening], [self.matrix(mlp.down) for mlp in mlps]
+        return _native.Mlps(*matrices, _native.Nonlinearity[mlps[0].activation])
+
+    def matrix(self, layer: Linear) -> _native.Matrix:
+        if (key := (layer.weight, layer.bias)) not in self._matrices:
+            self._matrices[key] = self._load(*key)
+        if layer.weight.file:
+            self.files.add(layer.weight.file)
+        if layer.site:
+            self.lora_targets[layer.site] = self._matrices[key]
+        return self._matrices[key]
+
+    def _load(self, weight: Weight, bias: Weight | None) -> _native.Matrix:
+        (rows, columns), table = weight.shape, codebook(weight.dtype).ravel().view(np.uint32)
+        values = bias.floats().tolist() if bias else []
+        try:
+            matrix = _native.Matrix(
+                self._device, weight.dtype, rows, columns, values, table.tolist()
+            )
+        except ValueError as error:
+            raise LoadError(f"cannot load tensor {weight.name}: {error}") from None
+        if weight.scale != 1:
+            matrix.set_scale(weight.scale)
+        if self._maps and weight.compute is None:
+            matrix.map(weight.data, [] if weight.order is None else weight.order.tolist())
+            return matrix
+        num_panels = PIECE_BYTES // (weight.data.shape[1] * _native.PANEL_ROWS) + 1
+        for first_row, piece in weight.pieces(num_panels * _native.PANEL_ROWS):
+            matrix.fill(first_row, piece)
+        return matrix
