@@ -122,7 +122,7 @@ def quantize(original, target, config, pack):
 def test_values_products_size_and_logprobs(original, tmp_path, name):
     folder, plain = quantize(original, tmp_path, *FORMATS[name])
     model = build_model(Checkpoint.from_folder(folder, dummy=False))
-    stored = model.layers[0].mlp.down.weight
+    stored = model.layers[0].mlp.weights.down.weight
     values = load_file(plain / "model.safetensors")["model.layers.0.mlp.down_proj.weight"].numpy()
     values = values if stored.columns is None else values[:, stored.columns]
     x = np.random.default_rng(0).standard_normal((5, 384))

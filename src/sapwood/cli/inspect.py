@@ -10,7 +10,6 @@ from sapwood.core.ops import trace
 from sapwood.core.options import EngineOptions
 from sapwood.engine.model_pool import is_encoder
 from sapwood.engine.startup.checkpoints import cut_context, open_checkpoint, open_tokenizer
-from sapwood.models.llama import Llama
 from sapwood.models.registry import build_model
 from sapwood.models.siglip import build_vision
 
@@ -20,7 +19,7 @@ def inspect(options: EngineOptions) -> None:
     source, checkpoint = open_checkpoint(options)
     checkpoint.config["is_embedder"] = is_encoder((source, checkpoint), options)
     model, sizes = build_model(checkpoint), Counter[str]()
-    sees = isinstance(model, Llama) and model.takes_images and not model.is_encoder
+    sees = model.takes_images and not model.is_encoder
     if sees and not options.language_model_only:
         build_vision(checkpoint, model.config.size("hidden_size"))  # For what it would refuse.
     for weight in model.checkpoint.taken:

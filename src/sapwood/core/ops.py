@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, Generic, Protocol
-
-from typing_extensions import TypeVar
+from typing import Any, Protocol
 
 from sapwood.core import graph
 from sapwood.core.batch import Chunk, SampledToken
@@ -38,15 +36,11 @@ __all__ = [
     "Ops",
     "Rope",
     "RouterSpec",
-    "Tensor",
     "trace",
 ]
 
-Tensor = Node
-_Tensor = TypeVar("_Tensor", default=Node)
 
-
-class Ops(Generic[_Tensor]):
+class Ops:
     """Records a model's calls as a graph. Each node is a tensor with a row for each token.
 
     A model cannot see into a tensor or the batch, so it is recorded once, and backends lower the

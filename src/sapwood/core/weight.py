@@ -79,6 +79,20 @@ class Weight:
         order = rows if self.order is None else self.order[rows]
         return replace(self, shape=(len(rows), *self.shape[1:]), order=order)
 
+    def split(self, *sizes: int) -> list["Weight"]:
+        """Consecutive parts of the first axis of a tensor that is still as its file stores it."""
+        assert self.order is None and self.compute is None
+        if sum(sizes) != self.shape[0] or not self.data.size:
+            raise LoadError(f"tensor {self.name} has {self.shape[0]} rows; expected {sum(sizes)}")
+        parts = np.split(self.data.reshape(self.shape[0], -1), np.cumsum(sizes)[:-1])
+        is_vector = len(self.shape) == 1
+        return [
+            replace(
+                self, shape=(len(x), *self.shape[1:]), data=x.reshape(1, -1) if is_vector else x
+            )
+            for x in parts
+        ]
+
     def part(self, rows: range, columns: range) -> "Weight":
         """A block of a matrix, still unread. `columns` must not cut a quantisation block."""
         span = slice(

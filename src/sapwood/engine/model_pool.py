@@ -11,10 +11,9 @@ from sapwood.engine.encoders.pooling import declares_embedder, read_recipe
 from sapwood.engine.engine import Engine
 from sapwood.engine.startup.checkpoints import Opened, cut_context, open_checkpoint, open_tokenizer
 from sapwood.engine.startup.loading import load
-from sapwood.models.bert import Bert
+from sapwood.models.causal_lm import is_bidirectional
 from sapwood.models.config import Config
-from sapwood.models.llama import Llama, is_bidirectional
-from sapwood.models.registry import ARCHITECTURES, build_model
+from sapwood.models.registry import architectures, build_model
 
 GENERATOR_OPTIONS = (
     *("lora_modules", "lora_dir", "enable_lora", "speculates", "cache_storage"),
@@ -74,15 +73,14 @@ class ModelPool:
         source, checkpoint = opened
         checkpoint.config["is_embedder"] = True
         scores = "ForSequenceClassification" in str(checkpoint.config.get("architectures"))
-        kind = ARCHITECTURES.get(str(checkpoint.config.get("model_type")))
-        if kind and not issubclass(kind, Bert if scores else Bert | Llama):
+        kind = architectures().get(str(checkpoint.config.get("model_type")))
+        if kind and not (kind.can_rerank if scores else kind.can_embed):
             job = "rerank" if scores else "embed"
             raise LoadError(f"a model of type {checkpoint.config['model_type']} cannot {job}")
         model = build_model(checkpoint)
-        assert isinstance(model, Bert | Llama)
         folder = source if isinstance(source, Path) else None
         recipe = read_recipe(
-            folder, model.config, is_causal=isinstance(model, Llama), scores=scores
+            folder, model.config, is_causal=not type(model).is_encoder, scores=scores
         )
         limit = cut_context(options.max_model_len, model.context_length)
         encoder = Encoder(model, open_tokenizer(source, options), recipe, backend, limit)
@@ -93,7 +91,7 @@ class ModelPool:
 
 def is_encoder(opened: Opened, options: EngineOptions) -> bool:
     source, checkpoint = opened
-    kind = ARCHITECTURES.get(str(checkpoint.config.get("model_type")))
+    kind = architectures().get(str(checkpoint.config.get("model_type")))
     if kind and kind.is_encoder:
         if options.runner == "generate":
             raise LoadError("--runner is generate, and this model is an encoder")

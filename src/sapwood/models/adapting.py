@@ -10,7 +10,9 @@ from sapwood.core.errors import LoadError, listing
 from sapwood.core.ops import AdapterWeights, Linear, LoraTarget, LoraWeights
 from sapwood.core.weight import Indices
 from sapwood.models.base import OTHER_MODALITIES
+from sapwood.models.config import Config
 from sapwood.models.from_gguf import restate_weights
+from sapwood.models.registry import gguf_layout
 from sapwood.weights.gguf import is_gguf, read_gguf
 from sapwood.weights.lora import Pair, read_converted, read_peft
 
@@ -60,12 +62,14 @@ class LoraMapper:
 
     def _read_gguf(self, path: Path) -> dict[str, Pair]:
         pairs = read_converted(file := read_gguf(path))
-        architecture = str(file.metadata.get("general.architecture"))
+        _, layout = gguf_layout(str(file.metadata.get("general.architecture")))
+        if not layout.reads_adapters:
+            raise LoadError(f"an adapter for {layout.architecture} must be PEFT's, not a GGUF file")
         by_name = {pair.b.name: pair for pair in pairs.values()}
         ups = {f"{module}.weight": pair.b for module, pair in pairs.items()}
         return {
             name.removesuffix(".weight"): Pair(by_name[b.name].a, b, by_name[b.name].scale)
-            for name, b in restate_weights(ups, architecture, self._config).items()
+            for name, b in restate_weights(ups, layout, Config(self._config)).items()
         }
 
 

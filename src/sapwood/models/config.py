@@ -31,6 +31,10 @@ class Config:
             raise self.invalid(key, "a positive number")
         return float(value)
 
+    def optional_number(self, key: str) -> float | None:
+        """None if the key is absent or 0."""
+        return self.number(key) if self.get(key) else None
+
     def section(self, key: str) -> dict[str, Any]:
         if not isinstance(value := self.get(key, {}), dict):
             raise self.invalid(key, "an object")

@@ -1,8 +1,8 @@
 """Restates a GGUF file in Hugging Face's terms, so that a model is written for one layout only."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -10,11 +10,14 @@ from sapwood.core.errors import LoadError
 from sapwood.core.weight import Weight
 from sapwood.models.config import Config
 from sapwood.models.gguf_config import read_config, read_sampling
+from sapwood.models.gguf_layout import GgufLayout
+from sapwood.models.registry import gguf_layout
 from sapwood.weights.checkpoint import Checkpoint, unique
 from sapwood.weights.gguf import GgufFile
 from sapwood.weights.quantized import restate_fp8
 
 MAX_EXPERTS = 4096
+LAYER_TENSOR = re.compile(r"(blk\.\d{1,9}\.)\w+((?:\.\d+)?\.(?:weight|bias))")
 TOP_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 LAYER_NAMES = {
     "attn_norm": "input_layernorm",
@@ -31,56 +34,32 @@ LAYER_NAMES = {
     "attn_qkv": "self_attn.qkv_proj",
     "ffn_gate_inp": "mlp.gate",
 }
-GEMMA_NAMES = {
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
-GPT2_NAMES = {
-    **{"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f"},
-    **{"attn_norm": "ln_1", "attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj"},
-    **{"ffn_norm": "ln_2", "ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"},
-}
-OWN_NAMES = {
-    "gemma2": GEMMA_NAMES,
-    "gemma3": GEMMA_NAMES,
-    "gpt2": GPT2_NAMES,
-    "phi3": {"ffn_up": "mlp.gate_up_proj"},
-}
-PAIRS_NEIGHBOURS = ("llama", "granite", "smollm3")
-STORES_QKV_FUSED = ("gpt2", "phi3")  # Their models cut that tensor themselves.
 
 
 def checkpoint_from_gguf(file: GgufFile, *, dummy: bool) -> Checkpoint:
-    architecture, stored = str(file.metadata.get("general.architecture")), dict(file.weights)
-    config, stored_keys = read_config(file.metadata, stored)
-    weights = None if dummy else restate_weights(stored, architecture, config)
+    model_type, layout = gguf_layout(str(file.metadata.get("general.architecture")))
+    stored = dict(file.weights)
+    config, stored_keys = read_config(file.metadata, stored, model_type, layout)
+    weights = None if dummy else restate_weights(stored, layout, Config(config))
     return Checkpoint(config, read_sampling(file.metadata), weights, stored_keys=stored_keys)
 
 
 def restate_weights(
-    stored: dict[str, Weight], architecture: str, config: Mapping[str, Any]
+    stored: dict[str, Weight], layout: GgufLayout, config: Config
 ) -> dict[str, Weight]:
-    names = TOP_NAMES | LAYER_NAMES | OWN_NAMES.get(architecture, {})
-    layer = "h" if architecture == "gpt2" else "model.layers"
-    parts = unique(_unstacked(stored))
-    if architecture not in STORES_QKV_FUSED:
-        parts = unique(_unfused(parts, Config(config)))
+    names = {**TOP_NAMES, **LAYER_NAMES, **layout.tensor_names}
+    parts = unique(_unfused(unique(_unstacked(stored)), layout, config))
     weights = unique(
-        (_rename(name, names, layer), restate_fp8(x) if x.dtype == "F8_E4M3" else x)
+        (_rename(name, names, layout.layer_prefix), restate_fp8(x) if x.dtype == "F8_E4M3" else x)
         for name, x in parts.items()
     )
-    if architecture in PAIRS_NEIGHBOURS:
-        num_heads, num_kv_heads = _count_heads(Config(config))
+    if layout.permutes_qk:
+        num_heads = config.size("num_attention_heads")
+        num_kv_heads = config.size("num_key_value_heads", num_heads)
         for name, weight in weights.items():
             if name.endswith(("q_proj.weight", "q_proj.bias", "k_proj.weight", "k_proj.bias")):
                 weights[name] = _unpair(weight, num_heads if ".q_proj." in name else num_kv_heads)
     return weights
-
-
-def _count_heads(config: Config) -> tuple[int, int]:
-    num_heads = config.size("num_attention_heads")
-    return num_heads, config.size("num_key_value_heads", num_heads)
 
 
 def _unstacked(weights: dict[str, Weight]) -> Iterator[tuple[str, Weight]]:
@@ -104,22 +83,18 @@ def _unstacked(weights: dict[str, Weight]) -> Iterator[tuple[str, Weight]]:
             yield name.replace("_exps.", f".{i}.") if is_stack else name, own
 
 
-def _unfused(weights: dict[str, Weight], config: Config) -> Iterator[tuple[str, Weight]]:
-    """Parts the Q, K and V that the converter's --fuse-qkv has joined."""
+def _unfused(
+    weights: dict[str, Weight], layout: GgufLayout, config: Config
+) -> Iterator[tuple[str, Weight]]:
+    """Cuts apart the tensors that the converter has joined."""
     for name, weight in weights.items():
-        if not name.endswith((".attn_qkv.weight", ".attn_qkv.bias")):
+        match = LAYER_TENSOR.fullmatch(name)
+        sizes = match and layout.fused_parts and layout.fused_parts(name, weight, config)
+        if not (match and sizes):
             yield name, weight
             continue
-        num_heads, num_kv_heads = _count_heads(config)
-        head_dim, extra = divmod(weight.shape[0], num_heads + 2 * num_kv_heads)
-        if extra or not weight.data.size:
-            raise LoadError(f"tensor {weight.name} does not divide into the heads of Q, K and V")
-        ends = [head_dim * num_heads, head_dim * (num_heads + num_kv_heads)]
-        parts = np.split(weight.data.reshape(weight.shape[0], -1), ends)
-        for letter, rows in zip("qkv", parts, strict=True):
-            data = rows if len(weight.shape) > 1 else rows.reshape(1, -1)
-            part = replace(weight, shape=(len(rows), *weight.shape[1:]), data=data)
-            yield name.replace("attn_qkv", f"attn_{letter}"), part
+        for part, rows in zip(sizes, weight.split(*sizes.values()), strict=True):
+            yield f"{match[1]}{part}{match[2]}", rows
 
 
 def _rename(name: str, names: dict[str, str], layer: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from sapwood.core.errors import LoadError
 from sapwood.core.weight import Weight
 from sapwood.models.config import Config
+from sapwood.models.gguf_layout import GgufLayout
 
 ORIGINAL = "original_max_position_embeddings"
 CONFIG_KEYS = {
@@ -34,11 +35,6 @@ CONFIG_KEYS = {
     "is_causal": "attention.causal",
     "rope_magnitude": "rope.scaling.attn_factor",
     "num_nextn_predict_layers": "nextn_predict_layers",
-    "n_embd": "embedding_length",
-    "n_inner": "feed_forward_length",
-    "n_layer": "block_count",
-    "n_head": "attention.head_count",
-    "n_positions": "context_length",
     "layer_norm_epsilon": "attention.layer_norm_epsilon",
 }
 ROPE_KEYS = {
@@ -72,7 +68,6 @@ HARMLESS_PREFIXES = (
 )
 ROTATED_WEIGHTS_KEY = "prism.hadamard.version"
 POOLING_TYPES = {1: "mean", 2: "cls", 3: "lasttoken"}
-GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
 
 
 def read_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,15 +75,15 @@ def read_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_config(
-    metadata: Mapping[str, Any], weights: dict[str, Weight]
+    metadata: Mapping[str, Any], weights: dict[str, Weight], model_type: str, layout: GgufLayout
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The config, and the file's name for each of its keys. RoPE's tensors leave `weights`.
 
     A key that has no counterpart stays under its own name, for the audit to refuse.
     """
-    architecture = str(metadata.get("general.architecture"))
+    architecture, key_names = layout.architecture, {**CONFIG_KEYS, **layout.config_keys}
     keys = _section(metadata, architecture)
-    config = _pop(keys, CONFIG_KEYS) | {"is_gguf": True, "model_type": architecture}
+    config = _pop(keys, key_names) | {"is_gguf": True, "model_type": model_type}
     config["tie_word_embeddings"] = "output.weight" not in weights
     if embedding := weights.get("token_embd.weight"):
         config["vocab_size"] = embedding.shape[0]
@@ -101,14 +96,12 @@ def read_config(
         config["pooling"] = POOLING_TYPES[pooling]
     if "num_attention_heads" in config:
         _add_sizes(config, keys)
-        _add_particulars(config, keys, architecture)
+        layout.complete_config(config, keys)
     _add_rope_scaling(config, keys, weights)
 
     rest = {f"{architecture}.{k}": v for k, v in keys.items() if not _is_neutral(k, v)}
     rest |= {key: value for key, value in metadata.items() if key == ROTATED_WEIGHTS_KEY}
-    if architecture == "granite" and keys.get("rope.scaling.finetuned") is False:
-        rest["granite.rope.scaling.finetuned"] = False  # In Granite's files it switches RoPE off.
-    stored_keys = {ours: f"{architecture}.{theirs}" for ours, theirs in CONFIG_KEYS.items()}
+    stored_keys = {ours: f"{architecture}.{theirs}" for ours, theirs in key_names.items()}
     return config | rest, stored_keys | {key: key for key in rest}
 
 
@@ -146,43 +139,6 @@ def _add_sizes(config: dict[str, Any], keys: dict[str, Any]) -> None:
     # block_count includes the layers that predict further tokens.
     num_extra = sizes.size("num_nextn_predict_layers", 0, least=0)
     config["num_hidden_layers"] = sizes.size("num_hidden_layers") - num_extra
-
-
-def _add_particulars(config: dict[str, Any], keys: dict[str, Any], architecture: str) -> None:
-    """What llama.cpp knows from an architecture's name, and so its files leave out."""
-    if architecture in GEMMA_27B_LAYERS:
-        return _add_gemma(config, keys, architecture)
-    config.setdefault("rope_theta", 10_000)
-    if architecture == "llama" and (config.get("num_experts") or config.get("sliding_window")):
-        config["model_type"] = "mixtral" if config.get("num_experts") else "mistral"
-    elif architecture == "qwen3moe":
-        config |= {"model_type": "qwen3_moe", "norm_topk_prob": True}
-    elif architecture == "granite" and not config["attention_multiplier"]:
-        config["attention_multiplier"] = (1 / config["head_dim"]) ** 0.5
-    return None
-
-
-def _add_gemma(config: dict[str, Any], keys: dict[str, Any], architecture: str) -> None:
-    is_27b = config["num_hidden_layers"] == GEMMA_27B_LAYERS[architecture]
-    share = config["hidden_size"] // config["num_attention_heads"]
-    config["query_pre_attn_scalar"] = share if is_27b else config["head_dim"]
-    has_listed_pattern = isinstance(config.get("sliding_window_pattern"), list)
-    if has_listed_pattern:
-        slides = config.pop("sliding_window_pattern")
-        config["layer_types"] = ["sliding_attention" if x else "full_attention" for x in slides]
-    if architecture == "gemma2":
-        if (local := config.get("rope_local_base_freq")) not in (None, config.get("rope_theta")):
-            keys["rope.freq_base_swa"] = local
-        return
-    config.setdefault("sliding_window", None)  # With no window, every layer is a global one.
-    # Ollama's files have their own keys, and omit the scaling that the larger sizes need.
-    is_ollamas = has_listed_pattern or "rope_theta" not in config
-    is_ollamas |= any(key.startswith(("rope.local.", "vision.", "mm.")) for key in keys)
-    names = {"rope_theta": "rope.global.freq_base", "rope_local_base_freq": "rope.local.freq_base"}
-    config |= _pop(keys, names)
-    is_long = Config(config).size("max_position_embeddings") >= 131_072
-    if is_ollamas and is_long and config["sliding_window"]:
-        config["rope_scaling"] = {"rope_type": "linear", "factor": 8}
 
 
 def _add_rope_scaling(

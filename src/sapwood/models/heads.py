@@ -3,104 +3,132 @@
 Each is given those states, and exposes its own, which stand in for them further into a draft.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Linear, Ops, Tensor
+from sapwood.core.ops import Linear, Node, Ops
 from sapwood.core.weight import Weight
 from sapwood.models.audit import audited
-from sapwood.models.base import Architecture, project, restate_quantized
+from sapwood.models.base import Architecture, restate_quantized
+from sapwood.models.causal_lm import CausalLM, HiddenStateSource
 from sapwood.models.config import Config
-from sapwood.models.llama import HiddenStateSource, Llama
+from sapwood.models.layers.attention import read_attention, read_head_sizes, read_qk_norms, read_qkv
+from sapwood.models.layers.decoder import DecoderLayer
+from sapwood.models.layers.linear import project
+from sapwood.models.layers.mlp import read_gated_mlp
+from sapwood.models.layers.norm import read_rms_norm
+from sapwood.models.layers.rope import read_rope
 from sapwood.weights.checkpoint import Checkpoint
 
 LAYER = "model.layers.0"
-NEVER = -1e4  # A logit, within the range of FP16.
+NEVER = -1e4  # The logit of a token that a head never predicts. It is within the range of FP16.
 
 
-class Head(Llama):
-    """Making one taps its target."""
+class Head(Architecture):
+    """A drafting head. Its target must run as `target.exposing(head.source)`."""
 
-    def __init__(self, checkpoint: Checkpoint, target: Llama) -> None:
-        self.target = target
-        self.has_qk_norms = checkpoint.has(f"{LAYER}.self_attn.q_norm.weight")
-        config = Config(checkpoint.config)
-        check_size("vocabulary", config.size("vocab_size"), target.vocab_size)
-        width = config.size("target_hidden_size", config.size("hidden_size"))
-        check_size("hidden size", width, target.width)
+    source: HiddenStateSource
+    layers: list[DecoderLayer]
+
+    def __init__(self, checkpoint: Checkpoint, target: CausalLM) -> None:
         super().__init__(checkpoint)
+        config, root = self.config, self.root
+        self.vocab_size, self.width = config.size("vocab_size"), root.width
+        check_size("vocabulary", self.vocab_size, target.vocab_size)
+        check_size("hidden size", config.size("target_hidden_size", self.width), target.width)
+        self.rope, _ = read_rope(config, read_head_sizes(config).head_dim)
         self.context_length = target.context_length
+        # A head that has no embedding or no `lm_head` of its own uses the target's.
+        self.embedding, self.head = target.embedding, target.head
+        if root.has(name := "model.embed_tokens.weight"):
+            self.embedding = root.take(name, self.vocab_size, self.width)
+        if root.has("model.lm_head.weight"):
+            size = config.size("draft_vocab_size", self.vocab_size)
+            self.head = root.linear("model.lm_head", size, self.width)
         # t2d repeats d2t, which a head that predicts every token does not need.
         checkpoint.used |= {"model.d2t", "model.t2d"}
 
-    def read_shared(self) -> None:
-        """Its own embedding and head if it has them, or else the target's."""
-        self.embedding, self.head = self.target.embedding, self.target.head
-        if self.checkpoint.has(name := "model.embed_tokens.weight"):
-            self.embedding = self.checkpoint.take(name, self.vocab_size, self.width)
-        if self.checkpoint.has("model.lm_head.weight"):
-            size = self.config.size("draft_vocab_size", self.vocab_size)
-            self.head = self.read_linear("model.lm_head", size, self.width)
+    def read_layers(self, count: int, first_qkv: Sequence[Linear] = ()) -> list[DecoderLayer]:
+        """Llama's layers. The first has no norm before attention: each head prepares that input."""
+        layers = []
+        for index in range(count):
+            scope = self.root / "model.layers" / index
+            attn, qkv = scope / "self_attn", () if index else first_qkv
+            qk_norms = read_qk_norms(attn) if attn.has("q_norm.weight") else ()
+            layer = DecoderLayer(
+                mixer_norm=read_rms_norm(scope / "input_layernorm") if index else None,
+                mixer=read_attention(attn, self.rope, qkv=qkv, qk_norms=qk_norms),
+                mlp_norm=read_rms_norm(scope / "post_attention_layernorm"),
+                mlp=read_gated_mlp(scope / "mlp"),
+            )
+            layers.append(layer)
+        return layers
 
-    def run_layers(self, ops: Ops[Tensor], x: Tensor, first_input: Tensor) -> Tensor:
-        for layer in self.layers:
-            is_first = layer is self.layers[0]
-            normed = first_input if is_first else ops.rms_norm(x, layer.attention_norm, self.eps)
-            mixed = self.self_attention(ops, layer, normed)
-            if layer is self.layers[-1]:
-                x, mixed = ops.output_rows(x), ops.output_rows(mixed)
-            x = self.finish_layer(ops, layer, x, mixed)
+    def run_layers(self, ops: Ops, x: Node, attention_input: Node) -> Node:
+        """`x` is the first layer's residual. The result is exposed, for the next drafted token."""
+        first, *rest = self.layers
+        x = first.finish(ops, x, first.mixer.mix(ops, attention_input), is_last=not rest)
+        for layer in rest:
+            x = layer(ops, x, is_last=layer is rest[-1])
+        ops.hidden_states(x)
         return x
 
 
 class Eagle(Head):
-    """Its first layer has no norm before attention, and none follows its last."""
+    """EAGLE 1 and 2, which have no norm before their first attention or after their last layer."""
 
-    def read_weights(self) -> None:
+    def __init__(self, checkpoint: Checkpoint, target: CausalLM) -> None:
+        super().__init__(checkpoint, target)
         for key in ("use_input_layernorm_in_first_layer", "use_last_layernorm"):
             if self.config.get(key):
                 raise self.config.invalid(key, "false, in an EAGLE head before the third")
-        self.read_shared()
-        self.merge = self.read_linear("model.fc", self.width, 2 * self.width)
-        self.layers = [self.read_layer(i) for i in range(self.config.size("num_hidden_layers"))]
-        self.target.hidden_state_source = HiddenStateSource(is_normed=True)
+        self.source = HiddenStateSource(is_normed=True)
+        self.merge = self.root.linear("model.fc", self.width, 2 * self.width)
+        self.layers = self.read_layers(self.config.size("num_hidden_layers"))
 
-    def read_norm(self, name: str, size: int) -> Weight:
-        is_absent = name == f"{LAYER}.input_layernorm"
-        return self.target.final_norm if is_absent else super().read_norm(name, size)
-
-    def forward(self, ops: Ops[Tensor]) -> Tensor:
+    def forward(self, ops: Ops) -> Node:
         both = ops.concatenate(ops.embed(self.embedding), ops.input_embeddings(self.width))
         [x] = project(ops, both, self.merge)
-        ops.hidden_states(x := self.run_layers(ops, x, x))
-        return self.predict(ops, x)
+        return project(ops, self.run_layers(ops, x, x), self.head)[0]
 
 
 class Eagle3(Head):
     """Reads some of the target's layers, or its last state. It may predict only common tokens."""
 
-    def read_weights(self) -> None:
-        self.read_shared()
-        self.layers = [self.read_layer(i) for i in range(self.config.size("num_hidden_layers"))]
-        self.state_norm = self.read_norm(f"{LAYER}.hidden_norm", self.width)
-        self.final_norm = self.read_norm("model.norm", self.width)
-        if self.config.get("use_aux_hidden_state", True):
-            layers = self.tapped_layers()
-            merge = self.read_linear("model.fc", self.width, len(layers) * self.target.width)
-            self.target.hidden_state_source = HiddenStateSource(
-                layers=layers, merge=merge._replace(site=None)
-            )
+    def __init__(self, checkpoint: Checkpoint, target: CausalLM) -> None:
+        super().__init__(checkpoint, target)
+        config, first = self.config, self.root / LAYER
+        qkv = read_qkv(first / "self_attn", biased=False, input_width=2 * self.width)
+        self.layers = self.read_layers(config.size("num_hidden_layers"), qkv)
+        self.token_norm = read_rms_norm(first / "input_layernorm")
+        self.state_norm = read_rms_norm(first / "hidden_norm")
+        self.final_norm = read_rms_norm(self.root / "model.norm")
+        if config.get("use_aux_hidden_state", True):
+            layers = self._target_layers(len(target.layers))
+            merge = self.root.linear("model.fc", self.width, len(layers) * target.width)
+            self.source = HiddenStateSource(layers=layers, merge=merge._replace(site=None))
         else:
-            check_size("hidden size", self.width, self.target.width)
-            self.checkpoint.used.add("model.fc.weight")  # It merges layers, and none are read.
-            self.target.hidden_state_source = HiddenStateSource(is_normed=True)
+            check_size("hidden size", self.width, target.width)
+            checkpoint.used.add("model.fc.weight")  # It would merge layers, and none are read.
+            self.source = HiddenStateSource(is_normed=True)
         self.columns: list[int] = []
         if self.head.weight.shape[0] != self.vocab_size:
-            self.widen_head()
+            self.head, self.columns = self._widened_head()
 
-    def tapped_layers(self) -> tuple[int, ...]:
+    def forward(self, ops: Ops) -> Node:
+        state = ops.input_embeddings(self.width)
+        normed = self.state_norm(ops, state)
+        token = self.token_norm(ops, ops.embed(self.embedding))
+        x = normed if self.config.get("norm_before_residual") else state
+        x = self.run_layers(ops, x, ops.concatenate(token, normed))
+        [logits] = project(ops, self.final_norm(ops, x), self.head)
+        return ops.take_columns(logits, self.columns) if self.columns else logits
+
+    def _target_layers(self, count: int) -> tuple[int, ...]:
         """The layers whose inputs it reads. `eagle_config` names those whose outputs it reads."""
-        key, count = "eagle_aux_hidden_state_layer_ids", len(self.target.layers)
+        key = "eagle_aux_hidden_state_layer_ids"
         layers = self.config.get(key) or [2, count // 2, count - 3]
         shift = int(layers is self.config.section("eagle_config").get(key))
         is_list = isinstance(layers, list)
@@ -108,8 +136,8 @@ class Eagle3(Head):
             raise LoadError(f"the draft reads layers {layers!r:.60}, and the model has {count}")
         return tuple(i + shift for i in layers)
 
-    def widen_head(self) -> None:
-        """Gives it one more row, for all the tokens that it never predicts."""
+    def _widened_head(self) -> tuple[Linear, list[int]]:
+        """The head with one more row, for all the tokens that it lacks, and each token's row."""
         size = self.head.weight.shape[0]
         offsets = (self.checkpoint.weights or {}).get("model.d2t")
         if offsets is None or offsets.shape != (size,) or offsets.dtype not in ("I32", "I64"):
@@ -121,45 +149,28 @@ class Eagle3(Head):
         columns[ids] = np.arange(size)
         bias = np.append(np.zeros(size, np.float32), np.float32(NEVER))
         weight = self.head.weight.reordered(np.arange(size + 1) % size)
-        self.head, self.columns = Linear(weight, Weight.of("never", bias)), columns.tolist()
-
-    def read_qkv(self, name: str, q_width: int, kv_width: int) -> list[Linear]:
-        width = self.width * (1 + name.startswith(f"{LAYER}."))
-        sizes = {"q": q_width, "k": kv_width, "v": kv_width}
-        return [self.read_linear(f"{name}.{x}_proj", n, width) for x, n in sizes.items()]
-
-    def forward(self, ops: Ops[Tensor]) -> Tensor:
-        state = ops.input_embeddings(self.width)
-        normed = ops.rms_norm(state, self.state_norm, self.eps)
-        token = ops.rms_norm(ops.embed(self.embedding), self.layers[0].attention_norm, self.eps)
-        x = normed if self.config.get("norm_before_residual") else state
-        ops.hidden_states(x := self.run_layers(ops, x, ops.concatenate(token, normed)))
-        logits = self.predict(ops, ops.rms_norm(x, self.final_norm, self.eps))
-        return ops.take_columns(logits, self.columns) if self.columns else logits
+        return Linear(weight, Weight.of("never", bias)), columns.tolist()
 
 
 class MimoPredictor(Head):
     """The multi-token prediction layer that comes inside MiMo's checkpoint."""
 
-    has_qkv_bias = True
-
-    def read_weights(self) -> None:
-        self.read_shared()
-        self.layers = [self.read_layer(0)]
-        self.token_norm, self.state_norm, self.final_norm = (
-            self.read_norm(f"{LAYER}.{x}_layernorm", self.width)
-            for x in ("token", "hidden", "final")
+    def __init__(self, checkpoint: Checkpoint, target: CausalLM) -> None:
+        super().__init__(checkpoint, target)
+        scope = self.root / LAYER
+        self.source = HiddenStateSource()
+        self.layers = self.read_layers(1, read_qkv(scope / "self_attn", biased=True))
+        self.token_norm, self.state_norm, self.input_norm, self.final_norm = (
+            read_rms_norm(scope / f"{x}_layernorm") for x in ("token", "hidden", "input", "final")
         )
-        self.merge = self.read_linear(f"{LAYER}.input_proj", self.width, 2 * self.width)
-        self.target.hidden_state_source = HiddenStateSource()
+        self.merge = scope.linear("input_proj", self.width, 2 * self.width)
 
-    def forward(self, ops: Ops[Tensor]) -> Tensor:
-        state = ops.rms_norm(ops.input_embeddings(self.width), self.state_norm, self.eps)
-        token = ops.rms_norm(ops.embed(self.embedding), self.token_norm, self.eps)
+    def forward(self, ops: Ops) -> Node:
+        state = self.state_norm(ops, ops.input_embeddings(self.width))
+        token = self.token_norm(ops, ops.embed(self.embedding))
         [x] = project(ops, ops.concatenate(state, token), self.merge)
-        x = self.run_layers(ops, x, ops.rms_norm(x, self.layers[0].attention_norm, self.eps))
-        ops.hidden_states(x)
-        return self.predict(ops, ops.rms_norm(x, self.final_norm, self.eps))
+        x = self.run_layers(ops, x, self.input_norm(ops, x))
+        return project(ops, self.final_norm(ops, x), self.head)[0]
 
 
 def check_size(what: str, drafts: int, targets: int) -> None:
@@ -172,10 +183,16 @@ def is_head(checkpoint: Checkpoint) -> bool:
     return any(name.startswith("fc.") or name.endswith(".hidden_norm.weight") for name in names)
 
 
-def build_head(checkpoint: Checkpoint | None, target: Architecture) -> Head:
-    """The tensors show which kind it is. With no checkpoint, it is the target's own."""
-    if not isinstance(target, Llama):
+def build_head(checkpoint: Checkpoint | None, target: Architecture) -> tuple[CausalLM, Head]:
+    """The target as the head needs it, and the head. With no checkpoint, it is the target's own."""
+    if not isinstance(target, CausalLM):
         raise LoadError("a drafting head needs a model of Llama's family")
+    head = audited(_read_head(checkpoint, target))
+    return target.exposing(head.source), head
+
+
+def _read_head(checkpoint: Checkpoint | None, target: CausalLM) -> Head:
+    """The checkpoint's tensors show which kind of head it is."""
     if checkpoint is None:
         prefix = "model.mtp_layers.0."
         own = target.checkpoint.renamed(
@@ -183,7 +200,7 @@ def build_head(checkpoint: Checkpoint | None, target: Architecture) -> Head:
         )
         if not own.weights:
             raise LoadError("the model has no multi-token prediction layer; MiMo's has one")
-        return audited(MimoPredictor(own, target))
+        return MimoPredictor(own, target)
     restate_quantized(checkpoint)
     checkpoint = checkpoint.renamed(
         lambda x: "model." + x.removeprefix("model.").replace("midlayer.", "layers.0.")
@@ -191,4 +208,4 @@ def build_head(checkpoint: Checkpoint | None, target: Architecture) -> Head:
     checkpoint.config |= Config(checkpoint.config).section("transformer_layer_config")
     checkpoint.config = Config(checkpoint.config).section("eagle_config") | checkpoint.config
     is_third = checkpoint.has(f"{LAYER}.hidden_norm.weight")
-    return audited((Eagle3 if is_third else Eagle)(checkpoint, target))
+    return (Eagle3 if is_third else Eagle)(checkpoint, target)

@@ -1,61 +1,66 @@
-"""Which class implements which `model_type`."""
+"""Finds the class in `families/` for a checkpoint, and builds the model."""
 
+import functools
+import importlib
+import pkgutil
 import re
 
 from sapwood.core.errors import LoadError
+from sapwood.models import families
 from sapwood.models.audit import audited
 from sapwood.models.base import OTHER_MODALITIES, Architecture, restate_quantized
-from sapwood.models.bert import Bert, Roberta
 from sapwood.models.config import Config
-from sapwood.models.gemma import Gemma2, Gemma3
-from sapwood.models.gpt2 import Gpt2
-from sapwood.models.llama import Llama
-from sapwood.models.mixtures import Mixtral, Qwen3Moe
-from sapwood.models.phi import Phi3
-from sapwood.models.relatives import Granite, Mistral, Qwen2, Qwen3, SmolLM3
-from sapwood.models.siglip import family_of
+from sapwood.models.gguf_layout import GgufLayout
 from sapwood.weights.checkpoint import Checkpoint, unique
 
-ARCHITECTURES: dict[str, type[Architecture]] = {
-    "bert": Bert,
-    "gemma2": Gemma2,
-    "gemma3": Gemma3,
-    "gemma3_text": Gemma3,
-    "gpt2": Gpt2,
-    "granite": Granite,
-    "llama": Llama,
-    "mimo": Qwen2,
-    "mistral": Mistral,
-    "mixtral": Mixtral,
-    "phi3": Phi3,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "qwen3_moe": Qwen3Moe,
-    "roberta": Roberta,
-    "smollm3": SmolLM3,
-    "xlm-roberta": Roberta,
-}
+TEXT_MODEL_PREFIX = re.compile(r"language_model\.|text_model\.")
+
+
+@functools.cache
+def architectures() -> dict[str, type[Architecture]]:
+    """Every class in `families/` that declares `model_types`, by each of those."""
+    found: dict[str, type[Architecture]] = {}
+    for file in pkgutil.iter_modules(families.__path__):
+        for value in vars(importlib.import_module(f"{families.__name__}.{file.name}")).values():
+            if isinstance(value, type) and issubclass(value, Architecture):
+                for model_type in vars(value).get("model_types", ()):
+                    assert found.get(model_type, value) is value, f"two classes are {model_type}"
+                    found[model_type] = value
+    return dict(sorted(found.items()))
+
+
+def gguf_layout(architecture: str) -> tuple[str, GgufLayout]:
+    """The `model_type` and the layout of a GGUF file. `build_model` refuses an unknown one."""
+    for family in architectures().values():
+        if (layout := vars(family).get("gguf")) and layout.architecture == architecture:
+            return family.model_types[0], layout
+    return architecture, GgufLayout(architecture)
 
 
 def build_model(checkpoint: Checkpoint) -> Architecture:
     config = Config(checkpoint.config)
     name = str(config.get("model_type"))
-    if name not in ARCHITECTURES:
+    if not (family := architectures().get(name)):
         raise LoadError(
-            f"the architecture {name!r} is not supported; these are: {', '.join(ARCHITECTURES)}"
+            f"the architecture {name!r} is not supported; these are: {', '.join(architectures())}"
         )
+    if config.get("is_gguf") and not vars(family).get("gguf"):
+        what = "an encoder" if family.is_encoder else f"a model of type {name}"
+        raise LoadError(f"{what} must come as safetensors, not as GGUF")
     restate_quantized(checkpoint)
-    if checkpoint.weights and config.section("text_config"):  # Beside a vision tower.
-        inner = re.compile("language_model\\.|text_model\\.")
-        checkpoint.weights = unique((inner.sub("", k), x) for k, x in checkpoint.weights.items())
-    elif checkpoint.weights and checkpoint.has("embed_tokens.weight"):  # Saved without its head.
-        checkpoint.weights = {
-            key if key.startswith("lm_head.") else f"model.{key}": x
-            for key, x in checkpoint.weights.items()
-        }
-    # A tower is audited as a model of its own, if images are served.
+    _restate_prefixes(checkpoint)
+    # A vision tower is audited as a model of its own, if images are served.
     checkpoint.used.update(filter(OTHER_MODALITIES.match, checkpoint.weights or {}))
-    model = audited(ARCHITECTURES[name](checkpoint))
-    if isinstance(model, Llama):
-        model.takes_images = family_of(config) is not None
-    return model
+    return audited(family(checkpoint))
+
+
+def _restate_prefixes(checkpoint: Checkpoint) -> None:
+    """Names the text model's tensors as a checkpoint of a language model alone would."""
+    if not (weights := checkpoint.weights):
+        return
+    if Config(checkpoint.config).section("text_config"):  # It is stored beside a vision tower.
+        checkpoint.weights = unique((TEXT_MODEL_PREFIX.sub("", k), x) for k, x in weights.items())
+    elif checkpoint.has("embed_tokens.weight"):  # It was saved without its head.
+        checkpoint.weights = {
+            key if key.startswith("lm_head.") else f"model.{key}": x for key, x in weights.items()
+        }

@@ -3,16 +3,22 @@
 import math
 import re
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import AttentionSpec, Linear, Mlp, Ops, Tensor
+from sapwood.core.ops import AttentionSpec, Linear, Node, Ops
 from sapwood.core.weight import Floats, Weight
 from sapwood.models.audit import audited
-from sapwood.models.base import Architecture, feed_forward, project
+from sapwood.models.base import Architecture
 from sapwood.models.config import Config
+from sapwood.models.layers.attention import Attention
+from sapwood.models.layers.decoder import DecoderLayer
+from sapwood.models.layers.linear import project
+from sapwood.models.layers.mlp import read_plain_mlp
+from sapwood.models.layers.norm import read_layer_norm
+from sapwood.models.scope import Scope
 from sapwood.weights.checkpoint import Checkpoint
 
 FAMILIES = {"gemma3": "gemma3", "idefics3": "idefics3", "smolvlm": "idefics3"}
@@ -25,14 +31,6 @@ CONNECTOR_KEYS = ("outer_type", "vision_config", "mm_tokens_per_image", "scale_f
 def family_of(config: Config) -> str | None:
     """Of a model that sees images."""
     return FAMILIES.get(str(config.get("outer_type"))) if config.get("vision_config") else None
-
-
-class Layer(NamedTuple):
-    attention_norm: tuple[Weight, Weight]
-    qkv: list[Linear]
-    out: Linear
-    mlp_norm: tuple[Weight, Weight]
-    mlp: Mlp
 
 
 class Siglip(Architecture):
@@ -51,10 +49,7 @@ class Siglip(Architecture):
         super().__init__(_part(checkpoint, TOWER, own | outer.section("vision_config")))
         config = self.config
         self.vocab_size = self.width = config.size("hidden_size")
-        self.eps, self.head_dim = (
-            config.number("layer_norm_eps"),
-            self.width // config.size("num_attention_heads"),
-        )
+        self.head_dim = self.width // config.size("num_attention_heads")
         self.side, self.patch = config.size("image_size"), config.size("patch_size")
         self.grid = self.side // self.patch
         self.context_length = self.grid**2
@@ -63,11 +58,12 @@ class Siglip(Architecture):
             count = kernel.shape[0]
             shape, data = (count, math.prod(kernel.shape[1:])), kernel.data.reshape(count, -1)
             weights[f"{name}.weight"] = replace(kernel, shape=shape, data=data)
-        self.embedding = self.read_linear(name, self.width, 3 * self.patch**2, True)
+        self.embedding = self.root.linear(name, self.width, 3 * self.patch**2, True)
         name = "embeddings.position_embedding.weight"
         self.positions = self.checkpoint.take(name, self.context_length, self.width)
-        self.layers = [self.read_layer(i) for i in range(config.size("num_hidden_layers"))]
-        self.final_norm = self.read_layer_norm("post_layernorm", self.width)
+        num_layers = config.size("num_hidden_layers")
+        self.layers = [self.read_layer(self.root / "encoder.layers" / i) for i in range(num_layers)]
+        self.final_norm = read_layer_norm(self.root / "post_layernorm")
 
     def patches(self, tile: Floats) -> Floats:
         """From [y, x, colour]."""
@@ -75,34 +71,21 @@ class Siglip(Architecture):
         cells = tile[: grid * size, : grid * size].reshape(grid, size, grid, size, 3)
         return np.ascontiguousarray(cells.transpose(0, 2, 4, 1, 3).reshape(grid**2, -1))
 
-    def forward(self, ops: Ops[Tensor]) -> Tensor:
+    def forward(self, ops: Ops) -> Node:
         [x] = project(ops, ops.input_embeddings(3 * self.patch**2), self.embedding)
-        x, dim = ops.add(x, ops.embed(self.positions, by_position=True)), self.head_dim
+        x = ops.add(x, ops.embed(self.positions, by_position=True))
         for layer in self.layers:
-            q, k, v = project(ops, ops.layer_norm(x, *layer.attention_norm, self.eps), *layer.qkv)
-            mixed = ops.attention(q, k, v, AttentionSpec(dim, dim**-0.5))
-            x = ops.add(x, *project(ops, mixed, layer.out))
-            x = ops.add(
-                x, feed_forward(ops, ops.layer_norm(x, *layer.mlp_norm, self.eps), layer.mlp)
-            )
-        return ops.output_rows(ops.layer_norm(x, *self.final_norm, self.eps))
+            x = layer(ops, x)
+        return ops.output_rows(self.final_norm(ops, x))
 
-    def read_layer(self, index: int) -> Layer:
-        def linear(part: str, rows: int, columns: int) -> Linear:
-            return self.read_linear(f"{name}.{part}", rows, columns, True)
-
-        name, width, hidden = (
-            f"encoder.layers.{index}",
-            self.width,
-            self.config.size("intermediate_size"),
-        )
-        widen, narrow = linear("mlp.fc1", hidden, width), linear("mlp.fc2", width, hidden)
-        return Layer(
-            attention_norm=self.read_layer_norm(f"{name}.layer_norm1", width),
-            qkv=[linear(f"self_attn.{x}_proj", width, width) for x in "qkv"],
-            out=linear("self_attn.out_proj", width, width),
-            mlp_norm=self.read_layer_norm(f"{name}.layer_norm2", width),
-            mlp=Mlp(widen, None, narrow, self.read_activation("hidden_act")),
+    def read_layer(self, scope: Scope) -> DecoderLayer:
+        names = ("q_proj", "k_proj", "v_proj", "out_proj")
+        *qkv, out = (scope.linear(f"self_attn.{x}", self.width, self.width, True) for x in names)
+        return DecoderLayer(
+            mixer_norm=read_layer_norm(scope / "layer_norm1"),
+            mixer=Attention(qkv, out, AttentionSpec(self.head_dim, self.head_dim**-0.5)),
+            mlp_norm=read_layer_norm(scope / "layer_norm2"),
+            mlp=read_plain_mlp(scope / "mlp", "fc1", "fc2", biased=True),
         )
 
 
@@ -115,7 +98,7 @@ class Connector(Architecture):
         own = {key: checkpoint.config.get(key) for key in CONNECTOR_KEYS}
         super().__init__(_part(checkpoint, CONNECTOR, own))
         config, take = self.config, self.checkpoint.take
-        self.vocab_size, self.eps, self.norm = width, tower.eps, None
+        self.vocab_size, self.eps, self.norm = width, tower.final_norm.eps, None
         if family_of(config) == "gemma3":
             self.square = tower.grid // math.isqrt(config.size("mm_tokens_per_image", 256))
             name = "multi_modal_projector"
@@ -126,7 +109,7 @@ class Connector(Architecture):
         else:
             self.square = config.size("scale_factor", 2)
             name = "connector.modality_projection.proj"
-            self.projection = self.read_linear(name, width, tower.width * self.square**2)
+            self.projection = self.root.linear(name, width, tower.width * self.square**2)
         if not self.square or tower.grid % self.square:
             raise LoadError(
                 f"the vision tower's {tower.grid} patches a side do not make whole squares"
@@ -140,7 +123,7 @@ class Connector(Architecture):
             (squares.mean((2, 3)) if self.norm else squares).reshape(count**2, -1)
         )
 
-    def forward(self, ops: Ops[Tensor]) -> Tensor:
+    def forward(self, ops: Ops) -> Node:
         x = ops.output_rows(ops.input_embeddings(self.projection.weight.shape[1]))
         return project(
             ops, ops.rms_norm(x, self.norm, self.eps) if self.norm else x, self.projection

@@ -13,8 +13,7 @@ from sapwood.core.weight import Floats
 from sapwood.engine.encoders.batcher import Batcher, Passage
 from sapwood.engine.encoders.pooling import PoolingConfig
 from sapwood.engine.inputs.sampling import checked_ids
-from sapwood.models.bert import Bert
-from sapwood.models.llama import Llama
+from sapwood.models.base import Architecture
 from sapwood.text.tokenizer import Tokenizer, check_text
 
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 1024, 16384
@@ -26,17 +25,17 @@ Input = str | tuple[str, str] | Sequence[int]
 class Encoder:
     def __init__(
         self,
-        model: Bert | Llama,
+        model: Architecture,
         tokenizer: Tokenizer,
         recipe: PoolingConfig,
         backend: Backend,
         limit: int | None,
     ) -> None:
         self.tokenizer, self.width, self.vocab_size = tokenizer, model.width, model.vocab_size
-        self.is_reranker = isinstance(model, Bert) and bool(model.classifier)
+        self.is_reranker = model.is_reranker
         self.max_tokens = limit or min(model.context_length, recipe.max_tokens or sys.maxsize)
         self._recipe = recipe
-        self._token_types = model.token_types if isinstance(model, Bert) else None
+        self._token_types = model.token_types
         self._is_causal = model.is_causal
         usual = GPU_STEP_TOKENS if backend.options.device == "cuda" else CPU_STEP_TOKENS
         most = max(usual, self.max_tokens)

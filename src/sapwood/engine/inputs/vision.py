@@ -19,7 +19,6 @@ from sapwood.core.ops import Executor
 from sapwood.core.weight import Floats
 from sapwood.engine.inputs.prompt import ImageSpan, Prompt
 from sapwood.models.base import Architecture
-from sapwood.models.llama import Llama
 from sapwood.models.siglip import build_vision, family_of
 from sapwood.text.tokenizer import Tokenizer
 from sapwood.weights.files import read_json
@@ -35,7 +34,9 @@ CACHE_BYTES = 256 << 20
 
 
 class VisionEncoder:
-    def __init__(self, folder: Path, model: Llama, tokenizer: Tokenizer, backend: Backend) -> None:
+    def __init__(
+        self, folder: Path, model: Architecture, tokenizer: Tokenizer, backend: Backend
+    ) -> None:
         from sapwood.images.layouts import LAYOUTS
 
         options, family = backend.options, family_of(model.config)
@@ -118,7 +119,7 @@ class VisionEncoder:
 def open_vision_encoder(
     source: GgufFile | Path, model: Architecture, tokenizer: Tokenizer, backend: Backend
 ) -> VisionEncoder | None:
-    if not (isinstance(model, Llama) and model.takes_images and isinstance(source, Path)):
+    if not (model.takes_images and isinstance(source, Path)):
         return None
     if backend.options.language_model_only:
         return None

@@ -27,10 +27,10 @@ def build_draft(
     target: Architecture,
     options: EngineOptions,
     tokenizer: Tokenizer | None,
-) -> Architecture | None:
-    """The drafter's model, if it is one. A head taps the target, so this comes before it loads."""
+) -> tuple[Architecture, Architecture | None]:
+    """The target as it must be run for this drafter, and the drafter's model, if it is one."""
     if settings.model is None:
-        return build_head(None, target) if settings.method == "mtp" else None
+        return build_head(None, target) if settings.method == "mtp" else (target, None)
     own = EngineOptions(
         settings.model,
         revision=settings.revision,
@@ -49,7 +49,7 @@ def build_draft(
     has_one = isinstance(source, GgufFile) or (source / "tokenizer.json").exists()
     if has_one and tokenizer and not options.tokenizer and not isinstance(tokenizer, NoTokenizer):
         _compare(open_tokenizer(source, own), tokenizer, target.vocab_size)
-    return model
+    return target, model
 
 
 def open_drafter(

@@ -44,7 +44,7 @@ def load(
         tokenizer = open_tokenizer(source, options)
     backend = backend or Backend(options)
     speculation = read_settings(options, "suffix" if backend.options.backend == "native" else "off")
-    draft = build_draft(speculation, model, options, tokenizer)
+    model, draft = build_draft(speculation, model, options, tokenizer)
     adapters = open_registry(model, options)
     with _phase("loaded the weights"):
         vision = open_vision_encoder(source, model, tokenizer, backend)
@@ -88,8 +88,7 @@ def make_core(executor: Executor, options: EngineOptions) -> EngineCore:
 def _open_model(options: EngineOptions) -> Model:
     """Again, for another process."""
     model = build_model(open_checkpoint(options)[1])
-    build_draft(read_settings(options, warns=False), model, options, None)
-    return model
+    return build_draft(read_settings(options, warns=False), model, options, None)[0]
 
 
 def _count_pages(executor: Executor, options: EngineOptions) -> int:

@@ -1,0 +1,129 @@
+"""The shell of a language model: embeddings, a family's layers, a final norm and a head."""
+
+from abc import abstractmethod
+from copy import copy
+from typing import NamedTuple, Self
+
+from sapwood.core.errors import LoadError
+from sapwood.core.ops import Linear, Node, Ops, Rope
+from sapwood.core.weight import Weight
+from sapwood.models.base import Architecture
+from sapwood.models.config import Config
+from sapwood.models.layers.attention import read_head_sizes
+from sapwood.models.layers.decoder import DecoderLayer, scaled
+from sapwood.models.layers.linear import project
+from sapwood.models.layers.norm import Norm, read_rms_norm
+from sapwood.models.layers.rope import read_rope
+from sapwood.models.scope import Scope
+from sapwood.models.siglip import family_of
+from sapwood.weights.checkpoint import Checkpoint
+
+
+class HiddenStateSource(NamedTuple):
+    """What a model exposes of each token, for a drafting head: its last state, or some layers'."""
+
+    is_normed: bool = False
+    layers: tuple[int, ...] = ()  # The inputs of these layers go side by side through `merge`.
+    merge: Linear | None = None
+
+
+class CausalLM(Architecture):
+    """A family gives `read_layer`, and overrides whatever else differs from Llama."""
+
+    can_embed = True
+    embedding_scale = logit_scale = 1.0
+    logit_cap: float | None = None
+    _exposed: HiddenStateSource | None = None
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        config, body = self.config, self.root / "model"
+        self.vocab_size, self.width = config.size("vocab_size"), self.root.width
+        self.takes_images = family_of(config) is not None
+        self.is_encoder = bool(config.get("is_embedder"))
+        if self.is_encoder:  # A generator leaves these keys unread, and so is refused for them.
+            self.is_causal = not is_bidirectional(config)
+        self.rope, self.context_length = self.read_rope(read_head_sizes(config).head_dim)
+
+        name, ties = "model.embed_tokens.weight", config.get("tie_word_embeddings", False)
+        if ties and checkpoint.has("lm_head.weight") and not checkpoint.has(name):
+            name = "lm_head.weight"  # Either one of a tied pair may be the one that was saved.
+        self.embedding = checkpoint.take(name, self.vocab_size, self.width)
+        num_layers = config.size("num_hidden_layers")
+        self.layers = [self.read_layer(body / "layers" / i, i) for i in range(num_layers)]
+        self.final_norm = self.read_final_norm(body / "norm")
+        if not self.is_encoder:
+            self.head = read_lm_head(self.root, name, self.embedding, ties=ties)
+
+    @abstractmethod
+    def read_layer(self, scope: Scope, index: int) -> DecoderLayer: ...
+
+    def read_final_norm(self, scope: Scope) -> Norm:
+        return read_rms_norm(scope)
+
+    def read_rope(self, head_dim: int) -> tuple[Rope, int]:
+        """The rotation that becomes `self.rope`, and the context length that it gives."""
+        return read_rope(self.config, head_dim)
+
+    def window(self, index: int, slides: bool) -> int | None:
+        """A layer's sliding window. The config's `layer_types`, if any, overrule `slides`."""
+        if kind := layer_type(self.config, index, ("full_attention", "sliding_attention")):
+            slides = kind == "sliding_attention"
+        if not (slides and self.config.get("sliding_window")):
+            return None
+        size = self.config.size("sliding_window")
+        return size if self.is_causal else self.window_radius(size) + 1
+
+    def window_radius(self, size: int) -> int:
+        """How many tokens on each side of itself a token sees, where attention is not causal."""
+        return size
+
+    def exposing(self, source: HiddenStateSource) -> Self:
+        """A model with the same weights, which also exposes the states that a draft head reads."""
+        model = copy(self)
+        model._exposed = source
+        return model
+
+    def forward(self, ops: Ops) -> Node:
+        """The logits, or an embedder's last state."""
+        x = scaled(ops, ops.embed(self.embedding), self.embedding_scale)
+        states = [ops.input_embeddings(self.width, x) if self.takes_images else x]
+        exposed = self._exposed
+        keeps_all_rows = bool(exposed and (not exposed.merge or len(self.layers) in exposed.layers))
+        for layer in self.layers:
+            is_last = layer is self.layers[-1] and not keeps_all_rows
+            states.append(layer(ops, states[-1], is_last=is_last))
+        x = self.final_norm(ops, states[-1])
+        if exposed and exposed.merge:
+            joined = ops.concatenate(*(states[i] for i in exposed.layers))
+            ops.hidden_states(*project(ops, joined, exposed.merge))
+        elif exposed:
+            ops.hidden_states(x if exposed.is_normed else states[-1])
+        x = ops.output_rows(x) if keeps_all_rows else x
+        if self.is_encoder:
+            return x
+        logits = scaled(ops, project(ops, x, self.head)[0], self.logit_scale)
+        return ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
+
+
+def read_lm_head(root: Scope, embedding_name: str, embedding: Weight, *, ties: bool) -> Linear:
+    """A stored head that differs from the embeddings is kept, as transformers keeps it."""
+    is_shared = ties and root.checkpoint.is_tied("lm_head.weight", embedding_name)
+    rows, columns = embedding.shape
+    return Linear(embedding) if is_shared else root.linear("lm_head", rows, columns)
+
+
+def layer_type(config: Config, index: int, supported: tuple[str, ...]) -> str | None:
+    """A layer's entry in `layer_types`, or None if the config has no such list."""
+    if (kinds := config.get("layer_types")) is None:
+        return None
+    if not isinstance(kinds, list) or index >= len(kinds):
+        raise LoadError("layer_types in the model's config must list every layer")
+    if kinds[index] not in supported:
+        raise LoadError(f"layer_types has {kinds[index]!r:.40}, which is not supported")
+    return str(kinds[index])
+
+
+def is_bidirectional(config: Config) -> bool:
+    is_causal, both_ways = config.get("is_causal", True), config.get("use_bidirectional_attention")
+    return bool(both_ways or not is_causal)

@@ -1,0 +1,32 @@
+"""Phi-3 and Phi-4, which stack their projections, and may have RoPE on part of each head."""
+
+from sapwood.core.ops import Mlp, Rope
+from sapwood.models.causal_lm import CausalLM
+from sapwood.models.gguf_layout import GgufLayout
+from sapwood.models.layers.attention import read_attention, read_head_sizes
+from sapwood.models.layers.decoder import DecoderLayer, read_decoder_layer
+from sapwood.models.layers.linear import split
+from sapwood.models.layers.mlp import DenseMlp, read_activation
+from sapwood.models.layers.rope import read_rope
+from sapwood.models.scope import Scope
+
+
+class Phi3(CausalLM):
+    model_types = ["phi3"]
+    gguf = GgufLayout("phi3", tensor_names={"ffn_up": "mlp.gate_up_proj"}, fused_parts=None)
+    defaults = {"rms_norm_eps": 1e-5}
+
+    def read_rope(self, head_dim: int) -> tuple[Rope, int]:
+        return read_rope(self.config, head_dim, may_be_partial=True)
+
+    def read_layer(self, scope: Scope, index: int) -> DecoderLayer:
+        _, q_width, kv_width = read_head_sizes(self.config)
+        stacked = scope.linear("self_attn.qkv_proj", q_width + 2 * kv_width, self.width)
+        qkv, window = split(stacked, q_width, kv_width, kv_width), self.window(index, slides=True)
+        attention = read_attention(scope / "self_attn", self.rope, qkv=qkv, window=window)
+
+        hidden = self.config.size("intermediate_size")
+        gate, up = split(scope.linear("mlp.gate_up_proj", 2 * hidden, self.width), hidden, hidden)
+        down = scope.linear("mlp.down_proj", self.width, hidden)
+        mlp = DenseMlp(Mlp(gate, up, down, read_activation(self.config)))
+        return read_decoder_layer(scope, attention, mlp)

@@ -1,0 +1,1 @@
+"""The layers that families share. Each is read from a `Scope`, and records its own ops."""

@@ -1,0 +1,99 @@
+"""Softmax attention, with its projections, its norms of Q and K, and RoPE."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from sapwood.core.ops import AttentionSpec, Linear, Node, Ops, Rope
+from sapwood.core.weight import Indices
+from sapwood.models.config import Config
+from sapwood.models.layers.linear import project, rows_of
+from sapwood.models.layers.norm import RmsNorm, read_rms_norm
+from sapwood.models.scope import Scope
+
+
+class HeadSizes(NamedTuple):
+    head_dim: int
+    q_width: int  # Of all the query heads together.
+    kv_width: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    qkv: Sequence[Linear]
+    out: Linear
+    spec: AttentionSpec
+    rope: Rope | None = None
+    qk_norms: Sequence[RmsNorm] = ()
+
+    def mix(self, ops: Ops, x: Node) -> Node:
+        """The input of the output projection."""
+        q, k, v = project(ops, x, *self.qkv)
+        if self.qk_norms:
+            q, k = self.qk_norms[0](ops, q), self.qk_norms[1](ops, k)
+        if self.rope:
+            q, k = ops.rope(q, self.rope), ops.rope(k, self.rope)
+        return ops.attention(q, k, v, self.spec)
+
+
+def read_head_sizes(config: Config) -> HeadSizes:
+    num_heads = config.size("num_attention_heads")
+    num_kv_heads = config.size("num_key_value_heads", num_heads)
+    if num_heads % num_kv_heads:
+        raise config.invalid("num_key_value_heads", f"a divisor of {num_heads}")
+    head_dim = config.size("head_dim", config.size("hidden_size") // num_heads)
+    return HeadSizes(head_dim, num_heads * head_dim, num_kv_heads * head_dim)
+
+
+def read_qkv(scope: Scope, *, biased: bool, input_width: int | None = None) -> list[Linear]:
+    _, q_width, kv_width = read_head_sizes(scope.config)
+    rows = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
+    return [scope.linear(name, n, input_width or scope.width, biased) for name, n in rows.items()]
+
+
+def read_qk_norms(
+    scope: Scope, read_norm: Callable[[Scope, int], RmsNorm] = read_rms_norm
+) -> list[RmsNorm]:
+    """`q_norm` and `k_norm`, each of which normalises one head at a time."""
+    head_dim = read_head_sizes(scope.config).head_dim
+    return [read_norm(scope / name, head_dim) for name in ("q_norm", "k_norm")]
+
+
+def read_attention(
+    scope: Scope,
+    rope: Rope | None,
+    *,
+    qkv: Sequence[Linear] = (),
+    qk_norms: Sequence[RmsNorm] = (),
+    window: int | None = None,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+) -> Attention:
+    """Reads `o_proj`, and `q_proj`, `k_proj` and `v_proj` unless `qkv` gives them."""
+    head_dim, q_width, _ = read_head_sizes(scope.config)
+    biased = not qkv and bool(scope.config.get("attention_bias"))
+    q, k, v = qkv or read_qkv(scope, biased=biased)
+    if rope and not all(rope.inverse_frequencies):
+        q, k = (rows_of(x, _partial_rope_order(rope, x.weight.shape[0])) for x in (q, k))
+        qk_norms = [
+            replace(x, weight=x.weight.reordered(_partial_rope_order(rope, x.weight.shape[0])))
+            for x in qk_norms
+        ]
+    spec = AttentionSpec(head_dim, scale or head_dim**-0.5, window, soft_cap)
+    out = scope.linear("o_proj", scope.width, q_width, biased)
+    return Attention((q, k, v), out, spec, rope, qk_norms)
+
+
+def _partial_rope_order(rope: Rope, num_rows: int) -> Indices:
+    """A checkpoint's partial RoPE pairs the halves of a head's first dimensions, and `Rope` pairs
+    the halves of the whole head. This order of Q's and K's rows turns the one into the other:
+
+        stored     a a b b . . . .     where the a's are paired with the b's
+        reordered  a a . . b b . .
+    """
+    head_dim = 2 * len(rope.inverse_frequencies)
+    parts = np.split(np.arange(head_dim), [2 * np.count_nonzero(rope.inverse_frequencies)])
+    head = np.hstack([part.reshape(2, len(part) // 2) for part in parts]).ravel()
+    return (np.arange(0, num_rows, head_dim)[:, None] + head).ravel()

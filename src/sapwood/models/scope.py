@@ -1,0 +1,39 @@
+"""How a layer reads its part of a checkpoint."""
+
+from dataclasses import dataclass, replace
+
+from sapwood.core.ops import Linear, LoraTarget
+from sapwood.core.weight import Weight
+from sapwood.models.config import Config
+from sapwood.weights.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The tensors under one name of a checkpoint, such as `model.layers.3`, and the model's config.
+
+    `scope / "mlp"` is a child. Whatever is read through a scope counts as used in the audit.
+    """
+
+    checkpoint: Checkpoint
+    config: Config
+    prefix: str = ""  # Empty, or a name and a dot.
+
+    def __truediv__(self, child: str | int) -> "Scope":
+        return replace(self, prefix=f"{self.prefix}{child}.")
+
+    @property
+    def width(self) -> int:
+        return self.config.size("hidden_size")
+
+    def has(self, name: str) -> bool:
+        return self.checkpoint.has(self.prefix + name)
+
+    def take(self, name: str, *shape: int, is_transposed: bool = False) -> Weight:
+        return self.checkpoint.take(self.prefix + name, *shape, is_transposed=is_transposed)
+
+    def linear(self, name: str, rows: int, columns: int, biased: bool = False) -> Linear:
+        """A bias is required if `biased`, and is otherwise used if the checkpoint has one."""
+        weight = self.take(f"{name}.weight", rows, columns)
+        bias = self.take(f"{name}.bias", rows) if biased or self.has(f"{name}.bias") else None
+        return Linear(weight, bias, LoraTarget(self.prefix + name, rows))
