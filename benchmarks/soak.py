@@ -1,8 +1,9 @@
-"""Keeps a server with far too small a cache busy, with clients that misbehave.
+"""Keeps a server with far too small a cache and queue busy, with clients that misbehave.
 
-    python -m benchmarks.soak MODEL [--seconds 600] [--clients 200]
+    python -m benchmarks.soak MODEL [--seconds 1200] [--clients 200]
 
-It fails on a 500, a hang, a page that is not returned, or an answer unlike the one given alone.
+It fails on a 500, a hang, a page that is not returned, an answer unlike the one given alone, or a
+queue that never overflowed.
 """
 
 import argparse
@@ -35,16 +36,16 @@ class Report:
     megabytes: list = field(default_factory=list)  # Of the server, after each tenth of the time.
 
 
+def make_prompt(rng):
+    return " ".join(WORDS * rng.randrange(3) + rng.choices(WORDS, k=rng.randint(1, 12)))
+
+
 def make_job(rng):
-    prompt = " ".join(WORDS * rng.randrange(3) + rng.choices(WORDS, k=rng.randint(1, 12)))
-    job = {"prompt": prompt, "seed": rng.randrange(99), "max_tokens": rng.choice([1, 9, 24, 90])}
-    job |= {
-        "ignore_eos": True,
-        "logprobs": 1,
-        "temperature": rng.choice([0, 1]),
-        "model": rng.choice("0123mm"),
-    }
-    return job | rng.choice([{}, {}, {"json_schema": SCHEMA, "ignore_eos": False}])
+    prompts = [make_prompt(rng) for _ in range(rng.choice([1, 1, 3]))]
+    job = {"prompt": prompts, "seed": rng.randrange(99), "max_tokens": rng.choice([1, 9, 24, 90])}
+    job |= {"ignore_eos": True, "logprobs": 1, "model": rng.choice("0123mm")}
+    job |= rng.choice([{"temperature": 0}, {"temperature": 1}, {"temperature": 1, "n": 4}])
+    return job | rng.choice([{}, {"stop": "e "}, {"json_schema": SCHEMA, "ignore_eos": False}])
 
 
 def send(port, body, path="/v1/completions", patience_s=None):
@@ -62,10 +63,14 @@ def send(port, body, path="/v1/completions", patience_s=None):
 
 
 def answer(text):
-    pieces = re.findall(r"^data: ({.*)$", text, re.MULTILINE) or [text]
-    choices = [json.loads(piece)["choices"][0] for piece in pieces]
-    logprobs = [x for choice in choices for x in choice["logprobs"]["token_logprobs"]]
-    return "".join(x["text"] for x in choices), logprobs, choices[-1]["finish_reason"]
+    """The text, logprobs and finish reason of each choice, from a whole reply or a stream."""
+    answers = {}
+    for piece in re.findall(r"^data: ({.*)$", text, re.MULTILINE) or [text]:
+        for choice in json.loads(piece)["choices"]:
+            so_far, logprobs, _ = answers.get(choice["index"], ("", [], None))
+            logprobs = logprobs + choice["logprobs"]["token_logprobs"]
+            answers[choice["index"]] = so_far + choice["text"], logprobs, choice["finish_reason"]
+    return answers
 
 
 def misbehave(port, jobs, rng):
@@ -98,10 +103,10 @@ def metric(port, name):
     return float(re.search(rf"^vllm:{name}{{.* (\S+)$", send(port, None, "/metrics")[1], re.M)[1])
 
 
-def run(model, seconds, num_clients):
+def run(model, seconds, num_clients, num_jobs=60):
     report, rng = Report(), random.Random(0)
     flags = ["--max-total-tokens", 320, "--max-loras", 3, "--served-model-name", "m"]
-    flags += ["--max-queued-requests", num_clients * 3 // 4, "--lora-modules"]
+    flags += ["--max-queued-requests", num_clients // 2, "--lora-modules"]
     with (
         tempfile.TemporaryDirectory() as folder,
         serving([*SAPWOOD, model, *flags, *write_adapters(model, Path(folder), 4)]) as (
@@ -110,7 +115,7 @@ def run(model, seconds, num_clients):
         ),
         ThreadPoolExecutor(num_clients) as pool,
     ):
-        jobs = [make_job(rng) for _ in range(60)]
+        jobs = [make_job(rng) for _ in range(num_jobs)]
         jobs = [(job, answer(send(port, job)[1])) for job in jobs]
         deadline = time.monotonic() + seconds
         clients = [pool.submit(client, port, jobs, seed, deadline) for seed in range(num_clients)]
@@ -123,6 +128,7 @@ def run(model, seconds, num_clients):
             report.faults += each.result().faults
         send(port, jobs[0][0])  # It queues behind whatever is left.
         report.counts["preemptions"] = int(metric(port, "num_preemptions_total"))
+        report.faults += ["the queue never overflowed"] * (not report.counts["told to wait"])
         for name in ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"):
             report.faults += [f"{name} is not 0"] * (metric(port, name) != 0)
     return report
@@ -131,7 +137,7 @@ def run(model, seconds, num_clients):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seconds", type=float, default=1200)
     parser.add_argument("--clients", type=int, default=200)
     args = parser.parse_args()
     result = run(args.model, args.seconds, args.clients)

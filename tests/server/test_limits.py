@@ -137,13 +137,13 @@ def test_a_path_that_needs_no_key_is_given_no_body(path):
     async def receive():
         return {"type": "http.request", "body": b"unbounded"}
 
-    app = limits.Limits(reading_app, QueueLimit(1, lambda: 1))
+    app = limits.BodyLimitsMiddleware(reading_app, QueueLimit(1, lambda: 1))
     asyncio.run(app({"type": "http", "method": "POST", "path": path}, receive, None))
     assert bodies == [b""]
 
 
 def test_a_short_soak(tiny):
-    report = soak.run(tiny, seconds=4, num_clients=30)
+    report = soak.run(tiny, seconds=4, num_clients=30, num_jobs=20)
     assert report.faults == []
-    kinds = "same as alone", "hung up", "refused as bad", "preemptions"
+    kinds = "same as alone", "hung up", "refused as bad", "told to wait", "preemptions"
     assert min(report.counts[kind] for kind in kinds) > 0

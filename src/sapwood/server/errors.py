@@ -1,6 +1,7 @@
 """Every failure leaves as JSON in OpenAI's shape or on Anthropic's routes in theirs."""
 
 import json
+import operator
 from http import HTTPStatus
 from typing import Any
 
@@ -20,10 +21,16 @@ ANTHROPIC_KINDS = {
 }
 RETRY_AFTER_S = 1
 
+_encoder = json.JSONEncoder(separators=(",", ":"), default=operator.call)
+
 
 def encode(payload: Any) -> bytes:
-    """ASCII, so that any string survives: clients can send halves of surrogate pairs."""
-    return json.dumps(payload, separators=(",", ":")).encode()
+    """ASCII, so that any string survives: clients can send halves of surrogate pairs.
+
+    A function in `payload` stands for its result. A long list of those is never held whole, and
+    other threads can take the GIL between its items.
+    """
+    return _encoder.encode(payload).encode()
 
 
 def json_response(payload: Any, status: int = 200) -> Response:

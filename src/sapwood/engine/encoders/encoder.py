@@ -1,8 +1,9 @@
 """An embedder or a reranker, as its callers see it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from typing import cast
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from sapwood.text.tokenizer import Tokenizer, check_text
 
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 1024, 16384
 MAX_CHARS_PER_TOKEN = 64  # Longer text is cut or refused before it is tokenised.
+MAX_BODY_CHARS, MAX_BODY_TOKENS = 1 << 25, 1 << 22
+BATCH_CHARS = 1 << 16
 
 Input = str | tuple[str, str] | Sequence[int]
 
@@ -45,26 +48,33 @@ class Encoder:
             raise LoadError(f"there is too little memory to encode {most} tokens at once")
         self._batcher = Batcher(self._run, usual // self._page_tokens, self._count_pages)
 
-    def passages(self, inputs: Sequence[Input], truncate: int | None, param: str) -> list[Passage]:
-        """`truncate` keeps that many of each one's first tokens; -1 keeps as many as fit."""
+    def passages(
+        self, inputs: Sequence[Input], truncate: int | None, param: str, *, is_limited: bool = False
+    ) -> list[Passage]:
+        """`truncate` keeps that many of each one's first tokens; -1 keeps as many as fit.
+
+        A client's inputs are limited all together, besides each by the context.
+        """
+        most_chars = self.max_tokens * MAX_CHARS_PER_TOKEN
+        texts = (x for given in inputs if _is_text(given) for x in _parts(given))
+        if is_limited and sum(min(len(text), most_chars) for text in texts) > MAX_BODY_CHARS:
+            problem = f"over {MAX_BODY_CHARS:,} characters, counting a query once for each document"
+            raise RequestError(f"{param} has {problem}", param)
         if not inputs:
             raise RequestError(f"{param} must not be empty", param)
         if truncate is not None and not (truncate == -1 or 0 < truncate <= self.max_tokens):
             name = "truncate_prompt_tokens"
             raise RequestError(f"{name} must be -1, or from 1 to {self.max_tokens}", name)
         keep = self.max_tokens if truncate == -1 else truncate
-        texts = {i: self._text(x, keep, param) for i, x in enumerate(inputs) if _is_text(x)}
-        encoded = dict(
-            zip(texts, self.tokenizer.encode_passages([*texts.values()], keep), strict=True)
-        )
-        passages = []
-        for index, given in enumerate(inputs):
-            unchecked, types = encoded.get(index) or (given[:keep], [])
-            ids = checked_ids(unchecked, self.vocab_size, param)
-            if len(ids) > self.max_tokens:
-                raise self._too_long(f"{param}[{index}] has {len(ids)} tokens", param)
-            if not ids:
+        passages: list[Passage] = []
+        num_tokens = 0
+        for index, (unchecked, types) in enumerate(self._tokenize(inputs, keep, param)):
+            if len(unchecked) > self.max_tokens:
+                raise self._too_long(f"{param}[{index}] has {len(unchecked)} tokens", param)
+            if not (ids := checked_ids(unchecked, self.vocab_size, param)):
                 raise RequestError(f"{param}[{index}] is empty", param)
+            if is_limited and (num_tokens := num_tokens + len(ids)) > MAX_BODY_TOKENS:
+                raise RequestError(f"{param} has over {MAX_BODY_TOKENS:,} tokens in all", param)
             passages.append(Passage(ids, types or [0] * len(ids)))
         return passages
 
@@ -84,9 +94,26 @@ class Encoder:
         self._batcher.close()
         self._executor.close()
 
+    def _tokenize(
+        self, inputs: Sequence[Input], keep: int | None, param: str
+    ) -> Iterator[tuple[Sequence[int], list[int]]]:
+        """The ids and types of each, a few texts at a time: tokenising takes much memory."""
+        texts: list[str | tuple[str, str]] = []
+        num_chars = 0
+        for given in inputs:
+            if is_text := _is_text(given):
+                texts.append(self._text(given, keep, param))
+                num_chars += sum(map(len, _parts(texts[-1])))
+            if texts and (num_chars > BATCH_CHARS or not is_text):
+                yield from self.tokenizer.encode_passages(texts, keep)
+                texts, num_chars = [], 0
+            if not is_text:
+                yield cast(Sequence[int], given)[:keep], []
+        yield from self.tokenizer.encode_passages(texts, keep) if texts else ()
+
     def _text(self, given: Input, keep: int | None, param: str) -> str | tuple[str, str]:
         parts, most_chars = [], self.max_tokens * MAX_CHARS_PER_TOKEN
-        for text in [given] if isinstance(given, str) else map(str, given):
+        for text in _parts(given):
             if len(text) > most_chars and keep is None:
                 raise self._too_long(f"{param} has a text of {len(text)} characters", param)
             check_text(text := text[:most_chars], param)
@@ -126,6 +153,10 @@ class Encoder:
 def unit_rows(rows: Floats) -> Floats:
     lengths: Floats = np.linalg.norm(rows, axis=1, keepdims=True)
     return (rows / np.maximum(lengths, 1e-12)).astype(np.float32, copy=False)
+
+
+def _parts(text: Input) -> list[str]:
+    return [text] if isinstance(text, str) else list(map(str, text))
 
 
 def _is_text(given: Input) -> bool:

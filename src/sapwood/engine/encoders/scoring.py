@@ -1,6 +1,7 @@
 """Scores pairs of texts: with a cross-encoder, or else by the cosine of their embeddings."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,8 @@ class Scoring:
         queries: str | Sequence[str],
         documents: str | Sequence[str],
         truncate: int | None,
+        *,
+        is_limited: bool = False,
     ) -> None:
         """One query for all the documents, or one for each."""
         queries, documents = ([x] if isinstance(x, str) else x for x in (queries, documents))
@@ -25,12 +28,13 @@ class Scoring:
             problem = f"there are {len(queries)} queries for {len(documents)} documents"
             raise RequestError(f"{problem}; send one, or one for each", "documents")
         self._num_queries = 0 if encoder.is_reranker else len(queries)
+        passages = partial(encoder.passages, is_limited=is_limited)
         if encoder.is_reranker:
             pairs = [(queries[i % len(queries)], text) for i, text in enumerate(documents)]
-            self.passages = encoder.passages(pairs, truncate, "documents")
+            self.passages = passages(pairs, truncate, "documents")
         else:
-            self.passages = encoder.passages(queries, truncate, "query")
-            self.passages += encoder.passages(documents, truncate, "documents")
+            self.passages = passages(queries, truncate, "query")
+            self.passages += passages(documents, truncate, "documents")
 
     def scores(self, results: list[Floats]) -> list[float]:
         rows = np.stack(results)

@@ -34,6 +34,12 @@ class Scheduler:
         """Harmless whatever its status."""
         self._move(sequence, Status.FINISHED)
 
+    def preempt(self, sequence: SequenceState) -> None:
+        """What it has computed stays cached for as long as its pages are not needed."""
+        self._move(sequence, Status.WAITING)
+        sequence.num_overtaken = admission.MAX_OVERTAKEN
+        self.num_preemptions += 1
+
     def plan(self, budget: int) -> list[Grant]:
         if self.tiers:
             self.tiers.advance()
@@ -95,11 +101,7 @@ class Scheduler:
         for sequence in list(self.running):
             num_tokens = sequence.num_computed + sequence.backlog
             while sequence.page_table and not self.cache.grow(sequence.page_table, num_tokens):
-                # What the victim computed stays cached for as long as its pages are not needed.
-                victim = self.running[-1]
-                self._move(victim, Status.WAITING)
-                victim.num_overtaken = admission.MAX_OVERTAKEN
-                self.num_preemptions += 1
+                self.preempt(self.running[-1])
         return self.num_preemptions == before
 
     def _admit(self, step: "_Step") -> None:

@@ -3,22 +3,18 @@
 import asyncio
 from contextlib import nullcontext, suppress
 
-import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sapwood.core.errors import BusyError
+from sapwood.core.errors import BusyError, RequestError
+from sapwood.core.json_limits import check_json
 from sapwood.server.errors import error_response, unavailable
 from sapwood.server.middleware.auth import OPEN_PATHS
 from sapwood.server.middleware.queue_limit import QueueLimit
 
 MAX_BODY_BYTES, MAX_HELD_BYTES = 16 << 20, 512 << 20
-MAX_DEPTH, MAX_CONTAINERS = 256, 200_000  # A body is parsed on the event loop.
 PATIENCE_S = 60  # For a whole body to arrive, and for each piece of a reply to be taken.
 PIECE_BYTES = 1 << 18
-
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_STEPS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff")
 
 
 class _ClientLeftError(Exception):
@@ -62,7 +58,13 @@ class BodyLimitsMiddleware:
                     self._add(body, message.get("body", b""))
         except TimeoutError:
             raise HTTPException(408, f"the body took over {PATIENCE_S} s to arrive") from None
-        _check_nesting(body)
+        try:
+            if len(body) > PIECE_BYTES:
+                await asyncio.to_thread(check_json, body, "the body")
+            else:
+                check_json(body, "the body")
+        except RequestError as error:
+            raise HTTPException(400, str(error)) from None
 
     def _add(self, body: bytearray, piece: bytes) -> None:
         body += piece
@@ -71,18 +73,6 @@ class BodyLimitsMiddleware:
             raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
         if piece and self._num_held_bytes > MAX_HELD_BYTES:
             raise BusyError("the server holds too many large requests; try again soon")
-
-
-def _check_nesting(body: bytearray) -> None:
-    if body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
-        return
-    cells = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    outside = cells[~np.logical_xor.accumulate(cells == ord('"'))].tobytes()
-    steps = np.frombuffer(outside.translate(_STEPS, _NOT_BRACKETS), np.int8)
-    if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
-        raise HTTPException(400, f"the body nests deeper than the limit of {MAX_DEPTH}")
-    if len(steps) > 2 * MAX_CONTAINERS:
-        raise HTTPException(400, f"the body has over {MAX_CONTAINERS:,} lists and objects")
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

@@ -13,6 +13,7 @@ from sapwood.server.bodies import Json
 from sapwood.server.openai.bodies import ChatBody
 from sapwood.server.openai.replies import OpenAiReply
 from sapwood.server.replies.logprobs import chat_logprobs
+from sapwood.server.replies.size_limits import check_prompt_output
 from sapwood.text.thinking import ThinkingCounter
 from sapwood.text.tokenizer import Tokenizer
 
@@ -32,6 +33,13 @@ class ChatReply(OpenAiReply):
         super().__init__(body, model, tokenizer, requests)
         last, separates = conversation.messages[-1], body.separate_reasoning is not False
         self._echo = last["content"] if body.echo and last["role"] == "assistant" else ""
+        # A stream repeats the prompt's fields for each choice, and a whole reply has them once.
+        self.num_prompt_logprobs = check_prompt_output(
+            requests if body.stream else requests[:1],
+            "messages",
+            repeats_prompt=bool(body.return_token_ids),
+            echo_chars=len(self._echo) * len(requests),
+        )
         self._readers = [ReplyParser(turn.layout, separates_thinking=separates) for _ in requests]
         self._meters = [ThinkingCounter(turn.layout.thinking, tokenizer) for _ in requests]
         self._shows_reasoning = body.include_reasoning is not False

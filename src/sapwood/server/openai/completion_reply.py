@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 
 from sapwood.core.batch import SampledToken
@@ -11,6 +12,7 @@ from sapwood.server.bodies import Json
 from sapwood.server.openai.bodies import CompletionBody
 from sapwood.server.openai.replies import OpenAiReply
 from sapwood.server.replies.logprobs import LOGPROB_FLOOR
+from sapwood.server.replies.size_limits import check_prompt_output
 from sapwood.text.tokenizer import Tokenizer
 
 
@@ -28,6 +30,12 @@ class CompletionReply(OpenAiReply):
         """`echoes` has a text for each prompt."""
         super().__init__(body, model, tokenizer, requests)
         self.echoes = echoes
+        self.num_prompt_logprobs = check_prompt_output(
+            requests,
+            "prompt",
+            repeats_prompt=bool(body.return_token_ids),
+            echo_chars=sum(map(len, echoes)) * self.params.n,
+        )
         self._held: dict[int, list[Update]] = defaultdict(list)
         self._offsets: dict[int, int] = {}
         self._scores: dict[int, list[SampledToken]] = {}  # By prompt, from its first choice.
@@ -75,7 +83,7 @@ class CompletionReply(OpenAiReply):
             "token_logprobs": [
                 None if isinstance(x, int) else max(x.logprob, LOGPROB_FLOOR) for x in rows
             ],
-            "top_logprobs": [None if isinstance(x, int) else self._top(x) for x in rows],
+            "top_logprobs": [None if isinstance(x, int) else partial(self._top, x) for x in rows],
             "text_offset": offsets,
         }
 

@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from sapwood.core.batch import SampledToken
@@ -27,6 +27,8 @@ class OpenAiReply(DataReply):
         self.body, self.tokenizer = body, tokenizer
         self.params = requests[0].sampling.params
         self.prompts = [request.prompt for request in requests[:: self.params.n]]
+        has_logprobs = (self.params.logprobs, self.params.prompt_logprobs) != (None, None)
+        self.is_large = bool(has_logprobs or body.echo or body.return_token_ids)
         self._options = body.stream_options or StreamOptions()
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -98,9 +100,8 @@ class OpenAiReply(DataReply):
         if self.body.return_token_ids:
             extra["prompt_token_ids"] = self.prompts[which].token_ids
         if self.body.prompt_logprobs is not None and scores is not None:
-            tables = map(self.tokenizer.logprob_table, scores)
-            extra["prompt_logprobs"] = [
-                None,
-                *({key: asdict(entry) for key, entry in table.items()} for table in tables),
-            ]
+            extra["prompt_logprobs"] = [None, *(partial(self._table, row) for row in scores)]
         return extra
+
+    def _table(self, row: SampledToken) -> dict[int, Json]:
+        return {key: vars(entry) for key, entry in self.tokenizer.logprob_table(row).items()}

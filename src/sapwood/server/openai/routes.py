@@ -10,8 +10,11 @@ from sapwood.server.openai.bodies import ChatBody, CompletionBody, DetokenizeBod
 from sapwood.server.openai.chat_reply import ChatReply
 from sapwood.server.openai.completion_reply import CompletionReply
 from sapwood.server.replies.generation import GenerationResponse
+from sapwood.server.replies.size_limits import check_prompt_output
 from sapwood.server.service import Service
 from sapwood.text.tokenizer import check_length
+
+MAX_DETOKENIZED = 1 << 18  # Or the context, if that is longer. Decoding holds the GIL.
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -39,6 +42,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
                 echoes.append(prompt)
             else:
                 echoes.append(tokenizer.decode(used.token_ids))
+            check_prompt_output(
+                (), "prompt", repeats_prompt=False, echo_chars=sum(map(len, echoes))
+            )
         reply = CompletionReply(body, model, tokenizer, group.specs, echoes)
         return GenerationResponse(service, group, reply, stream=bool(body.stream))
 
@@ -63,5 +69,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/detokenize")
     def detokenize(body: DetokenizeBody) -> Response:
         check_name(body.model)
+        if len(body.tokens) > (limit := max(MAX_DETOKENIZED, models.max_tokens)):
+            raise RequestError(f"tokens has {len(body.tokens):,}; the limit is {limit:,}", "tokens")
         text = tokenizer.decode(checked_ids(body.tokens, models.vocab_size, "tokens"))
         return json_response({"prompt": text, "text": text})  # vLLM's key, and SGLang's.

@@ -15,13 +15,22 @@ from sapwood.text.tokenizer import Tokenizer
 
 
 class Reply(ABC):
+    """Writes one body's updates in a dialect, whole or as the chunks of a stream."""
+
     last_frame = b""
+    is_large = False  # Whether a chunk can take too long to write on the event loop.
+    keeps_output = False  # Whether it gathers all of the output even as it streams.
+    num_prompt_logprobs = 0
 
     @abstractmethod
     def whole(self, outputs: Sequence[Update]) -> Json: ...
 
     @abstractmethod
     def chunks(self, update: Update) -> Iterable[Json]: ...
+
+    def chunks_of(self, updates: Sequence[Update]) -> Iterable[Json]:
+        """For all the updates that have come since the last chunk was sent."""
+        return (chunk for update in updates for chunk in self.chunks(update))
 
     def last_chunks(self) -> Iterable[Json]:
         return ()

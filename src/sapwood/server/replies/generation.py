@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
+from typing import TypeVar
 
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -15,14 +16,18 @@ from sapwood.server.errors import error_response, json_response
 from sapwood.server.monitoring.metrics import RequestMetrics
 from sapwood.server.replies.base import Reply
 from sapwood.server.replies.disconnects import until_disconnect
+from sapwood.server.replies.size_limits import HeldOutput
 from sapwood.server.service import Service
 
 MAX_UNREAD_UPDATES = 4096  # A stream that falls further behind is cut off.
+MAX_INLINE_UPDATES, MAX_INLINE_TOKENS = 256, 8192
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+
+T = TypeVar("T")
 
 
 class GenerationResponse(Response):
@@ -35,15 +40,14 @@ class GenerationResponse(Response):
         reply: Reply,
         *,
         stream: bool,
-        receipt: Json | None = None,
+        receipt: Response | None = None,
     ) -> None:
         super().__init__()
         self._engine, self._output_queue = service.engine, service.output_queue
         self._group, self._reply, self._stream, self._receipt = group, reply, stream, receipt
-        self._queue_limit, self._watch = (
-            service.queue_limit,
-            RequestMetrics(service.metrics, group.specs),
-        )
+        self._queue_limit = service.queue_limit
+        self._metrics = RequestMetrics(service.metrics, group.specs)
+        self._held = HeldOutput(reply.num_prompt_logprobs)
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
         self._is_overrun = asyncio.Event()
 
@@ -52,11 +56,11 @@ class GenerationResponse(Response):
         try:
             with (
                 self._queue_limit.holding(len(self._group.specs), num_held=1) as give_back,
-                self._watch,
+                self._metrics,
             ):
                 self._engine.submit(self._group, partial(post, partial(self._take, give_back)))
                 if self._receipt is not None:
-                    await json_response(self._receipt)(scope, receive, send)
+                    await self._receipt(scope, receive, send)
                     await self._send_stream(_discard)
                 elif self._stream:
                     await until_disconnect(
@@ -66,49 +70,66 @@ class GenerationResponse(Response):
                     await until_disconnect(receive, self._send_whole(scope, receive, send))
         finally:
             self._engine.abort(self._group)
-            self._reply.close()
+            await self._run(self._reply.close)
 
     def _take(self, give_back: Callable[[], None], update: Update) -> None:
         if update.finish_reason:
             give_back()
-        self._watch.observe(update)
+        self._metrics.observe(update)
         self._updates.put_nowait(update)
         if self._updates.qsize() > MAX_UNREAD_UPDATES + 4 * len(self._group.specs):
             self._is_overrun.set()
 
-    async def _read_updates(self) -> AsyncIterator[Update]:
+    async def _read_updates(self, *, holds: bool) -> AsyncIterator[list[Update]]:
+        """Yields all that are waiting, so that the event loop gets a turn between any two lists."""
         num_running = len(self._group.specs)
         while num_running:
-            update = await self._updates.get()
-            if update.error:
-                raise update.error
-            num_running -= update.finish_reason is not None
-            yield update
+            updates = [await self._updates.get()]
+            updates += [self._updates.get_nowait() for _ in range(self._updates.qsize())]
+            for index, update in enumerate(updates):
+                if update.error:
+                    yield updates[:index]
+                    raise update.error
+                if holds:
+                    self._held.add(update)
+                num_running -= update.finish_reason is not None
+            yield updates
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         outputs = [Update(index) for index in range(len(self._group.specs))]
         try:
-            async for update in self._read_updates():
-                outputs[update.index].extend(update)
-            # A long prompt's logprobs take long enough to write that other streams would notice.
+            async for updates in self._read_updates(holds=True):
+                for update in updates:
+                    outputs[update.index].extend(update)
             response = await asyncio.to_thread(lambda: json_response(self._reply.whole(outputs)))
         except EngineError as error:
+            self._engine.abort(self._group)
             response = error_response(scope, self._error_status(error), str(error))
         await response(scope, receive, send)
 
     async def _send_stream(self, send: Send) -> None:
-        async def write(chunks: Iterable[Json]) -> None:
-            if body := b"".join(map(self._reply.frame, chunks)):
+        reply = self._reply
+
+        async def write(chunks: Callable[[], Iterable[Json]], num_updates: int = 1) -> None:
+            body = await self._run(lambda: b"".join(map(reply.frame, chunks())), num_updates)
+            if body:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
 
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
-            async for update in self._read_updates():
-                await write(self._reply.chunks(update))
-            await write(self._reply.last_chunks())
+            async for updates in self._read_updates(holds=reply.keeps_output):
+                await write(partial(reply.chunks_of, updates), len(updates))
+            await write(reply.last_chunks)
         except EngineError as error:
-            await write([self._reply.failure(self._error_status(error), str(error))])
-        await send({"type": "http.response.body", "body": self._reply.last_frame})
+            self._engine.abort(self._group)
+            status, message = self._error_status(error), str(error)
+            await write(lambda: [reply.failure(status, message)])
+        await send({"type": "http.response.body", "body": reply.last_frame})
+
+    async def _run(self, work: Callable[[], T], num_updates: int = 1) -> T:
+        """In a thread, if the reply's work could hold up the event loop."""
+        is_long = num_updates > MAX_INLINE_UPDATES or self._held.num_tokens > MAX_INLINE_TOKENS
+        return await asyncio.to_thread(work) if is_long or self._reply.is_large else work()
 
     def _error_status(self, error: EngineError) -> int:
         if isinstance(error, DeadEndError):

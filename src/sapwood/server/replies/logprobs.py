@@ -1,6 +1,7 @@
 """Logprobs as OpenAI's chat and Responses APIs list them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from sapwood.core.batch import SampledToken
 from sapwood.server.bodies import Json
@@ -9,7 +10,9 @@ from sapwood.text.tokenizer import Tokenizer
 LOGPROB_FLOOR = -9999.0
 
 
-def chat_logprobs(tokenizer: Tokenizer, rows: Sequence[SampledToken]) -> list[Json]:
+def chat_logprobs(tokenizer: Tokenizer, rows: Sequence[SampledToken]) -> list[Callable[[], Json]]:
+    """Each row is written out only as `encode` comes to it."""
+
     def entry(token_id: int, logprob: float) -> Json:
         return {
             "token": tokenizer.token_text(token_id),
@@ -17,7 +20,7 @@ def chat_logprobs(tokenizer: Tokenizer, rows: Sequence[SampledToken]) -> list[Js
             "bytes": list(tokenizer.token_bytes(token_id)),
         }
 
-    return [
-        entry(row.token_id, row.logprob) | {"top_logprobs": [entry(*pair) for pair in row.top]}
-        for row in rows
-    ]
+    def row_entry(row: SampledToken) -> Json:
+        return entry(row.token_id, row.logprob) | {"top_logprobs": [entry(*x) for x in row.top]}
+
+    return [partial(row_entry, row) for row in rows]

@@ -1,6 +1,7 @@
 """Writes a reply as a response object, whole or as events."""
 
 import itertools
+import json
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from typing import Any
 
 from sapwood.chat.parts import Part
 from sapwood.chat.processor import PreparedChat
+from sapwood.core.errors import RequestError
 from sapwood.core.outputs import Update
 from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.server.bodies import Json
@@ -18,6 +20,7 @@ from sapwood.text.tokenizer import Tokenizer
 
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+MAX_INLINE_ECHO_CHARS = 1 << 18
 STATUSES = {None: "in_progress", "length": "incomplete", "abort": "cancelled"}
 
 
@@ -25,7 +28,17 @@ def response_id_of(item_id: str) -> str:
     return f"resp_{item_id.partition('_')[2].partition('_')[0]}"
 
 
+def _json_size(name: str, value: Any) -> int:
+    """Of a field that the reply repeats. Python reads NaN and Infinity, which JSON cannot hold."""
+    try:
+        return len(json.dumps(value, allow_nan=False))
+    except ValueError:
+        raise RequestError(f"{name} holds a number that is not finite", name) from None
+
+
 class ResponseReply(PartsReply):
+    keeps_output = True
+
     def __init__(
         self,
         turn: PreparedChat,
@@ -41,8 +54,8 @@ class ResponseReply(PartsReply):
         self._tokenizer, self._numbers = tokenizer, itertools.count()
         self._error: Json | None = None
         self._is_cancelled = False
-        self._unsent_logprobs: list[Json] = []
-        self._logprobs: list[Json] = []
+        self._unsent_logprobs: list[Any] = []
+        self._logprobs: list[Any] = []
         params = request.sampling.params
         echoed = ("instructions", "previous_response_id", "max_output_tokens", "top_logprobs")
         self._head = {
@@ -63,6 +76,8 @@ class ResponseReply(PartsReply):
             "background": bool(body.background),
             "metadata": body.metadata or {},
         }
+        num_echoed = sum(_json_size(name, value) for name, value in self._head.items())
+        self.is_large = params.logprobs is not None or num_echoed > MAX_INLINE_ECHO_CHARS
 
     @property
     def status(self) -> str:
@@ -79,9 +94,16 @@ class ResponseReply(PartsReply):
             "status": self.status,
             "error": self._error,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": [self._item(*pair) for pair in enumerate(self.reader.parts)],
+            "output": self.items(),
             "usage": None if self.status == "in_progress" else self._usage(),
         }
+
+    def items(self, *, with_logprobs: bool = True) -> list[Json]:
+        items = [self._item(*pair) for pair in enumerate(self.reader.parts)]
+        for item in () if with_logprobs else items:
+            for content in item.get("content", ()):
+                content.pop("logprobs", None)
+        return items
 
     def chunks(self, update: Update) -> Iterator[Json]:
         self._unsent_logprobs += chat_logprobs(self._tokenizer, update.logprobs)

@@ -3,51 +3,62 @@
 A response is found only with the API key that made it.
 """
 
-import json
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
+from typing import NamedTuple
 
 from sapwood.core.errors import NotFoundError
-from sapwood.server.bodies import Json
-from sapwood.server.errors import encode
 from sapwood.server.middleware.auth import tenant
 
 MAX_RESPONSES = 10_000
 MAX_BYTES = 128 << 20
 
 
+class StoredResponse(NamedTuple):
+    """As JSON, so that only what a request needs is parsed."""
+
+    response: bytes
+    inputs: bytes  # All the items that led to it.
+    outputs: bytes  # Its own items, without their logprobs.
+
+
 class ResponseStore:
+    """When it is full, the key that holds the most loses its least recently used response."""
+
     def __init__(self) -> None:
-        self._entries: OrderedDict[str, bytes] = OrderedDict()  # Least recently used first.
-        self._num_bytes = 0
+        self._entries = defaultdict[str, OrderedDict[str, StoredResponse]](OrderedDict)
+        self._num_bytes = Counter[str]()  # By tenant.
         self._lock = threading.Lock()
 
-    def put(self, response: Json, inputs: list[Json]) -> None:
-        entry, key = encode([response, inputs]), _key(response["id"])
+    def put(self, response_id: str, entry: StoredResponse) -> None:
         with self._lock:
-            self._num_bytes += len(entry) - len(self._entries.pop(key, b""))
-            self._entries[key] = entry
-            while self._num_bytes > MAX_BYTES or len(self._entries) > MAX_RESPONSES:
-                self._num_bytes -= len(self._entries.popitem(last=False)[1])
+            self._entries[tenant.get()][response_id] = entry
+            self._num_bytes[tenant.get()] += sum(map(len, entry))
+            while self._num_bytes.total() > MAX_BYTES:
+                self._evict(self._num_bytes)
+            while (counts := self._counts()).total() > MAX_RESPONSES:
+                self._evict(counts)
 
-    def get(self, response_id: str, param: str) -> tuple[Json, list[Json]]:
-        """A response, and all the items that led to it."""
+    def get(self, response_id: str, param: str) -> StoredResponse:
         with self._lock:
-            entry = self._take(response_id, param)
-            self._entries[_key(response_id)] = entry
-        response, inputs = json.loads(entry)
-        return response, inputs
+            entries = self._holding(response_id, param)
+            entries.move_to_end(response_id)
+            return entries[response_id]
 
     def delete(self, response_id: str) -> None:
         with self._lock:
-            self._num_bytes -= len(self._take(response_id, "response_id"))
+            entry = self._holding(response_id, "response_id").pop(response_id)
+            self._num_bytes[tenant.get()] -= sum(map(len, entry))
 
-    def _take(self, response_id: str, param: str) -> bytes:
-        if _key(response_id) not in self._entries:
+    def _holding(self, response_id: str, param: str) -> OrderedDict[str, StoredResponse]:
+        if response_id not in (entries := self._entries[tenant.get()]):
             why = "it was not stored, has not finished, or has been dropped for newer ones"
             raise NotFoundError(f"{param}: there is no response {response_id!r:.80}: {why}", param)
-        return self._entries.pop(_key(response_id))
+        return entries
 
+    def _counts(self) -> Counter[str]:
+        return Counter({owner: len(entries) for owner, entries in self._entries.items()})
 
-def _key(response_id: str) -> str:
-    return f"{tenant.get()} {response_id}"
+    def _evict(self, holdings: Counter[str]) -> None:
+        [(owner, _)] = holdings.most_common(1)
+        self._num_bytes[owner] -= sum(map(len, self._entries[owner].popitem(last=False)[1]))

@@ -5,6 +5,7 @@ import base64
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import FastAPI, Response
@@ -23,6 +24,7 @@ from sapwood.server.service import Service
 from sapwood.server.sglang.labels import score_labels
 
 MAX_PASSAGES = 8192
+MAX_EMBEDDING_VALUES = 1 << 23
 
 
 class EncoderBody(Body):
@@ -94,12 +96,18 @@ def add_routes(app: FastAPI, service: Service) -> None:
         model, encoder = service.catalog.encoder(body.model, scores=False)
         encoder.check_dimensions(body.dimensions)
         inputs = _bounded(split_prompts(body.input, "input"), "input")
-        passages = encoder.passages(inputs, body.truncate_prompt_tokens, "input")
-        spell = _base64 if body.encoding_format == "base64" else lambda row: row.tolist()
+        if len(inputs) * (body.dimensions or encoder.width) > MAX_EMBEDDING_VALUES:
+            problem = f"would have over {MAX_EMBEDDING_VALUES:,} values: send fewer at once"
+            raise RequestError(f"the embeddings of input {problem}", "input")
+        passages = encoder.passages(inputs, body.truncate_prompt_tokens, "input", is_limited=True)
+        spell = _base64 if body.encoding_format == "base64" else _floats
 
         def write(results: list[Floats]) -> Json:
             rows = enumerate(encoder.embeddings(results, body.dimensions))
-            data = [{"object": "embedding", "index": i, "embedding": spell(row)} for i, row in rows]
+            data = [
+                {"object": "embedding", "index": i, "embedding": partial(spell, row)}
+                for i, row in rows
+            ]
             return head("embd", model, passages) | {"data": data}
 
         return PoolingResponse(service, encoder, passages, write)
@@ -110,7 +118,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     def rerank(body: RerankBody) -> Response:
         model, encoder = service.catalog.encoder(body.model, scores=True)
         texts: list[Any] = [x.get("text") if isinstance(x, dict) else x for x in body.documents]
-        job = Scoring(encoder, body.query, texts, body.truncate_prompt_tokens)
+        job = Scoring(encoder, body.query, texts, body.truncate_prompt_tokens, is_limited=True)
 
         def write(results: list[Floats]) -> Any:
             reply, scores = head("rerank", model, job.passages), job.scores(results)
@@ -137,7 +145,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
             return score_labels(service, body.model, *texts, body.label_token_ids, **flags)
         model, encoder = service.catalog.encoder(body.model, scores=True)
         documents = _bounded(body.documents, "documents")
-        job = Scoring(encoder, body.queries, documents, body.truncate_prompt_tokens)
+        job = Scoring(
+            encoder, body.queries, documents, body.truncate_prompt_tokens, is_limited=True
+        )
 
         def write(results: list[Floats]) -> Json:
             scores = enumerate(job.scores(results))
@@ -151,6 +161,10 @@ def _bounded(inputs: Any, param: str) -> Any:
     if isinstance(inputs, list) and len(inputs) > MAX_PASSAGES:
         raise RequestError(f"{param} has {len(inputs)} items; the limit is {MAX_PASSAGES}", param)
     return inputs
+
+
+def _floats(row: Floats) -> Any:
+    return row.tolist()
 
 
 def _base64(row: Floats) -> Any:

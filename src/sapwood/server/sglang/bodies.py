@@ -1,33 +1,45 @@
 """Translates a /generate request."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pydantic import Field
 
 from sapwood.core.errors import RequestError
 from sapwood.core.sampling_params import SamplingParams
-from sapwood.server.bodies import Body, GenerationBody, Json, read_body, split_prompts
+from sapwood.server.bodies import (
+    Body,
+    GenerationBody,
+    Json,
+    check_choices,
+    read_body,
+    split_prompts,
+)
 
 OTHER_NAMES = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "sampling_seed": "seed",
 }
+FIELDS_PER_PROMPT = ("sampling_params", "lora_path", "cache_salt", "image_data", "rid")
+MAX_RID_CHARS = 1024
 UNSUPPORTED = (
     *("input_embeds", "audio_data", "video_data", "token_ids_logprob", "session_params"),
     *("return_hidden_states", "custom_logit_processor"),
 )
 
 
-class Settings(GenerationBody):
+class SamplingFields(GenerationBody):
+    """The `sampling_params` of a /generate body."""
+
     n: int | None = None
 
 
-class Item(NamedTuple):
+class GenerateItem(NamedTuple):
     """One prompt of a batch."""
 
     prompt: str | list[int]
-    settings: Settings
+    fields: SamplingFields
     params: SamplingParams
     images: list[object]
     rid: str | None
@@ -73,30 +85,51 @@ class GenerateBody(Body):
         is_wanted = self.return_logprob and self.logprob_start_len not in (None, -1)
         return self.logprob_start_len if is_wanted else None
 
-    def item(self, prompt: str | list[int], index: int, count: int, defaults: Json) -> Item:
-        def own(name: str) -> Any:
-            value = getattr(self, name)
-            if not (self.is_batch and isinstance(value, list)):
-                return value
-            if len(value) != count:
-                raise RequestError(f"{name} has {len(value)} items for {count} prompts", name)
-            return value[index]
+    def items(self, defaults: Json) -> Iterator[GenerateItem]:
+        """What all the prompts share is read once, however many there are."""
+        check_choices(len(prompts := self.prompts()), self.param)
+        read: dict[int, tuple[SamplingFields, SamplingParams]] = {}
+        for index, prompt in enumerate(prompts):
+            given, lora_path, salt, images, rid = (
+                self._own(name, index, len(prompts)) for name in FIELDS_PER_PROMPT
+            )
+            if id(given) not in read:
+                read[id(given)] = self._read_params(given or {}, defaults)
+            fields, params = read[id(given)]
+            own = {"lora_path": lora_path, "cache_salt": salt}
+            own |= {"model": self.model, "priority": self.priority}
+            fields = read_body(
+                SamplingFields, own | {"add_special_tokens": fields.add_special_tokens}
+            )
+            if isinstance(rid, str) and len(rid) > MAX_RID_CHARS:
+                raise RequestError(f"rid has over {MAX_RID_CHARS} characters", "rid")
+            images = [
+                _url(x)
+                for x in (images if isinstance(images, list) else [images] if images else [])
+            ]
+            yield GenerateItem(
+                prompt, fields, params, images, rid if isinstance(rid, str) else None
+            )
 
-        if not isinstance(given := own("sampling_params") or {}, dict):
+    def _own(self, name: str, index: int, count: int) -> Any:
+        value = getattr(self, name)
+        if not (self.is_batch and isinstance(value, list)):
+            return value
+        if len(value) != count:
+            raise RequestError(f"{name} has {len(value)} items for {count} prompts", name)
+        return value[index]
+
+    def _read_params(self, given: Any, defaults: Json) -> tuple[SamplingFields, SamplingParams]:
+        if not isinstance(given, dict):
             raise RequestError("sampling_params must be an object", "sampling_params")
         values: Json = {OTHER_NAMES.get(name) or name: value for name, value in given.items()}
-        values |= {"model": self.model, "priority": self.priority}
-        values |= {name: own(name) for name in ("lora_path", "cache_salt")}
-        settings, depth = read_body(Settings, values), self.top_logprobs_num or 0
-        params = settings.sampling_params(
+        fields, depth = read_body(SamplingFields, values), self.top_logprobs_num or 0
+        return fields, fields.sampling_params(
             defaults | ({"max_tokens": None} if "max_tokens" in values else {}),
             None,
             logprobs=depth if self.return_logprob else None,
             prompt_logprobs=None if self.scores_from is None else depth,
         )
-        images, rid = own("image_data") or [], own("rid")
-        images = [_url(x) for x in (images if isinstance(images, list) else [images])]
-        return Item(prompt, settings, params, images, rid if isinstance(rid, str) else None)
 
 
 def _url(image: object) -> object:

@@ -2,7 +2,8 @@
 
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from sapwood.core.batch import SampledToken
@@ -11,11 +12,14 @@ from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.server.bodies import Json
 from sapwood.server.replies.base import DataReply
 from sapwood.server.replies.logprobs import LOGPROB_FLOOR
+from sapwood.server.replies.size_limits import check_prompt_output
 from sapwood.server.sglang.bodies import GenerateBody
 from sapwood.text.tokenizer import Tokenizer
 
 
 class GenerateReply(DataReply):
+    keeps_output = True
+
     def __init__(
         self,
         body: GenerateBody,
@@ -29,6 +33,8 @@ class GenerateReply(DataReply):
         self._so_far = [Update(index) for index in range(len(requests))]
         self._unsent: dict[int, None] = {}
         self._first_choices = {id(x.prompt): i for i, x in reversed(list(enumerate(requests)))}
+        self.is_large = bool(body.return_logprob)
+        self.num_prompt_logprobs = check_prompt_output(requests, body.param, repeats_prompt=False)
         self._began = time.monotonic()
 
     def whole(self, outputs: Sequence[Update]) -> Any:
@@ -37,8 +43,13 @@ class GenerateReply(DataReply):
         return choices if self._is_list else choices[0]
 
     def chunks(self, update: Update) -> Iterator[Json]:
-        self._so_far[update.index].extend(update)
-        self._unsent[update.index] = None
+        return self.chunks_of([update])
+
+    def chunks_of(self, updates: Sequence[Update]) -> Iterator[Json]:
+        """One chunk for each choice, since a later one would repeat all of an earlier one."""
+        for update in updates:
+            self._so_far[update.index].extend(update)
+            self._unsent[update.index] = None
         # A choice that hit the cache may have overtaken the one that scores its prompt.
         for index in [x for x in self._unsent if self._scores(x) is not None]:
             del self._unsent[index]
@@ -60,11 +71,14 @@ class GenerateReply(DataReply):
             start = len(ids) - 1 if start is None else min(start, len(ids) - 1)
             # Its first choice scored the prompt. The first token listed has no score.
             scores = (self._scores(output.index) or [])[start:]
-            meta["input_token_logprobs"] = [self._entry(ids[start], None), *map(self._own, scores)]
-            meta["output_token_logprobs"] = list(map(self._own, output.logprobs))
+            meta["input_token_logprobs"] = [
+                self._entry(ids[start], None),
+                *_later(self._own, scores),
+            ]
+            meta["output_token_logprobs"] = _later(self._own, output.logprobs)
             if self._body.top_logprobs_num:
-                meta["input_top_logprobs"] = [None, *map(self._top, scores)]
-                meta["output_top_logprobs"] = list(map(self._top, output.logprobs))
+                meta["input_top_logprobs"] = [None, *_later(self._top, scores)]
+                meta["output_top_logprobs"] = _later(self._top, output.logprobs)
         return {"text": output.text, "output_ids": output.token_ids, "meta_info": meta}
 
     def _scores(self, index: int) -> list[SampledToken] | None:
@@ -89,3 +103,7 @@ class GenerateReply(DataReply):
 
     def _top(self, sampled: SampledToken) -> list[list[Any]]:
         return [self._entry(*pair) for pair in sampled.top]
+
+
+def _later(write: Callable[[SampledToken], Any], rows: Sequence[SampledToken]) -> list[Any]:
+    return [partial(write, row) for row in rows]

@@ -7,7 +7,6 @@ from fastapi import FastAPI, Response
 from sapwood.core.sampling_params import SamplingParams
 from sapwood.engine.inputs.group import RequestGroup
 from sapwood.engine.inputs.processor import sampling_defaults
-from sapwood.server.bodies import check_choices
 from sapwood.server.errors import json_response
 from sapwood.server.replies.generation import GenerationResponse
 from sapwood.server.routes.status import own_version
@@ -23,14 +22,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.put("/generate", include_in_schema=False)
     @app.post("/generate")
     def generate(body: GenerateBody) -> Response:
-        check_choices(len(prompts := body.prompts()), body.param)
-        defaults = {"max_tokens": 128, **preferred}
-        items = [body.item(prompt, i, len(prompts), defaults) for i, prompt in enumerate(prompts)]
-        check_choices(sum(item.params.n for item in items), body.param)
-        group = RequestGroup(is_limited=True)
-        for x in items:
-            service.add(group, x.settings, x.prompt, x.params, body.param, None, x.images)
-        rids = [item.rid for item in items for _ in range(item.params.n)]
+        group, rids = RequestGroup(is_limited=True), []
+        for x in body.items({"max_tokens": 128, **preferred}):
+            service.add(group, x.fields, x.prompt, x.params, body.param, None, x.images)
+            rids += [x.rid] * x.params.n
         reply = GenerateReply(body, models.tokenizer, group.specs, rids)
         return GenerationResponse(service, group, reply, stream=bool(body.stream))
 
