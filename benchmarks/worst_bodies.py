@@ -59,7 +59,7 @@ def with_scores(**fields):
 BODIES = {
     "floats": (TEXT, lambda: {"prompt": "a", "x": [0.12345] * 1_800_000}),
     "strings": (TEXT, lambda: {"prompt": "a", "x": ["abc"] * 2_000_000}),
-    "keys": (TEXT, lambda: {"prompt": "a", **dict.fromkeys(map(str, range(399_000)), 1.5)}),
+    "keys": (TEXT, lambda: {"prompt": "a", **dict.fromkeys(map(str, range(299_000)), 1.5)}),
     "lists": (TEXT, lambda: {"prompt": "a", "x": [[1] * 10] * 199_000}),
     "long numbers": (TEXT, lambda: {"prompt": "a", "x": [10**4000] * 4000}),
     "token ids": (TEXT, lambda: {"prompt": [LONG] * 260, "max_tokens": 1}),

@@ -16,13 +16,13 @@ GREEDY = {"model": "m", "temperature": 0}
 
 @pytest.fixture
 def prompts(scripted_server, monkeypatch):
-    seen, requests = [], scripted_server.engine.input_processor.requests
+    seen, add = [], scripted_server.engine.input_processor.add
 
-    def note(prompt, *arguments, **options):
+    def note(group, prompt, *arguments, **options):
         seen.append(prompt)
-        return requests(prompt, *arguments, **options)
+        return add(group, prompt, *arguments, **options)
 
-    monkeypatch.setattr(scripted_server.engine.input_processor, "requests", note)
+    monkeypatch.setattr(scripted_server.engine.input_processor, "add", note)
     return seen
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from sapwood.core.errors import RequestError
 
 MAX_DEPTH, MAX_CONTAINERS = 256, 200_000
-MAX_VALUES, MAX_KEYS = 1 << 21, 400_000
+MAX_VALUES, MAX_KEYS = 1 << 21, 300_000
 LONG_DIGITS, MAX_LONG_DIGIT_RUNS = 32, 10_000  # Parsing a number is quadratic in its length.
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
