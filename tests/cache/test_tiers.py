@@ -94,11 +94,11 @@ def test_the_host_tier_behind_a_gpus_cache(tiny, size, cells):
         for seed in range(1, 9):
             generate(llm, random_ids(300, seed), max_tokens=1)
         [request] = llm._input_processor.add(RequestGroup(), DOCUMENT, SamplingParams())
-        assert llm._engine.count_cached(request) == {"device": 0, "host": WHOLE_PAGES}
+        assert llm._engine.count_cached(request) == {"device": (0, 0), "host": (WHOLE_PAGES,) * 2}
         warm = generate(llm, DOCUMENT, **PARAMS)
         wait_until(lambda: not llm._engine.core.scheduler.tiers.tiers[0].backlog_bytes)
         assert llm._engine.clear_cache()
-        assert llm._engine.count_cached(request) == {"device": 0, "host": 0}
+        assert llm._engine.count_cached(request) == {"device": (0, 0), "host": (0, 0)}
     assert warm.num_cached_tokens == WHOLE_PAGES
     assert warm.outputs[0].token_ids == cold.outputs[0].token_ids
     torch.testing.assert_close(

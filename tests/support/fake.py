@@ -1,5 +1,6 @@
 """An engine whose model is a hash of the tokens that it reads back from its pages."""
 
+import pickle
 import time
 import zlib
 from collections import defaultdict
@@ -8,10 +9,12 @@ from sapwood import SamplingParams
 from sapwood.core.batch import SampledToken
 from sapwood.core.options import EngineOptions
 from sapwood.core.outputs import Update
+from sapwood.core.state import StateLayout
 from sapwood.engine.inputs.group import RequestGroup
 from sapwood.engine.inputs.processor import InputProcessor
 from sapwood.engine.outputs.tracker import RequestTracker
 from sapwood.engine.startup.loading import load, make_core
+from sapwood.engine.startup.prefix_cache import measure_state
 from sapwood.text.tokenizer import NoTokenizer
 
 
@@ -27,43 +30,92 @@ def continuation(prompt, count):
 
 
 class FakeExecutor:
-    """A slot holds its token's whole history, so a page from the wrong sequence is caught."""
+    """A slot holds its group and its token's whole history, and a state all that it has taken in.
 
-    page_tokens = 4
+    So reading a page that is another sequence's, another group's, stale or freed is caught.
+    """
 
-    def __init__(self, num_pages, step_tokens, runs_ahead):
+    page_tokens, page_bytes = 4, 2048
+
+    def __init__(self, num_pages, step_tokens, runs_ahead, layout):
         self.num_pages, self.step_tokens, self.runs_ahead = num_pages, step_tokens, runs_ahead
+        self.state_layout = layout
         self.sampled = []
         self.pages = defaultdict(dict)
         self.batches = []
+        self.violations = []  # The engine would take these for one request's failure.
 
     def copy_page(self, source, target):
         self.pages[target] = dict(self.pages[source])
 
+    def read_pages(self, page_ids):
+        pages = [pickle.dumps(self.pages[x]).ljust(self.page_bytes) for x in page_ids]
+        return lambda: [memoryview(page) for page in pages]
+
+    def write_pages(self, page_ids, pages):
+        for page_id, page in zip(page_ids, pages, strict=True):
+            self.pages[page_id] = pickle.loads(page)
+
     def launch(self, batch):
+        try:
+            self.sampled = results = self.run(batch)
+        except (AssertionError, LookupError) as error:
+            self.violations.append(error)
+            raise
         self.batches.append([len(chunk.token_ids) for chunk in batch])
+        return lambda: results
+
+    def run(self, batch):
+        written = [x for chunk in batch for _, page_ids in chunk.state_out for x in page_ids]
+        assert len(set(written)) == len(written)
+        assert not set(written) & {x for chunk in batch for x in chunk.state_in}
         results = []
         for chunk in batch:
-            slots = [
-                (self.pages[chunk.page_ids[i // self.page_tokens]], i % self.page_tokens)
-                for i in range(chunk.start + len(chunk.token_ids))
-            ]
-            stored = [page[slot] for page, slot in slots[: chunk.start]]
+            earlier = self._slots(
+                chunk.page_ids, chunk.start - 1, chunk.start if chunk.start else -1
+            )
             new = [x if x >= 0 else self.sampled[-1 - x].token_id for x in chunk.token_ids]
             assert self.runs_ahead or new == chunk.token_ids
-            tokens = (*(history[-1] for history in stored), *new)
-            assert stored == [tokens[: i + 1] for i in range(chunk.start)]
-            for i, (page, slot) in enumerate(slots[chunk.start :], chunk.start):
-                page[slot] = tokens[: i + 1]
+            tokens = (*(x for _, page, slot in earlier for x in page[slot][1]), *new)
+            tables = [chunk.page_ids, *chunk.window_page_ids]
+            windows = [len(tokens), *self.state_layout.windows]
+            for group, (table, window) in enumerate(zip(tables, windows, strict=True)):
+                for i, page, slot in self._slots(
+                    table, max(0, chunk.start - window + 1), len(tokens)
+                ):
+                    if i >= chunk.start:
+                        page.pop("state", None)
+                        page[slot] = group, tokens[: i + 1]
+                    assert page[slot] == (group, tokens[: i + 1])
+            if self.state_layout.state_pages:
+                self._recur(chunk, tokens)
             for end, sample_spec in enumerate(chunk.samples, len(tokens) - len(chunk.samples) + 1):
-                token = (
-                    sample_spec.given_token
-                    if sample_spec.given_token >= 0
-                    else next_token(tokens[:end])
-                )
+                given = sample_spec.given_token
+                token = given if given >= 0 else next_token(tokens[:end])
                 results.append(SampledToken(token, -float(end), 1, []))
-        self.sampled = results
-        return lambda: results
+        return results
+
+    def _slots(self, page_ids, start, end):
+        for i in range(start, end):
+            page_id = page_ids[i // self.page_tokens]
+            assert 0 <= page_id < self.num_pages
+            yield i, self.pages[page_id], i % self.page_tokens
+
+    def _recur(self, chunk, tokens):
+        layout = self.state_layout
+        assert len(chunk.state_in) == layout.state_pages or not (chunk.state_in or chunk.start)
+        for i, page_id in enumerate(chunk.state_in):
+            index, folded, pending = self.pages[page_id]["state"]
+            assert index == i and 0 <= chunk.num_replayed <= len(pending)
+            assert folded + pending[: chunk.num_replayed] == tokens[: chunk.start]
+        positions = [position for position, _ in chunk.state_out]
+        assert positions == sorted(positions) and chunk.start <= positions[0]
+        assert 0 <= len(tokens) - positions[-1] <= layout.max_pending
+        for position, page_ids in chunk.state_out:
+            assert len(page_ids) == layout.state_pages
+            pending = tokens[position:] if position == positions[-1] else ()
+            for i, page_id in enumerate(page_ids):
+                self.pages[page_id] = {"state": (i, tokens[:position], pending)}
 
     def check(self):
         pass
@@ -114,6 +166,11 @@ class Driver:
             time.sleep(0.002)
         self.exchange()
         self.scheduler.audit()
+        if isinstance(executor := self.core.executor, FakeExecutor):
+            if executor.violations:
+                raise executor.violations[0]
+            for page_id in executor.pages.keys() & self.scheduler.cache._pool.free_ids():
+                del executor.pages[page_id]
 
     def finish(self):
         for _ in range(10_000):
@@ -128,16 +185,17 @@ class Driver:
         return self.outputs[request]
 
 
-def fake_engine(num_pages=64, max_num_batched_tokens=512, runs_ahead=False, **options):
-    executor = FakeExecutor(num_pages, max_num_batched_tokens, runs_ahead)
+def fake_engine(num_pages=64, max_num_batched_tokens=512, runs_ahead=False, layout=None, **options):
+    executor = FakeExecutor(num_pages, max_num_batched_tokens, runs_ahead, layout or StateLayout())
+    sizes = measure_state(executor)
     input_processor = InputProcessor(
         NoTokenizer(),
         vocab_size=1000,
-        max_model_len=num_pages * executor.page_tokens,
+        max_model_len=sizes.longest_sequence(num_pages),
         end_ids=frozenset(),
         defaults={},
     )
-    return Driver(input_processor, make_core(executor, EngineOptions("fake", **options)))
+    return Driver(input_processor, make_core(executor, sizes, EngineOptions("fake", **options)))
 
 
 def real_engine(model, *, always_drafts=False, **options):

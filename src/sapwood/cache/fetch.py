@@ -3,9 +3,12 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from queue import Full, Queue
+from typing import NamedTuple
 
+from sapwood.cache.group_keys import GroupKeys
+from sapwood.cache.page_table import Hit
 from sapwood.cache.tier import Tier
 
 MAX_WAIT_S = 1.0  # For any one answer from a store.
@@ -14,28 +17,42 @@ MAX_STALLS = 3  # In a row, of any length.
 MAX_BATCHES = 8  # Read, and not yet taken to the device.
 
 
+class Arrival(NamedTuple):
+    """The next full-attention pages, or with `checkpoint`, all else that a hit there needs."""
+
+    tier: Tier
+    pages: list[memoryview]
+    checkpoint: int = 0
+
+
 class Fetch:
+    """One background read, of whatever the tiers hold past a prompt's hit on the device."""
+
     def __init__(
         self,
         tiers: Sequence[Tier],
+        group_keys: GroupKeys | None,
         partition: Hashable,
         tokens: Sequence[int],
-        first_page: int,
-        keys: list[bytes],
-        compute_s: float,
+        chain: list[bytes],
+        hit: Hit,
+        page_tokens: int,
+        token_s: float,
     ) -> None:
-        """`keys` run from `first_page`, and a page takes `compute_s` to compute."""
-        self.partition, self.tokens, self.next_page = partition, tokens, first_page
-        self.keys = set(keys)
-        self.arrived: Queue[tuple[Tier, list[memoryview]]] = Queue(MAX_BATCHES)
+        """`chain` is the root's key and then each page's. A token takes `token_s` to compute."""
+        self.partition, self.tokens, self.next_page = partition, tokens, len(hit.path)
+        self.start = hit.num_tokens
+        self.keys = set(chain[self.start // page_tokens + 1 :])
+        self.arrived: Queue[Arrival] = Queue(MAX_BATCHES)
         self.num_restored = Counter[str]()  # Tokens, by tier.
         self.is_read = threading.Event()
         self.is_over = False  # Nobody waits for it any more.
-        self._patience_s = max(MIN_WAIT_S, min(MAX_WAIT_S, compute_s * len(keys)))
+        self._tiers, self._group_keys, self._chain = tiers, group_keys, chain
+        self._page_tokens, self._page_s = page_tokens, token_s * page_tokens
+        self._patience_s = max(MIN_WAIT_S, min(MAX_WAIT_S, self._page_s * len(self.keys)))
         self._tier, self._heard_at = tiers[0], time.monotonic()
-        arguments = tiers, keys, compute_s
         threading.Thread(
-            target=self._read, args=arguments, name="sapwood-fetch", daemon=True
+            target=self._read, args=(self.next_page,), name="sapwood-fetch", daemon=True
         ).start()
 
     def has_ended(self) -> bool:
@@ -48,23 +65,71 @@ class Fetch:
             self._tier.reads.fail(f"no answer came in {self._patience_s:.2g} s")
         return is_stalled
 
-    def _read(self, tiers: Sequence[Tier], keys: list[bytes], compute_s: float) -> None:
+    def _read(self, first: int) -> None:
         try:
-            for self._tier in tiers:
-                for pages in self._tier.read(keys, compute_s):
-                    keys = keys[len(pages) :]
-                    if not self._hand_over(pages):
-                        return
-                if not self.is_over:
-                    self._tier.num_stalls = 0
+            if self._group_keys:
+                self._read_checkpoint(self._group_keys, first)
+            else:
+                self._read_pages(first, len(self._chain) - 1)
         finally:
             self.is_read.set()
 
-    def _hand_over(self, pages: list[memoryview]) -> bool:
+    def _read_pages(self, first: int, end: int) -> int:
+        """Reads full-attention pages, and returns the index of the first that it could not."""
+        for tier in self._each_tier():
+            for pages in tier.read(self._chain[first + 1 : end + 1], self._page_s):
+                if not self._hand_over(Arrival(tier, pages)):
+                    return first
+                first += len(pages)
+            if not self.is_over:
+                tier.num_stalls = 0
+        return first
+
+    def _read_checkpoint(self, group_keys: GroupKeys, first: int) -> None:
+        """Reads only as far as the last position that a sequence can resume from."""
+        end = first
+        for tier in self._each_tier():
+            end += tier.count_leading(self._chain[end + 1 :])
+        position, tier = self._last_stored(group_keys, end)
+        end = position // self._page_tokens
+        if position and (reached := self._read_pages(first, end)) < end:
+            position, tier = self._last_stored(group_keys, reached)
+        if not position:
+            return
+        keys = group_keys.needed_at(self._chain, self.tokens, position)
+        pages: list[memoryview] = []
+        saved_s = self._page_s * (position - self.start) / self._page_tokens
+        self._tier = tier
+        # Part of a checkpoint is of no use, so a batch is weighed against all that it saves.
+        while not self.is_over and len(pages) < len(keys):
+            batch = keys[len(pages) : len(pages) + tier.batch_pages]
+            found = [x for some in tier.read(batch, saved_s / len(batch)) for x in some]
+            pages += found
+            self._heard_at = time.monotonic()
+            if len(found) < len(batch):
+                return
+        self._hand_over(Arrival(tier, pages, position))
+
+    def _last_stored(self, group_keys: GroupKeys, num_pages: int) -> tuple[int, Tier]:
+        """The nearest tier wins a tie."""
+        best, chain = (0, self._tiers[0]), self._chain[: num_pages + 1]
+        for tier in self._each_tier():
+            after = max(self.start, best[0])
+            if position := group_keys.last_stored(tier.has, chain, self.tokens, after):
+                best = position, tier
+        return best
+
+    def _each_tier(self) -> Iterator[Tier]:
+        """Notes which tier is being asked, so that a stall is blamed on that one."""
+        for tier in self._tiers:
+            self._tier, self._heard_at = tier, time.monotonic()
+            yield tier
+
+    def _hand_over(self, arrival: Arrival) -> bool:
         while not self.is_over:
             self._heard_at = time.monotonic()
             try:
-                self.arrived.put((self._tier, pages), timeout=MIN_WAIT_S / 2)
+                self.arrived.put(arrival, timeout=MIN_WAIT_S / 2)
                 return True
             except Full:
                 continue

@@ -23,5 +23,8 @@ class PagePool:
     def give_back(self, page_id: int) -> None:
         self._returned.append(page_id)
 
+    def give_back_all(self, page_ids: list[int]) -> None:
+        self._returned += reversed(page_ids)
+
     def free_ids(self) -> list[int]:
         return [*self._returned, *range(self._num_touched, self.num_pages)]

@@ -1,38 +1,23 @@
 """Lends pages to requests, and keeps what they computed until the pages are needed."""
 
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
 
+from sapwood.cache.page_table import Hit, PageTable
 from sapwood.cache.pool import PagePool
-from sapwood.cache.tree import Node
-from sapwood.core.batch import SampledToken
-
-
-@dataclass(slots=True)
-class Hit:
-    """Cached tokens: whole pages to share, then perhaps the start of one more, to copy."""
-
-    path: list[Node] = field(default_factory=list)
-    partial: Node | None = None
-    num_tokens: int = 0
-
-
-@dataclass(eq=False, slots=True)
-class PageTable:
-    """A request's pages.
-
-    page_ids:  | full pages, perhaps shared | its own partial page | reserved, still empty |
-    path:      | their nodes .......................................|
-    """
-
-    partition: Hashable
-    path: list[Node]
-    page_ids: list[int]
+from sapwood.cache.tree import Attachment, Node, Page
+from sapwood.core.batch import Chunk, SampledToken
 
 
 class PrefixCache:
-    """A `partition` is whatever besides the tokens decides a page's content, or who may see it."""
+    """The cache of a model whose layers all attend to every token. `HybridCache` has the rest.
+
+    A `partition` is whatever besides the tokens decides a page's content, or who may see it.
+    """
+
+    max_chunk_tokens = sys.maxsize
+    checkpoint_tokens = 0  # What keeping a checkpoint costs, in tokens; 0 if hits need none.
 
     def __init__(
         self,
@@ -44,13 +29,14 @@ class PrefixCache:
     ) -> None:
         self.num_pages, self.page_tokens = num_pages, page_tokens
         self.enabled = enabled
-        self.on_evict: Callable[[Node], None] = lambda node: None  # Its page is still intact.
+        self.on_evict: Callable[[Page], None] = lambda page: None  # The page is still intact.
         self._pool = PagePool(num_pages)
         self._copy_page = copy_page
         self._roots: dict[Hashable, Node] = {}
         self._partitions: dict[Node, Hashable] = {}
-        # Oldest first. A lease lets go from its end, so a node always precedes its parent.
-        self._idle: OrderedDict[Node, None] = OrderedDict()
+        # Oldest first. A table lets go from its end, so a node always precedes its parent.
+        self._idle: OrderedDict[Node, tuple[float, int]] = OrderedDict()
+        self._idle_rank = (0.0, 0)  # For `HybridCache`, which weighs nodes against attachments.
 
     @property
     def num_available(self) -> int:
@@ -65,83 +51,75 @@ class PrefixCache:
         self, partition: Hashable, tokens: Sequence[int], limit: int, hit: Hit | None = None
     ) -> Hit:
         """The longest cached beginning of tokens[:limit]. An earlier `hit` is updated in place."""
-        hit = hit or Hit()
-        del hit.path[limit // self.page_tokens :]
-        while hit.path and hit.path[-1].parent is None:  # Evicted, which leaves do first.
-            hit.path.pop()
-        hit.partial, hit.num_tokens = None, len(hit.path) * self.page_tokens
-        node = hit.path[-1] if hit.path else self._roots.get(partition)
-        while node is not None and hit.num_tokens < limit:
-            end = min(limit, hit.num_tokens + self.page_tokens)
-            node, length = node.closest_child(tuple(tokens[hit.num_tokens : end]))
-            hit.num_tokens += length
-            if node is None or length < self.page_tokens:
-                hit.partial = node
-                break
-            hit.path.append(node)
-        return hit
+        return self._match_pages(partition, tokens, limit, hit)
 
     def has_room(self, hit: Hit, num_tokens: int, spare: int = 0) -> bool:
-        num_needed = self._num_pages_for(num_tokens) - len(hit.path) + spare
-        return (
-            num_needed + len(hit.path) <= self.num_available
-            or num_needed + sum(node in self._idle for node in hit.path) <= self.num_available
-        )
+        """Whether it would leave a page of each group for `spare` other sequences."""
+        return self._has_room_after(hit.path, num_tokens, spare)
 
     def acquire(
         self, partition: Hashable, hit: Hit, num_tokens: int, spare: int
     ) -> PageTable | None:
-        """Room for `num_tokens` that begin with a fresh `hit`, if `spare` pages would be left."""
+        """Pages for `num_tokens` that begin with a fresh `hit`, if it `has_room`."""
         if not self.has_room(hit, num_tokens, spare):
             return None
-        page_table = PageTable(partition, [], [node.page_id for node in hit.path])
-        for node in hit.path:
-            self._hold(page_table, node)
+        table = self._share(partition, hit.path)
         if hit.partial is not None:
             if hit.partial in self._idle:
                 self._idle.move_to_end(hit.partial)
-            # Taking a page may evict the source, whose bytes last until the next step or copy.
-            page_table.page_ids.append(self._take_page())
-            self._copy_page(hit.partial.page_id, page_table.page_ids[-1])
-        self.grow(page_table, num_tokens)
-        return page_table
+            table.page_ids += self._copy_pages([hit.partial.page_id])
+        self.grow(table, num_tokens)
+        return table
 
-    def grow(self, page_table: PageTable, num_tokens: int) -> bool:
-        num_new = self._num_pages_for(num_tokens) - len(page_table.page_ids)
+    def grow(self, table: PageTable, num_tokens: int, start: int = 0) -> bool:
+        """Makes room for `num_tokens`, and for a chunk of them that begins at `start`."""
+        num_new = self._num_pages_for(num_tokens) - len(table.page_ids)
+        if num_new <= 0:
+            return True
         if num_new > self.num_available:
             return False
-        page_table.page_ids += [self._take_page() for _ in range(num_new)]
+        table.page_ids += self._take_pages(num_new)
         return True
 
-    def publish(self, page_table: PageTable, tokens: Sequence[int], num_computed: int) -> None:
+    def grow_for_draft(self, table: PageTable, num_tokens: int, start: int, length: int) -> bool:
+        """As `grow`, where the last `length` tokens are a draft."""
+        return self.grow(table, num_tokens)
+
+    def prepare(self, table: PageTable, chunk: Chunk, settled: int) -> None:
+        """Gives a chunk its other groups' pages. The next will start at or after `settled`."""
+
+    def advance(self, table: PageTable) -> None:
+        """The prepared chunk has been launched. `publish` follows when it comes back."""
+
+    def publish(self, table: PageTable, tokens: Sequence[int], num_computed: int) -> None:
         """Offers tokens[:num_computed] to other requests."""
         if not self.enabled:
             return
         scores = None
-        if self._ends_in_partial_page(page_table):
-            scores = page_table.path[-1].scores
-            self._detach(page_table.path.pop())
-        for index in range(len(page_table.path), self._num_pages_for(num_computed)):
+        if self._ends_in_partial_page(table):
+            scores = table.path[-1].scores
+            self._detach(table.path.pop())
+        for index in range(len(table.path), self._num_pages_for(num_computed)):
             start = index * self.page_tokens
             content = tuple(tokens[start : min(num_computed, start + self.page_tokens)])
-            parent = page_table.path[-1] if page_table.path else self._root(page_table.partition)
+            parent = table.path[-1] if table.path else self._root(table.partition)
             node, length = parent.closest_child(content)
             if node is not None and length == self.page_tokens:
                 # Same tokens, same bits: one copy is enough.
-                self._pool.give_back(page_table.page_ids[index])
-                page_table.page_ids[index] = node.page_id
+                self._pool.give_back(table.page_ids[index])
+                table.page_ids[index] = node.page_id
             else:
-                node = parent.add_child(content, page_table.page_ids[index])
+                node = parent.add_child(content, table.page_ids[index])
             node.offer_scores(scores)
             scores = None
-            self._hold(page_table, node)
+            self._hold(table, node)
 
     def annotate(
-        self, page_table: PageTable, scores: Sequence[SampledToken], start: int, depth: int
+        self, table: PageTable, scores: Sequence[SampledToken], start: int, depth: int
     ) -> None:
         """Keeps the scores of published tokens from `start` on. scores[i] is token i + 1's."""
         size = self.page_tokens
-        for index, node in enumerate(page_table.path[start // size :], start // size):
+        for index, node in enumerate(table.path[start // size :], start // size):
             positions = range(index * size, min(index * size + len(node.tokens), len(scores) + 1))
             if positions:
                 node.offer_scores(([scores[i - 1] if i else None for i in positions], depth))
@@ -149,7 +127,7 @@ class PrefixCache:
     def scores(self, hit: Hit, start: int, depth: int) -> list[SampledToken]:
         """Those kept for a hit's tokens from `start` on, each with its `depth` likeliest tokens."""
         found = []
-        for position in range(start, hit.num_tokens):
+        for position in range(start, hit.num_matched):
             index, offset = divmod(position, self.page_tokens)
             node = hit.path[index] if index < len(hit.path) else hit.partial
             kept, kept_depth = (node and node.scores) or ([], 0)
@@ -170,65 +148,118 @@ class PrefixCache:
     ) -> list[Node] | None:
         """Takes in whole pages from page `first` on. None if that has no parent, or no room."""
         end = (first + len(pages)) * self.page_tokens
-        path = self.match(partition, tokens, end).path
-        if len(path) < first or not (page_table := self.acquire(partition, Hit(path), end, 0)):
+        path = self._match_pages(partition, tokens, end, None).path
+        if len(path) < first or not self._has_room_after(path, end, 0):
             return None
-        if missing := page_table.page_ids[len(path) :]:
+        table = self._share(partition, path)
+        if missing := self._take_pages(first + len(pages) - len(path)):
             write(missing, pages[len(path) - first :])
-        self.publish(page_table, tokens, end)
-        self.release(page_table)
-        return page_table.path[len(path) :]
+        table.page_ids += missing
+        PrefixCache.publish(self, table, tokens, end)
+        self._release_pages(table)
+        return table.path[len(path) :]
 
     def clear(self) -> None:
-        """Forgets all that no lease holds."""
+        """Forgets all that no sequence holds."""
         while self._idle:
-            self._pool.give_back(self._evict())
+            self._evict()
 
-    def release(self, page_table: PageTable) -> None:
-        if self._ends_in_partial_page(page_table) and page_table.path[-1].is_covered():
-            self._detach(page_table.path.pop())
-        for page_id in reversed(page_table.page_ids[len(page_table.path) :]):
-            self._pool.give_back(page_id)
-        for node in reversed(page_table.path):
-            node.num_users -= 1
-            if node.num_users == 0:
-                self._idle[node] = None
+    def release(self, table: PageTable) -> None:
+        self._release_pages(table)
+
+    def kept(self, table: PageTable) -> list[Attachment]:
+        """The rows and the snapshots that hits at a sequence's checkpoints would use."""
+        return []
 
     def audit(self, page_tables: Iterable[PageTable]) -> None:
-        """Asserts that every page is in exactly one place, given all the leases that are out."""
-        page_tables = list(page_tables)
+        """Asserts that every page is in exactly one place, given all the tables that are out."""
+        tables = list(page_tables)
         nodes = [node for root in self._roots.values() for node in root.descendants()]
-        private = [
-            page
-            for page_table in page_tables
-            for page in page_table.page_ids[len(page_table.path) :]
-        ]
+        private = [page for table in tables for page in table.page_ids[len(table.path) :]]
         everywhere = self._pool.free_ids() + [node.page_id for node in nodes] + private
-        assert sorted(everywhere) == list(range(self._pool.num_pages))
-        users = Counter(node for page_table in page_tables for node in page_table.path)
+        assert sorted(everywhere + self._other_pages(tables, nodes)) == list(range(self.num_pages))
+        users = Counter(node for table in tables for node in table.path)
         assert all(node.num_users == users[node] for node in nodes)
         assert set(self._idle) == {node for node in nodes if node.num_users == 0}
         assert all(root.children for root in self._roots.values())
 
-    def _ends_in_partial_page(self, page_table: PageTable) -> bool:
-        return bool(page_table.path) and len(page_table.path[-1].tokens) < self.page_tokens
+    def _other_pages(self, tables: Sequence[PageTable], nodes: Iterable[Node]) -> list[int]:
+        """For the audit: those of groups other than the full-attention one."""
+        return []
+
+    def _match_pages(
+        self, partition: Hashable, tokens: Sequence[int], limit: int, hit: Hit | None
+    ) -> Hit:
+        hit = hit or Hit()
+        del hit.path[limit // self.page_tokens :]
+        while hit.path and hit.path[-1].parent is None:  # Evicted, which leaves are first.
+            hit.path.pop()
+        hit.partial, num_tokens = None, len(hit.path) * self.page_tokens
+        node = hit.path[-1] if hit.path else self._roots.get(partition)
+        while node is not None and num_tokens < limit:
+            end = min(limit, num_tokens + self.page_tokens)
+            node, length = node.closest_child(tuple(tokens[num_tokens:end]))
+            num_tokens += length
+            if node is None or length < self.page_tokens:
+                hit.partial = node
+                break
+            hit.path.append(node)
+        hit.num_tokens = hit.num_matched = num_tokens
+        return hit
+
+    def _has_room_after(self, path: Sequence[Node], num_tokens: int, num_extra: int) -> bool:
+        num_needed = self._num_pages_for(num_tokens) - len(path) + num_extra
+        return (
+            num_needed + len(path) <= self.num_available
+            or num_needed + sum(node in self._idle for node in path) <= self.num_available
+        )
+
+    def _share(self, partition: Hashable, path: Sequence[Node]) -> PageTable:
+        table = PageTable(partition, [], [node.page_id for node in path])
+        for node in path:
+            self._hold(table, node)
+        return table
+
+    def _copy_pages(self, sources: list[int]) -> list[int]:
+        """Taking pages may evict a source, whose bytes last. One that is taken needs no copy."""
+        taken = self._take_pages(len(sources))
+        fresh = [page_id for page_id in taken if page_id not in sources]
+        targets = [source if source in taken else fresh.pop() for source in sources]
+        for source, target in zip(sources, targets, strict=True):
+            if source != target:
+                self._copy_page(source, target)
+        return targets
+
+    def _release_pages(self, table: PageTable) -> None:
+        if self._ends_in_partial_page(table) and table.path[-1].is_covered():
+            self._detach(table.path.pop())
+        self._pool.give_back_all(table.page_ids[len(table.path) :])
+        for node in reversed(table.path):
+            node.num_users -= 1
+            if node.num_users == 0:
+                self._idle[node] = self._idle_rank
+
+    def _ends_in_partial_page(self, table: PageTable) -> bool:
+        return bool(table.path) and len(table.path[-1].tokens) < self.page_tokens
 
     def _num_pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_tokens)
 
-    def _hold(self, page_table: PageTable, node: Node) -> None:
+    def _hold(self, table: PageTable, node: Node) -> None:
         self._idle.pop(node, None)
         node.num_users += 1
-        page_table.path.append(node)
+        table.path.append(node)
 
-    def _take_page(self) -> int:
-        return self._pool.take() if self._pool.num_free > 0 else self._evict()
+    def _take_pages(self, count: int) -> list[int]:
+        while self._pool.num_free < count:
+            self._evict()
+        return [self._pool.take() for _ in range(count)]
 
-    def _evict(self) -> int:
+    def _evict(self) -> None:
         node, _ = self._idle.popitem(last=False)
         self.on_evict(node)
         self._detach(node)
-        return node.page_id
+        self._pool.give_back(node.page_id)
 
     def _root(self, partition: Hashable) -> Node:
         if partition not in self._roots:
@@ -237,6 +268,11 @@ class PrefixCache:
         return self._roots[partition]
 
     def _detach(self, node: Node) -> None:
+        self._forget(node)
         parent = node.detach()
         if parent.parent is None and not parent.children:
+            self._forget(parent)
             del self._roots[self._partitions.pop(parent)]
+
+    def _forget(self, node: Node) -> None:
+        """Drops whatever else a node owns, as it leaves the tree."""

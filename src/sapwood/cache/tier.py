@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 from sapwood.cache.records import Records
 from sapwood.cache.stores.base import Store
-from sapwood.cache.tree import Node
+from sapwood.cache.tree import Page
 from sapwood.core.errors import first_line
 
 logger = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 PAUSE_S = 10.0  # After a fault.
 BATCH_BYTES = 8 << 20
 
-Pages = Callable[[], Sequence[memoryview]]  # Waits for a copy from the device.
+PageBytes = Callable[[], Sequence[memoryview]]  # Waits for a copy from the device.
 
 
 class Health:
@@ -48,11 +48,11 @@ class Tier:
         self.reads, self.writes = (
             Health(f"{x} the cache's {name}") for x in ("reads from", "writes to")
         )
-        self.unsaved: dict[Node, float] = {}  # With their stamps. Only the engine's thread sees it.
+        self.unsaved: dict[Page, float] = {}  # With their stamps. Only the engine's thread sees it.
         self.num_stalls = 0  # Fetches in a row that gave up waiting.
         self._num_queued = self._num_written = 0  # Each has one thread that adds to it.
         self._has_seen_damage = False
-        self._jobs: SimpleQueue[tuple[list[tuple[Node, float]], Pages | None] | None] = (
+        self._jobs: SimpleQueue[tuple[list[tuple[Page, float]], PageBytes | None] | None] = (
             SimpleQueue()
         )
         self._writer = threading.Thread(target=self._write_all, name=f"sapwood-{name}", daemon=True)
@@ -62,10 +62,10 @@ class Tier:
     def backlog_bytes(self) -> int:
         return (self._num_queued - self._num_written) * self._records.record_bytes
 
-    def write(self, nodes: list[tuple[Node, float]], pages: Pages | None) -> None:
-        """Without `pages`, only renews the stamps of those that were written before."""
-        self._num_queued += len(nodes) if pages else 0
-        self._jobs.put((nodes, pages))
+    def write(self, pages: list[tuple[Page, float]], contents: PageBytes | None) -> None:
+        """Without `contents`, only renews the stamps of those that were written before."""
+        self._num_queued += len(pages) if contents else 0
+        self._jobs.put((pages, contents))
 
     def count_leading(self, keys: Sequence[bytes]) -> int:
         try:
@@ -73,6 +73,14 @@ class Tier:
         except OSError as error:
             self.reads.fail(first_line(error))
             return 0
+
+    def has(self, keys: Sequence[bytes]) -> list[bool]:
+        try:
+            if keys and self.reads.is_usable:
+                return self.store.has(keys)
+        except OSError as error:
+            self.reads.fail(first_line(error))
+        return [False] * len(keys)
 
     def read(self, keys: Sequence[bytes], compute_s: float) -> Iterator[list[memoryview]]:
         """The leading pages, in batches, while they come quicker than `compute_s` each."""
@@ -107,26 +115,29 @@ class Tier:
 
     def _write_all(self) -> None:
         while job := self._jobs.get():
-            nodes, pages = job
-            saved: set[Node] = set()
+            pages, contents = job
+            saved: set[Page] = set()
             try:
-                self._write(nodes, pages() if pages else None, saved)
+                self._write(pages, contents() if contents else None, saved)
             except Exception as error:  # Whatever the store or the device does, serving goes on.
                 self.writes.fail(first_line(error))
-            for node, _ in nodes:
-                if node not in saved:
-                    node.stamps.pop(self.name, None)  # Its next use tries again.
-            self._num_written += len(nodes) if pages else 0
-            del job, nodes, pages
+            for page, _ in pages:
+                if page not in saved:
+                    page.stamps.pop(self.name, None)  # Its next use tries again.
+            self._num_written += len(pages) if contents else 0
+            del job, pages, contents
 
     def _write(
-        self, nodes: list[tuple[Node, float]], pages: Sequence[memoryview] | None, saved: set[Node]
+        self,
+        pages: list[tuple[Page, float]],
+        contents: Sequence[memoryview] | None,
+        saved: set[Page],
     ) -> None:
-        for i, (node, stamp) in enumerate(nodes):
+        for i, (page, stamp) in enumerate(pages):
             if not self.writes.is_usable:
                 return
-            if pages is not None:
-                self.store.put(node.key, self._records.write(node.key, pages[i]), stamp)
+            if contents is not None:
+                self.store.put(page.key, self._records.write(page.key, contents[i]), stamp)
                 self.writes.succeed()
-            if pages is not None or self.store.touch(node.key, stamp):
-                saved.add(node)
+            if contents is not None or self.store.touch(page.key, stamp):
+                saved.add(page)

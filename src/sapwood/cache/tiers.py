@@ -8,13 +8,16 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
-from sapwood.cache.fetch import Fetch
-from sapwood.cache.prefix_cache import Hit, PageTable, PrefixCache
+from sapwood.cache.fetch import Arrival, Fetch
+from sapwood.cache.group_keys import GroupKeys
+from sapwood.cache.hybrid_cache import HybridCache
+from sapwood.cache.page_table import CachedTokens, Hit, PageTable
+from sapwood.cache.prefix_cache import PrefixCache
 from sapwood.cache.records import Records
 from sapwood.cache.stores.base import Store
 from sapwood.cache.stores.memory import MemoryStore
-from sapwood.cache.tier import Pages, Tier
-from sapwood.cache.tree import Node
+from sapwood.cache.tier import PageBytes, Tier
+from sapwood.cache.tree import Attachment, Node, Page
 
 MAX_FETCHES = 8
 QUICK_ANSWER_S = 0.002  # Most look-ups miss within this, and their request loses no step.
@@ -28,7 +31,7 @@ TICK_S, DEPTH_S = 10, 1e-4
 
 
 class Device(Protocol):
-    def read_pages(self, page_ids: Sequence[int]) -> Pages: ...
+    def read_pages(self, page_ids: Sequence[int]) -> PageBytes: ...
     def write_pages(self, page_ids: Sequence[int], pages: Sequence[memoryview]) -> None: ...
 
 
@@ -45,6 +48,7 @@ class Tiers:
         self.tiers = [Tier(name, store, records) for name, store in stores.items()]
         self.seconds_per_token = seconds_per_token
         self._cache, self._device, self._records = cache, device, records
+        self._group_keys = GroupKeys(cache.sizes) if isinstance(cache, HybridCache) else None
         self._fetches: list[Fetch] = []
         cache.on_evict = self._rescue
 
@@ -52,32 +56,39 @@ class Tiers:
     def has_work(self) -> bool:
         return bool(self._fetches) or any(tier.unsaved for tier in self.tiers)
 
-    def save(self, page_table: PageTable) -> None:
-        """Notes that a lease's pages were used: new ones will be written, and others renewed."""
-        path = [node for node in page_table.path if len(node.tokens) == self._cache.page_tokens]
-        self._last_key(page_table.partition, path)
+    def save(self, table: PageTable) -> None:
+        """Notes that a table's pages were used: new ones will be written, and others renewed."""
+        size = self._cache.page_tokens
+        path = [node for node in table.path if len(node.tokens) == size]
+        self._chain(table.partition, path)
+        used: list[tuple[int, Page]] = list(enumerate(path))
+        if entries := self._cache.kept(table):
+            depths = {node: depth for depth, node in enumerate(path)}
+            for entry in entries:
+                if entry.node in depths:
+                    used += [(depths[entry.node] + 1, page) for page in self._stored(entry)]
         now = time.time() // TICK_S * TICK_S
         for tier in self.tiers:
             renewed = []
-            for depth, node in enumerate(path if tier.writes.is_usable else ()):
-                before, stamp = node.stamps.get(tier.name), now - depth * DEPTH_S
-                if before is None or node in tier.unsaved:
-                    tier.unsaved[node] = stamp
+            for depth, page in used if tier.writes.is_usable else ():
+                before, stamp = page.stamps.get(tier.name), now - depth * DEPTH_S
+                if before is None or page in tier.unsaved:
+                    tier.unsaved[page] = stamp
                 elif before != stamp:
-                    renewed.append((node, stamp))
-                node.stamps[tier.name] = stamp
+                    renewed.append((page, stamp))
+                page.stamps[tier.name] = stamp
             if renewed:
                 tier.write(renewed, None)
 
     def fetch(self, partition: Hashable, tokens: Sequence[int], hit: Hit) -> Fetch | None:
         """Starts to read what follows `hit`. None means: ask again later."""
-        size, first = self._cache.page_tokens, len(hit.path)
-        previous = self._last_key(partition, hit.path)
-        key = self._records.next_key(previous, tokens[first * size : (first + 1) * size])
+        size, chain = self._cache.page_tokens, self._chain(partition, hit.path)
+        first = hit.num_tokens // size
+        key = self._records.next_key(chain[first], tokens[first * size : (first + 1) * size])
         if len(self._fetches) >= MAX_FETCHES or any(key in each.keys for each in self._fetches):
             return None
-        keys = self._keys_after(previous, tokens, first)
-        fetch = Fetch(self.tiers, partition, tokens, first, keys, self.seconds_per_token() * size)
+        chain, token_s = self._extend(chain, tokens), self.seconds_per_token()
+        fetch = Fetch(self.tiers, self._group_keys, partition, tokens, chain, hit, size, token_s)
         if fetch.is_read.wait(QUICK_ANSWER_S) and fetch.arrived.empty():
             fetch.is_over = True
         else:
@@ -89,17 +100,23 @@ class Tiers:
         for fetch in self._fetches:
             for _ in range(fetch.arrived.qsize()):
                 if not fetch.is_over:
-                    fetch.is_over = not self._restore(fetch, *fetch.arrived.get())
+                    fetch.is_over = not self._restore(fetch, fetch.arrived.get())
             fetch.is_over = fetch.is_over or fetch.has_ended()
         self._fetches = [fetch for fetch in self._fetches if not fetch.is_over]
         for tier in self.tiers:
             while tier.unsaved and tier.backlog_bytes < USUAL_BACKLOG_BYTES:
                 self._send(tier, list(itertools.islice(tier.unsaved, tier.batch_pages)))
 
-    def count(self, partition: Hashable, tokens: Sequence[int]) -> dict[str, int]:
+    def count(self, partition: Hashable, tokens: Sequence[int]) -> dict[str, CachedTokens]:
         """How many of the first tokens each tier holds. For any thread."""
-        keys = self._keys_after(self._records.root_key(partition), tokens, 0)
-        return {x.name: x.count_leading(keys) * self._cache.page_tokens for x in self.tiers}
+        chain, counts = self._extend([self._records.root_key(partition)], tokens), {}
+        for tier in self.tiers:
+            num_pages = tier.count_leading(chain[1:])
+            usable = matched = num_pages * self._cache.page_tokens
+            if self._group_keys:
+                usable = self._group_keys.last_stored(tier.has, chain[: num_pages + 1], tokens, 0)
+            counts[tier.name] = CachedTokens(usable, max(usable, matched))
+        return counts
 
     def clear_memory(self) -> None:
         for tier in self.tiers:
@@ -116,36 +133,66 @@ class Tiers:
         for tier in self.tiers:
             tier.close(deadline)
 
-    def _restore(self, fetch: Fetch, tier: Tier, pages: list[memoryview]) -> bool:
-        first, fetch.next_page = fetch.next_page, fetch.next_page + len(pages)
-        write = self._device.write_pages
-        nodes = self._cache.restore(fetch.partition, fetch.tokens, first, pages, write)
-        for node in nodes or ():
-            node.stamps[tier.name] = 0  # It is there already, and due for renewal.
-            fetch.num_restored[tier.name] += len(node.tokens)
-        return nodes is not None
+    def _restore(self, fetch: Fetch, arrival: Arrival) -> bool:
+        tier, pages, checkpoint = arrival
+        cache, write = self._cache, self._device.write_pages
+        if checkpoint:
+            assert isinstance(cache, HybridCache)
+            entries = cache.restore_checkpoint(
+                fetch.partition, fetch.tokens, checkpoint, lambda page_ids: write(page_ids, pages)
+            )
+            if entries is None:
+                return False
+            self._chain(
+                fetch.partition, cache.match(fetch.partition, fetch.tokens, checkpoint).path
+            )
+            restored = [page for entry in entries for page in self._stored(entry)]
+            fetch.num_restored[tier.name] = checkpoint - fetch.start
+        else:
+            first, fetch.next_page = fetch.next_page, fetch.next_page + len(pages)
+            if (nodes := cache.restore(fetch.partition, fetch.tokens, first, pages, write)) is None:
+                return False
+            restored = list(nodes)
+            if nodes and not self._group_keys:
+                fetch.num_restored[tier.name] += len(nodes) * cache.page_tokens
+        for page in restored:
+            page.stamps[tier.name] = 0  # The tier has it already, and it is due for renewal.
+        return True
 
-    def _rescue(self, node: Node) -> None:
+    def _stored(self, entry: Attachment) -> list[Page]:
+        """An attachment's pages, with their keys. Its node must have its own key."""
+        if not entry.stored:
+            assert entry.node is not None and self._group_keys is not None
+            group_keys, key, page_ids = self._group_keys, entry.node.key, entry.page_ids
+            if entry.tail is None:
+                keys = group_keys.row(key)
+            else:  # Only a marker's presence counts, so any page will do as its content.
+                keys = [*group_keys.snapshot(key, entry.tail), group_keys.marker(key)]
+                page_ids = [*page_ids, page_ids[0]]
+            entry.stored = [Page(page_id=x, key=y) for x, y in zip(page_ids, keys, strict=True)]
+        return entry.stored
+
+    def _rescue(self, page: Page) -> None:
         for tier in self.tiers:
-            if node in tier.unsaved and tier.backlog_bytes < MAX_BACKLOG_BYTES:
-                self._send(tier, [node])
-            tier.unsaved.pop(node, None)
+            if page in tier.unsaved and tier.backlog_bytes < MAX_BACKLOG_BYTES:
+                self._send(tier, [page])
+            tier.unsaved.pop(page, None)
 
-    def _send(self, tier: Tier, nodes: list[Node]) -> None:
-        pages = self._device.read_pages([node.page_id for node in nodes])
-        tier.write([(node, tier.unsaved.pop(node)) for node in nodes], pages)
+    def _send(self, tier: Tier, pages: list[Page]) -> None:
+        contents = self._device.read_pages([page.page_id for page in pages])
+        tier.write([(page, tier.unsaved.pop(page)) for page in pages], contents)
 
-    def _last_key(self, partition: Hashable, path: list[Node]) -> bytes:
-        """Gives each node of a path of full pages its key."""
-        num_known = len(path)
-        while num_known and not path[num_known - 1].key:
-            num_known -= 1
-        key = path[num_known - 1].key if num_known else self._records.root_key(partition)
-        for node in path[num_known:]:
-            node.key = key = self._records.next_key(key, node.tokens)
-        return key
+    def _chain(self, partition: Hashable, path: list[Node]) -> list[bytes]:
+        """The root's key, then those of a path of whole pages, which its nodes keep."""
+        chain = [self._records.root_key(partition)]
+        for node in path:
+            node.key = node.key or self._records.next_key(chain[-1], node.tokens)
+            chain.append(node.key)
+        return chain
 
-    def _keys_after(self, key: bytes, tokens: Sequence[int], first_page: int) -> list[bytes]:
+    def _extend(self, chain: list[bytes], tokens: Sequence[int]) -> list[bytes]:
+        """Adds the keys of the remaining whole pages of `tokens`."""
         size = self._cache.page_tokens
-        pages = (tokens[i * size : (i + 1) * size] for i in range(first_page, len(tokens) // size))
-        return list(itertools.accumulate(pages, self._records.next_key, initial=key))[1:]
+        for start in range((len(chain) - 1) * size, len(tokens) - size + 1, size):
+            chain.append(self._records.next_key(chain[-1], tokens[start : start + size]))
+        return chain

@@ -11,20 +11,55 @@ Tokens = tuple[int, ...]
 _by_tokens = attrgetter("tokens")
 
 
+@dataclass(eq=False, slots=True, kw_only=True)
+class Page:
+    """A page of the device, as the tiers know it."""
+
+    page_id: int = -1
+    key: bytes = b""  # Its name in the tiers, once one needs it.
+    stamps: dict[str, float] = field(default_factory=dict)  # For each tier that has been given it.
+
+
 @dataclass(eq=False, slots=True)
-class Node:
-    """A page, and the tokens computed in it. Only a full page has children; a root has no page."""
+class Attachment:
+    """Pages that a node may own besides its own: a row of window pages, or a recurrent state."""
+
+    page_ids: list[int]
+    position: int = 0  # A state has taken in the tokens before this.
+    worth: float = 0.0  # A row's, once a checkpoint needs it. `Attachments` gives the unit.
+    num_users: int = 1
+    node: "Node | None" = None
+    tail: Tokens | None = None  # A snapshot's tokens after its node's.
+    stored: list[Page] = field(default_factory=list)  # Its pages, once the tiers know them.
+
+    def detach(self) -> None:
+        if self.node and self.tail is None:
+            self.node.row = None
+        elif self.node and self.node.snapshots and self.tail is not None:
+            del self.node.snapshots[self.tail]
+        self.node = None
+
+
+@dataclass(eq=False, slots=True)
+class Node(Page):
+    """A full-attention page, and its tokens. Only a whole page has children; a root has no page."""
 
     parent: "Node | None" = None
     tokens: Tokens = ()
-    page_id: int = -1
     num_users: int = 0
     # Sorted, so that whichever shares most with a query is one of its two neighbours.
     children: list["Node"] = field(default_factory=list)
     # The prompt logprobs of its first tokens, and how many of the likeliest tokens each lists.
     scores: tuple[list[SampledToken | None], int] | None = None
-    key: bytes = b""  # Its name in the tiers, once one needs it.
-    stamps: dict[str, float] = field(default_factory=dict)  # For each tier that has been given it.
+    row: Attachment | None = None  # The window groups' pages for the same tokens.
+    snapshots: dict[Tokens, Attachment] | None = None  # By their tails.
+
+    def add_snapshot(self, tail: Tokens, state: Attachment) -> None:
+        state.node, state.tail = self, tail
+        self.snapshots = {**(self.snapshots or {}), tail: state}
+
+    def attachments(self) -> list[Attachment]:
+        return [x for x in (self.row, *(self.snapshots or {}).values()) if x]
 
     def offer_scores(self, scores: tuple[list[SampledToken | None], int] | None) -> None:
         own = self.scores
@@ -43,7 +78,7 @@ class Node:
         return best, most
 
     def add_child(self, tokens: Tokens, page_id: int) -> "Node":
-        child = Node(self, tokens, page_id)
+        child = Node(self, tokens, page_id=page_id)
         insort(self.children, child, key=_by_tokens)
         return child
 

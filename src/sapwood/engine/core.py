@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
+from sapwood.cache.page_table import CachedTokens
 from sapwood.core.batch import Chunk, SampledToken
 from sapwood.core.errors import BackendError, EngineError, first_line
 from sapwood.core.ops import Executor
@@ -65,7 +66,7 @@ class EngineCore:
     def is_busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._pending)
 
-    def handle(self, message: Message) -> int | None:
+    def handle(self, message: Message) -> CachedTokens | bool | None:
         """Between steps. Returns the answer, to a message that asks for one."""
         match message:
             case AddRequests(requests):
@@ -77,7 +78,8 @@ class EngineCore:
                         self.abort(sequence)
             case CountCached(spec, partition):
                 keys = spec.prompt.keys()
-                return self.scheduler.cache.match(partition, keys, len(keys)).num_tokens
+                hit = self.scheduler.cache.match(partition, keys, len(keys))
+                return CachedTokens(hit.num_tokens, max(hit.num_tokens, hit.num_matched))
             case ClearCache():
                 return self._clear_cache()
         return None
@@ -131,7 +133,7 @@ class EngineCore:
         """The cache partition that a request would have. For any thread: it may read a file."""
         return self.slots.partition(spec) if self.slots else spec.cache_salt
 
-    def count_in_tiers(self, spec: RequestSpec, partition: Hashable) -> dict[str, int]:
+    def count_in_tiers(self, spec: RequestSpec, partition: Hashable) -> dict[str, CachedTokens]:
         """For any thread but the engine's: it waits for the stores."""
         tiers = self.scheduler.tiers
         return tiers.count(partition, spec.prompt.keys()) if tiers else {}
@@ -164,7 +166,7 @@ class EngineCore:
 
     def _launch(self, grants: list[Grant]) -> PendingStep:
         began = time.perf_counter()
-        batch = [sequence.chunk(num_tokens) for sequence, num_tokens in grants]
+        batch = [self.scheduler.chunk(sequence, num_tokens) for sequence, num_tokens in grants]
         wait = self.executor.launch(batch)
         reads = self.draft_policy and self.draft_policy.drafter.reads_states
         pending, num_samples = (
@@ -173,7 +175,7 @@ class EngineCore:
         )
         for (sequence, num_tokens), chunk in zip(grants, batch, strict=True):
             num_samples += len(chunk.samples)
-            sequence.advance(num_tokens, num_samples - 1)
+            self.scheduler.advance(sequence, num_tokens, num_samples - 1)
             pending.parts.append((sequence, sequence.num_computed, chunk))
         return pending
 

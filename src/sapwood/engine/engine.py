@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from sapwood.cache.page_table import CachedTokens
 from sapwood.core.errors import BackendError, EngineError, first_line
 from sapwood.core.outputs import Update
 from sapwood.engine.core import EngineCore, Message
@@ -69,7 +70,7 @@ class Engine:
         stats = self.core.stats()
         return stats._replace(num_waiting=stats.num_waiting + self._tracker.num_held_back)
 
-    def count_cached(self, spec: RequestSpec) -> dict[str, int]:
+    def count_cached(self, spec: RequestSpec) -> dict[str, CachedTokens]:
         """How many of a prompt's first tokens each tier holds. Nothing runs or changes."""
         partition = self.core.partition(spec)
         return {

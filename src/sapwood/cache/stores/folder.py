@@ -39,6 +39,9 @@ class FolderStore:
     def count_leading(self, keys: Sequence[bytes]) -> int:
         return next((i for i, key in enumerate(keys) if not self._path(key).is_file()), len(keys))
 
+    def has(self, keys: Sequence[bytes]) -> list[bool]:
+        return [self._path(key).is_file() for key in keys]
+
     def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
         return [self._read(key) for key in keys]
 

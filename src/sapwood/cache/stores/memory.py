@@ -16,6 +16,9 @@ class MemoryStore:
     def count_leading(self, keys: Sequence[bytes]) -> int:
         return next((i for i, key in enumerate(keys) if key not in self._records), len(keys))
 
+    def has(self, keys: Sequence[bytes]) -> list[bool]:
+        return [key in self._records for key in keys]
+
     def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
         return [self._records.get(key) for key in keys]
 

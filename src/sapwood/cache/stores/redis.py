@@ -45,12 +45,15 @@ class RedisStore:
 
     def count_leading(self, keys: Sequence[bytes]) -> int:
         for some in (keys[:1], keys):  # Most look-ups miss at once.
-            with self._pipeline() as (commands, replies):
-                for key in some:
-                    commands.exists(_name(key))
-            if not all(replies):
-                return replies.index(0)
+            if not all(found := self.has(some)):
+                return found.index(False)
         return len(keys)
+
+    def has(self, keys: Sequence[bytes]) -> list[bool]:
+        with self._pipeline() as (commands, replies):
+            for key in keys:
+                commands.exists(_name(key))
+        return [bool(reply) for reply in replies]
 
     def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
         with self._pipeline() as (commands, replies):

@@ -11,6 +11,7 @@ from sapwood.core.errors import TEXT_ONLY, EngineError, LoadError, RequestError
 from sapwood.core.sampling_params import SamplingParams
 from sapwood.engine.adapters.registry import Adapter, LoraRegistry
 from sapwood.engine.inputs.group import RequestGroup
+from sapwood.engine.inputs.message_ends import find_message_ends
 from sapwood.engine.inputs.prompt import Prompt
 from sapwood.engine.inputs.sampling import Sampling, checked_ids, noise_seed
 from sapwood.engine.inputs.spec import RequestId, RequestSpec
@@ -129,6 +130,7 @@ class InputProcessor:
         room = self.max_model_len - num_tokens
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         matcher, patterns = self._matcher(group, constraint, sampling), group.stop_patterns
+        message_ends = find_message_ends(checked.token_ids, self.tokenizer.control_ids)
         for choice in range(params.n):
             text = TextStream(
                 self.tokenizer, params, patterns, shows_markers=constraint != Constraint()
@@ -144,6 +146,7 @@ class InputProcessor:
                 priority=priority,
                 cache_salt=cache_salt,
                 adapter=adapter,
+                message_ends=message_ends,
             )
             group.specs.append(spec)
             group.matchers.append(matcher and matcher.for_choice())

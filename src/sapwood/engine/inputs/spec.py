@@ -28,3 +28,4 @@ class RequestSpec:
     priority: int = 0
     cache_salt: str | None = None
     adapter: Adapter | None = None
+    message_ends: tuple[int, ...] = ()  # Positions in the prompt, where later requests may part.

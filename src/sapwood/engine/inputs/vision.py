@@ -42,7 +42,8 @@ class VisionEncoder:
         options, family = backend.options, family_of(model.config)
         self._tower, self._connector = build_vision(model.checkpoint, model.width)
         self._tile_tokens, self._is_span = self._connector.context_length, family == "gemma3"
-        if self._is_span and self._tile_tokens > MAX_SPAN_TOKENS:
+        self.span_tokens = self._tile_tokens if self._is_span else 0  # No step may cut so many.
+        if self.span_tokens > MAX_SPAN_TOKENS:
             raise LoadError(
                 f"an image takes {self._tile_tokens} tokens; the limit is {MAX_SPAN_TOKENS}"
             )

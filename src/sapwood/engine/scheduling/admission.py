@@ -5,6 +5,7 @@ from itertools import islice
 
 from sapwood.cache.prefix_cache import PrefixCache
 from sapwood.cache.tiers import Tiers
+from sapwood.engine.scheduling.checkpoints import fork_position
 from sapwood.engine.scheduling.sequence import SequenceState
 
 WINDOW = 64  # Only so many of the first waiting requests are looked at, however many there are.
@@ -17,7 +18,8 @@ def in_order(waiting: Sequence[SequenceState], cache: PrefixCache) -> list[Seque
     def key(sequence: SequenceState) -> tuple[int, bool, int]:
         is_due = sequence.num_overtaken >= MAX_OVERTAKEN
         look_up(sequence, cache)
-        return sequence.spec.priority, not is_due, 0 if is_due else -len(sequence.hit.path)
+        num_pages = sequence.hit.num_tokens // cache.page_tokens
+        return sequence.spec.priority, not is_due, 0 if is_due else -num_pages
 
     return sorted(islice((x for x in waiting if x.has_adapter), WINDOW), key=key)
 
@@ -41,6 +43,9 @@ def is_being_computed(
     limit = len(sequence.prompt.token_ids) - 1 if sequence.is_scoring else sequence.first_output
     if not cache.enabled or end > limit:
         return False
+    if cache.checkpoint_tokens:  # Pages are of no use until the checkpoint after them is written.
+        starts = ((other, max(end - 1, other.num_confirmed)) for other in running)
+        return any(fork_position(sequence, other, x, x + 2) for other, x in starts)
     return any(
         other.num_confirmed < end
         and other.tokens[start:end] == sequence.tokens[start:end]
@@ -56,7 +61,8 @@ def is_being_fetched(sequence: SequenceState, cache: PrefixCache, tiers: Tiers |
     if tiers is None:
         return False
     if sequence.fetch is None:
-        lacks_a_page = sequence.first_output >= (len(sequence.hit.path) + 1) * cache.page_tokens
+        size = cache.page_tokens
+        lacks_a_page = sequence.first_output // size > sequence.hit.num_tokens // size
         if not lacks_a_page or not cache.has_room(sequence.hit, len(sequence.tokens)):
             return False
         tokens = sequence.tokens[: sequence.first_output]

@@ -6,8 +6,8 @@ from operator import attrgetter
 
 from sapwood.cache.prefix_cache import PrefixCache
 from sapwood.cache.tiers import MAX_FETCHES, Tiers
-from sapwood.core.batch import MAX_SCORED_TOKENS
-from sapwood.engine.scheduling import admission
+from sapwood.core.batch import MAX_SCORED_TOKENS, Chunk
+from sapwood.engine.scheduling import admission, checkpoints
 from sapwood.engine.scheduling.sequence import SequenceState, Status
 
 Grant = tuple[SequenceState, int]  # A request, and how many tokens of its backlog to compute.
@@ -24,6 +24,10 @@ class Scheduler:
         self.num_preemptions = 0
         self.max_running = max_running
         self._arrivals = itertools.count()
+
+    @property
+    def _keeps_checkpoints(self) -> bool:
+        return self.cache.checkpoint_tokens > 0 and self.cache.enabled
 
     def add(self, sequence: SequenceState) -> None:
         assert sequence.status is Status.NEW
@@ -46,7 +50,7 @@ class Scheduler:
         has_room = self._reserve_pages()
         # Every running request gets one token, so that a long prompt cannot starve the streams.
         ready = [sequence for sequence in self.running if sequence.backlog]
-        step = _Step(spare=budget - len(ready))
+        step = _Step(budget - len(ready), self.cache.max_chunk_tokens)
         for sequence in ready:
             step.spare += 1
             step.grant(sequence)
@@ -56,7 +60,21 @@ class Scheduler:
             if sequence.has_adapter:
                 admission.look_up(sequence, self.cache)
                 admission.is_being_fetched(sequence, self.cache, self.tiers)
+        if self._keeps_checkpoints and self.waiting:
+            self._add_forks(step.grants)
         return step.grants
+
+    def chunk(self, sequence: SequenceState, num_tokens: int) -> Chunk:
+        """May be asked for again, until `advance` says that it was launched."""
+        assert sequence.page_table is not None
+        chunk = sequence.chunk(num_tokens)
+        self.cache.prepare(sequence.page_table, chunk, sequence.settled(num_tokens))
+        return chunk
+
+    def advance(self, sequence: SequenceState, num_tokens: int, last_sample_index: int) -> None:
+        assert sequence.page_table is not None
+        sequence.advance(num_tokens, last_sample_index)
+        self.cache.advance(sequence.page_table)
 
     def confirm(self, sequence: SequenceState, end: int) -> None:
         """Only tokens whose step has come back enter the cache."""
@@ -88,8 +106,8 @@ class Scheduler:
             assert removed is sequence
         if sequence.status is Status.RUNNING:
             assert sequence.page_table is not None
-            self.save(sequence)
             self.cache.release(sequence.page_table)
+            self.save(sequence)  # After the release, which adds the last checkpoint.
             sequence.page_table = None
         sequence.status = status
         if (queue := queues.get(status)) is not None:
@@ -99,8 +117,8 @@ class Scheduler:
         """Makes room for each running request's tokens. False if some had to give way."""
         before = self.num_preemptions
         for sequence in list(self.running):
-            num_tokens = sequence.num_computed + sequence.backlog
-            while sequence.page_table and not self.cache.grow(sequence.page_table, num_tokens):
+            start, end = sequence.num_computed, sequence.num_computed + sequence.backlog
+            while sequence.page_table and not self.cache.grow(sequence.page_table, end, start):
                 self.preempt(self.running[-1])
         return self.num_preemptions == before
 
@@ -127,23 +145,31 @@ class Scheduler:
                 return
             for earlier in self.waiting[: bisect_left(self.waiting, sequence.rank, key=_by_rank)]:
                 earlier.num_overtaken += 1
+            if self._keeps_checkpoints:
+                page_table.checkpoints = checkpoints.plan_checkpoints(sequence, cache)
             sequence.admit(page_table)
             self._move(sequence, Status.RUNNING)
             prefilling.append(sequence)
             step.grant(sequence)
 
+    def _add_forks(self, grants: list[Grant]) -> None:
+        waiting = [x for x in self.waiting[: admission.WINDOW] if x.has_adapter]
+        for sequence, num_tokens in grants:
+            if sequence.is_prefilling:
+                end = sequence.num_computed + num_tokens
+                checkpoints.add_forks(sequence, end, waiting, self.cache.page_tokens)
+
 
 class _Step:
-    def __init__(self, spare: int) -> None:
+    def __init__(self, spare: int, max_chunk_tokens: int) -> None:
         self.grants: list[Grant] = []
-        self.spare = spare
+        self.spare, self._max_chunk_tokens = spare, max_chunk_tokens
         self._spare_outputs = MAX_SCORED_TOKENS
 
     def grant(self, sequence: SequenceState) -> None:
         num_unscored = max(0, sequence.first_output - sequence.num_computed)
-        num_tokens = max(
-            1, min(sequence.backlog, self.spare, num_unscored + self._spare_outputs + 1)
-        )
+        most_scored = num_unscored + self._spare_outputs + 1
+        num_tokens = max(1, min(sequence.backlog, self.spare, most_scored, self._max_chunk_tokens))
         if sequence.prompt.image_spans:
             start = sequence.num_computed
             may_pass = min(self.spare, self._spare_outputs) >= 0

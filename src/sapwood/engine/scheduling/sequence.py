@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from enum import Enum, auto
 
 from sapwood.cache.fetch import Fetch
-from sapwood.cache.prefix_cache import Hit, PageTable
+from sapwood.cache.page_table import Hit, PageTable
 from sapwood.core.batch import Chunk, SampledToken, SampleSpec, placeholder
 from sapwood.core.errors import DeadEndError, EngineError
 from sapwood.core.outputs import Admission
@@ -145,6 +145,11 @@ class SequenceState:
             chunk.input_embeddings = [(x.start, x.rows) for x in image_spans]
             chunk.spans = [(x.start, x.end) for x in image_spans if x.is_span]
         return chunk
+
+    def settled(self, num_tokens: int) -> int:
+        """The earliest start of the chunk after this one. A grammar may refuse a free sample."""
+        end = self.num_computed + num_tokens
+        return end - (self.matcher is not None and end == len(self.tokens))
 
     def sample_spec(self, drafted: Sequence[int], matcher: GrammarMatcher | None) -> SampleSpec:
         """For the token that would follow these, which `matcher` has already taken."""

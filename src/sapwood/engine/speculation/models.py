@@ -4,7 +4,8 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from sapwood.cache.prefix_cache import PageTable, PrefixCache
+from sapwood.cache.page_table import PageTable
+from sapwood.cache.prefix_cache import PrefixCache
 from sapwood.core.batch import Chunk
 from sapwood.core.ops import Executor
 from sapwood.core.weight import Floats

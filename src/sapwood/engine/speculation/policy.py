@@ -133,6 +133,7 @@ class DraftLengthPolicy:
 
     def _make_room(self, draft: Draft) -> bool:
         """A draft never causes a preemption."""
-        sequence = draft.sequence
-        num_tokens = len(sequence.tokens) + len(draft.token_ids) + 1
-        return sequence.page_table is not None and self._cache.grow(sequence.page_table, num_tokens)
+        sequence, length = draft.sequence, len(draft.token_ids) + 1
+        return sequence.page_table is not None and self._cache.grow_for_draft(
+            sequence.page_table, len(sequence.tokens) + length, sequence.num_computed, length
+        )

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from sapwood.backends.choice import Backend
-from sapwood.cache.prefix_cache import PrefixCache
-from sapwood.core.errors import LoadError
+from sapwood.cache.sizes import StateSizes
 from sapwood.core.ops import Executor, Model
 from sapwood.core.options import EngineOptions
 from sapwood.engine.adapters.loading import backend_changes, open_registry, open_slots
@@ -21,6 +20,7 @@ from sapwood.engine.speculation.loading import build_draft, open_drafter
 from sapwood.engine.speculation.policy import DraftLengthPolicy
 from sapwood.engine.speculation.settings import read_settings
 from sapwood.engine.startup.checkpoints import Opened, cut_context, open_checkpoint, open_tokenizer
+from sapwood.engine.startup.prefix_cache import fit_context, make_cache, measure_state
 from sapwood.engine.startup.tiers import add_tiers
 from sapwood.models.registry import build_model
 from sapwood.text.tokenizer import Tokenizer
@@ -54,18 +54,18 @@ def load(
         )
 
     inherited = checkpoint.generation_config if options.generation_config == "auto" else {}
-    capacity = _count_pages(executor, options) * executor.page_tokens
+    sizes = measure_state(executor, vision.span_tokens if vision else 0)
     input_processor = InputProcessor(
         tokenizer,
         vocab_size=model.vocab_size,
-        max_model_len=_fit_context(asked, model.context_length, capacity),
+        max_model_len=fit_context(asked, model.context_length, executor, sizes, options),
         end_ids=_end_ids(checkpoint, tokenizer, model.vocab_size),
         defaults=sampling_defaults({**inherited, **(options.override_generation_config or {})}),
         seed=options.seed,
         adapters=adapters,
         vision=vision,
     )
-    add_tiers(core := make_core(executor, options), model, options)
+    add_tiers(core := make_core(executor, sizes, options), model, options)
     if drafter:
         limits = speculation.max_length, executor.step_tokens
         core.draft_policy = DraftLengthPolicy(drafter, core.scheduler.cache, *limits)
@@ -74,13 +74,8 @@ def load(
     return input_processor, core
 
 
-def make_core(executor: Executor, options: EngineOptions) -> EngineCore:
-    cache = PrefixCache(
-        _count_pages(executor, options),
-        executor.page_tokens,
-        executor.copy_page,
-        enabled=options.enable_prefix_caching,
-    )
+def make_core(executor: Executor, sizes: StateSizes, options: EngineOptions) -> EngineCore:
+    cache = make_cache(executor, sizes, options)
     scheduler = Scheduler(cache, min(options.max_num_seqs, executor.step_tokens))
     return EngineCore(executor, scheduler, TokenBudget(executor.step_tokens))
 
@@ -89,23 +84,6 @@ def _open_model(options: EngineOptions) -> Model:
     """Again, for another process."""
     model = build_model(open_checkpoint(options)[1])
     return build_draft(read_settings(options, warns=False), model, options, None)[0]
-
-
-def _count_pages(executor: Executor, options: EngineOptions) -> int:
-    most = options.max_total_tokens
-    return min(executor.num_pages, -(-most // executor.page_tokens)) if most else executor.num_pages
-
-
-def _fit_context(asked: int | None, context_length: int, capacity: int) -> int:
-    """One request must fit in the cache by itself."""
-    if (wanted := asked or context_length) > capacity:
-        if asked:
-            raise LoadError(
-                f"--max-model-len {wanted} is more than the {capacity} tokens that the KV cache "
-                "holds: lower it, or raise --kv-cache-memory-bytes"
-            )
-        logger.warning("the KV cache limits the context to %d of %d tokens", capacity, wanted)
-    return min(wanted, capacity)
 
 
 def _end_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:

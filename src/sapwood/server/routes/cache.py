@@ -35,9 +35,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
         else:
             [request] = service.add(group, body, prompt := body.only_prompt(), params, "prompt")
         ids = request.prompt.token_ids
-        held = {"host": 0, "storage": 0} | service.engine.count_cached(request)
+        counts = service.engine.count_cached(request)
+        held = {"host": 0, "storage": 0} | {tier: x.usable for tier, x in counts.items()}
         reply: Json = {"prompt_tokens": len(ids), "cached_tokens": held, "divergence": None}
-        if (index := max(held.values())) < len(ids):
+        if (index := max(x.matched for x in counts.values())) < len(ids):
             tokenizer = service.input_processor.tokenizer
             if isinstance(prompt, str):
                 num_after = len(ids) - index
