@@ -102,12 +102,12 @@ def original(tmp_path_factory):
     )
 
 
-def quantize(original, target, config, pack):
+def quantize(original, target, config, pack, endings=("proj",)):
     """The quantised folder, and a plain one with the same values."""
     torch.manual_seed(0)
     plain, small = load_file(original / "model.safetensors"), {}
     for name, tensor in list(plain.items()):
-        if name.endswith("proj.weight"):
+        if name.removesuffix(".weight").endswith(endings):
             parts, plain[name] = pack(tensor)
             small |= {name.removesuffix("weight") + k: v.contiguous() for k, v in parts.items()}
         else:

@@ -37,3 +37,13 @@ CASES = {
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
 }
+# Three value heads to each key head, so that llama.cpp's order of them differs from transformers'.
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
+DELTA_NET |= {"linear_value_head_dim": 32, "num_hidden_layers": 4, "head_dim": 32}
+QWEN3_5 = DELTA_NET | rope("default", partial_rotary_factor=0.25, mrope_section=[2, 1, 1])
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 128}
+HYBRIDS = {
+    "qwen3.5": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", SHARED_EXPERT | QWEN3_5),
+    "qwen3-next": ("qwen3_next", SHARED_EXPERT | DELTA_NET),
+}

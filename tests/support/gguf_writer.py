@@ -14,12 +14,15 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
+from tests.support import gguf_hybrids
+
 ARCHITECTURES = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
 OTHER_NAMES = {
     "mistral": "llama",
     "mixtral": "llama",
     "gemma3_text": "gemma3",
     "qwen3_moe": "qwen3moe",
+    **gguf_hybrids.ARCHITECTURES,
 }
 PAIRS_NEIGHBOURS = ("llama", "granite", "smollm3")
 # The writer's method for each key of a config.
@@ -43,6 +46,7 @@ SETTERS = {
     "num_local_experts num_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
 }
 
 
@@ -88,6 +92,8 @@ def add_config(writer, config):
         for value in filter(None, map(config.get, keys.split())):
             for setter in setters.split():
                 getattr(writer, f"add_{setter}")(value)
+    if config["model_type"] in gguf_hybrids.ARCHITECTURES:
+        gguf_hybrids.add_config(writer, config)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     rope = rope.get("full_attention", rope)
     if theta := rope.get("rope_theta") or config.get("rope_theta"):
@@ -133,7 +139,10 @@ def add_tokenizer(writer, folder, config, pre):
 def add_tensors(writer, folder, config, architecture, dtype):
     num_layers = config.get("num_hidden_layers") or config["n_layer"]
     names = gguf.get_tensor_name_map(ARCHITECTURES[architecture], num_layers)
-    for name, tensor in stacked_tensors(folder):
+    tensors = stacked_tensors(folder)
+    if config["model_type"] in gguf_hybrids.ARCHITECTURES:
+        tensors = gguf_hybrids.converted(tensors, config)
+    for name, tensor in tensors:
         tensor, part = tensor.float(), name.split(".")[-2]
         if architecture in PAIRS_NEIGHBOURS and part in ("q_proj", "k_proj"):
             # llama.cpp turns neighbouring rows together, where transformers turns halves.
@@ -145,7 +154,7 @@ def add_tensors(writer, folder, config, architecture, dtype):
             tensor = tensor.t()
         target = names.get_name(name, try_suffixes=(".weight", ".bias"))
         values = tensor.contiguous().numpy()
-        if values.ndim == 1 or part in ("gate", "wpe"):
+        if values.ndim == 1 or part in ("gate", "shared_expert_gate", "conv1d", "wpe"):
             writer.add_tensor(target, values)
         else:
             writer.add_tensor(target, gguf.quantize(values, dtype), raw_dtype=dtype)
@@ -156,6 +165,7 @@ def stacked_tensors(folder):
     experts = defaultdict(dict)
     for file in sorted(folder.glob("*.safetensors")):
         for name, tensor in load_file(file).items():
+            name = name.replace(".language_model.", ".")
             if match := re.fullmatch(r"model\.(.*experts)\.(\d+)(.*)", name):
                 lead = "" if "block_sparse_moe" in name else "model."
                 experts[lead + match[1].replace("block_sparse_moe", "feed_forward") + match[3]][

@@ -18,6 +18,7 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+ZERO_CENTERED_NORMS = ("gemma", "qwen3_5", "qwen3_next")  # The beginnings of model types.
 SHAPE = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 96,
@@ -50,20 +51,29 @@ def train_tokenizer():
     return tokenizer
 
 
+@torch.no_grad()
+def randomize(model):
+    """Weights are large enough that attention is sharp, and that no bias or norm is neutral."""
+    adds_one = model.config.model_type.startswith(ZERO_CENTERED_NORMS)
+    for name, parameter in model.named_parameters():
+        scale = 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[-("c_" in name) - 1] ** -0.5
+        is_norm = "norm" in name or "ln_" in name
+        parameter.normal_(float(is_norm and (not adds_one or "linear_attn" in name)), scale)
+        if name.endswith("A_log"):  # Some heads remember a few tokens, and some hundreds.
+            parameter += torch.linspace(-6, 0, len(parameter))[torch.randperm(len(parameter))]
+
+
 def save_model(folder, model_type, dtype=torch.float32, max_shard_size="1GB", **overrides):
     torch.manual_seed(0)
     settings = copy.deepcopy(SHAPE | {"pad_token_id": None} | overrides)
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        # Large enough that attention is sharp, and that no bias or norm is neutral.
-        for name, parameter in model.named_parameters():
-            scale = (
-                0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[-("c_" in name) - 1] ** -0.5
-            )
-            is_norm = "norm" in name or "ln_" in name  # Gemma's add their own 1.
-            parameter.normal_(float(is_norm and "gemma" not in model_type), scale)
+    randomize(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    return save_tokenizer(folder)
+
+
+def save_tokenizer(folder):
     train_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"eos_token": "<|im_end|>", "bos_token": "<|im_start|>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -16,6 +16,7 @@ class LoraTarget:
     module: str
     num_rows: int  # Of the whole module.
     rows: tuple[int, ...] | None = None
+    columns: tuple[int, ...] | None = None  # The module's column for each of the layer's.
 
 
 class LoraWeights(NamedTuple):

@@ -25,7 +25,8 @@ class LoraMapper:
         # Nothing here keeps a weight, or its file.
         self._parts: dict[str, list[tuple[LoraTarget, int, Indices | None]]] = {}
         for site, layer in layers.items():
-            part = site, layer.weight.shape[1], layer.weight.columns
+            columns = layer.weight.columns if site.columns is None else np.array(site.columns)
+            part = site, layer.weight.shape[1], columns
             self._parts.setdefault(WRAPPERS.sub("", site.module), []).append(part)
 
     def read(self, path: Path) -> dict[str, Pair]:

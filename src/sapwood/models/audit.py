@@ -39,6 +39,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
             *("query_pre_attn_scalar", "attention_multiplier", "attention_chunk_size"),
             *("num_kv_shared_layers", "llama_4_scaling_beta", "scale_attn_by_inverse_layer_idx"),
             *("use_mtp_layernorm", "norm_before_fc", "norm_output", "fc_norm"),
+            "attn_output_gate",
         ),
         (0,),
     ),
@@ -52,6 +53,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     ),
     "layer_types": ("full_attention",),
     "position_embedding_type": ("rope", "rotary"),
+    "output_gate_type": ("swish", "silu"),
     "scoring_func": ("softmax",),
 }
 

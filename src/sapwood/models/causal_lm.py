@@ -4,7 +4,6 @@ from abc import abstractmethod
 from copy import copy
 from typing import NamedTuple, Self
 
-from sapwood.core.errors import LoadError
 from sapwood.core.ops import Linear, Node, Ops, Rope
 from sapwood.core.weight import Weight
 from sapwood.models.base import Architecture
@@ -67,7 +66,7 @@ class CausalLM(Architecture):
 
     def window(self, index: int, slides: bool) -> int | None:
         """A layer's sliding window. The config's `layer_types`, if any, overrule `slides`."""
-        if kind := layer_type(self.config, index, ("full_attention", "sliding_attention")):
+        if kind := self.config.layer_type(index, ("full_attention", "sliding_attention")):
             slides = kind == "sliding_attention"
         if not (slides and self.config.get("sliding_window")):
             return None
@@ -111,17 +110,6 @@ def read_lm_head(root: Scope, embedding_name: str, embedding: Weight, *, ties: b
     is_shared = ties and root.checkpoint.is_tied("lm_head.weight", embedding_name)
     rows, columns = embedding.shape
     return Linear(embedding) if is_shared else root.linear("lm_head", rows, columns)
-
-
-def layer_type(config: Config, index: int, supported: tuple[str, ...]) -> str | None:
-    """A layer's entry in `layer_types`, or None if the config has no such list."""
-    if (kinds := config.get("layer_types")) is None:
-        return None
-    if not isinstance(kinds, list) or index >= len(kinds):
-        raise LoadError("layer_types in the model's config must list every layer")
-    if kinds[index] not in supported:
-        raise LoadError(f"layer_types has {kinds[index]!r:.40}, which is not supported")
-    return str(kinds[index])
 
 
 def is_bidirectional(config: Config) -> bool:

@@ -40,6 +40,16 @@ class Config:
             raise self.invalid(key, "an object")
         return value
 
+    def layer_type(self, index: int, supported: tuple[str, ...]) -> str | None:
+        """A layer's entry in `layer_types`, or None if the config has no such list."""
+        if (kinds := self.get("layer_types")) is None:
+            return None
+        if not isinstance(kinds, list) or index >= len(kinds):
+            raise LoadError("layer_types in the model's config must list every layer")
+        if kinds[index] not in supported:
+            raise LoadError(f"layer_types has {kinds[index]!r:.40}, which is not supported")
+        return str(kinds[index])
+
     def invalid(self, key: str, wanted: str) -> LoadError:
         found = f"is {self.values[key]!r:.60}" if key in self.values else "is missing"
         return LoadError(f"{key} in the model's config {found}; expected {wanted}")

@@ -13,10 +13,10 @@ from sapwood.models.gguf_config import read_config, read_sampling
 from sapwood.models.gguf_layout import GgufLayout
 from sapwood.models.registry import gguf_layout
 from sapwood.weights.checkpoint import Checkpoint, unique
+from sapwood.weights.experts import MAX_EXPERTS
 from sapwood.weights.gguf import GgufFile
 from sapwood.weights.quantized import restate_fp8
 
-MAX_EXPERTS = 4096
 LAYER_TENSOR = re.compile(r"(blk\.\d{1,9}\.)\w+((?:\.\d+)?\.(?:weight|bias))")
 TOP_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 LAYER_NAMES = {
@@ -89,7 +89,10 @@ def _unfused(
     """Cuts apart the tensors that the converter has joined."""
     for name, weight in weights.items():
         match = LAYER_TENSOR.fullmatch(name)
-        sizes = match and layout.fused_parts and layout.fused_parts(name, weight, config)
+        if match and ".ffn_gate_up." in name:  # From the converter's --fuse-gate-up-exps.
+            sizes = dict.fromkeys(("ffn_gate", "ffn_up"), weight.shape[0] // 2)
+        else:
+            sizes = (layout.fused_parts(name, weight, config) if match else None) or {}
         if not (match and sizes):
             yield name, weight
             continue
@@ -99,6 +102,8 @@ def _unfused(
 
 def _rename(name: str, names: dict[str, str], layer: str) -> str:
     match name.split("."):
+        case ["blk", index, *rest] if ".".join(rest) in names:
+            return f"{layer}.{index}.{names['.'.join(rest)]}"
         case ["blk", index, part, kind] if part in names:
             return f"{layer}.{index}.{names[part]}.{kind}"
         case ["blk", index, part, expert, kind]:

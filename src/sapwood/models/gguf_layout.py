@@ -24,19 +24,24 @@ def qkv_parts(name: str, weight: Weight, config: Config) -> dict[str, int] | Non
     return {"attn_q": head_dim * num_heads, "attn_k": kv_rows, "attn_v": kv_rows}
 
 
+def no_parts(name: str, weight: Weight, config: Config) -> None:
+    """For a family whose model reads `attn_qkv` whole, and cuts it itself."""
+
+
 @dataclass(frozen=True)
 class GgufLayout:
     """Where a family's GGUF files differ from the tables in `from_gguf` and `gguf_config`."""
 
     architecture: str  # The file's `general.architecture`.
     # transformers' name for a tensor, by GGUF's. A layer's names are relative to the layer.
+    # `.weight` or `.bias` is kept, unless the entry includes it.
     tensor_names: Mapping[str, str] = field(default_factory=dict)
     # GGUF's name for a key, without the architecture, by transformers' name.
     config_keys: Mapping[str, str] = field(default_factory=dict)
     # Adds to the config what llama.cpp infers. Its second argument is the file's unread keys.
     complete_config: Callable[[Settings, Settings], None] = lambda config, unread: None
     # For a layer's tensor that joins several: their GGUF names, and the number of rows of each.
-    fused_parts: Callable[[str, Weight, Config], dict[str, int] | None] | None = qkv_parts
+    fused_parts: Callable[[str, Weight, Config], dict[str, int] | None] = qkv_parts
     layer_prefix: str = "model.layers"
     permutes_qk: bool = False  # Whether the converter puts the two rows of each RoPE pair together.
     reads_adapters: bool = True  # Whether a LoRA adapter may come as a GGUF file too.

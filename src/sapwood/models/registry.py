@@ -12,6 +12,7 @@ from sapwood.models.base import OTHER_MODALITIES, Architecture, restate_quantize
 from sapwood.models.config import Config
 from sapwood.models.gguf_layout import GgufLayout
 from sapwood.weights.checkpoint import Checkpoint, unique
+from sapwood.weights.experts import unstack_experts
 
 TEXT_MODEL_PREFIX = re.compile(r"language_model\.|text_model\.")
 
@@ -47,6 +48,7 @@ def build_model(checkpoint: Checkpoint) -> Architecture:
     if config.get("is_gguf") and not vars(family).get("gguf"):
         what = "an encoder" if family.is_encoder else f"a model of type {name}"
         raise LoadError(f"{what} must come as safetensors, not as GGUF")
+    checkpoint.weights = checkpoint.weights and unstack_experts(checkpoint.weights)
     restate_quantized(checkpoint)
     _restate_prefixes(checkpoint)
     # A vision tower is audited as a model of its own, if images are served.
@@ -58,7 +60,8 @@ def _restate_prefixes(checkpoint: Checkpoint) -> None:
     """Names the text model's tensors as a checkpoint of a language model alone would."""
     if not (weights := checkpoint.weights):
         return
-    if Config(checkpoint.config).section("text_config"):  # It is stored beside a vision tower.
+    is_beside_tower = Config(checkpoint.config).section("text_config")
+    if is_beside_tower or checkpoint.has("model.language_model.embed_tokens.weight"):
         checkpoint.weights = unique((TEXT_MODEL_PREFIX.sub("", k), x) for k, x in weights.items())
     elif checkpoint.has("embed_tokens.weight"):  # It was saved without its head.
         checkpoint.weights = {

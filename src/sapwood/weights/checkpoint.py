@@ -14,7 +14,8 @@ from sapwood.weights import safetensors
 from sapwood.weights.converted import FLOAT_TYPES, PIECE_WEIGHTS, quantized, transposed
 from sapwood.weights.files import read_json
 
-KEPT_AS_FLOATS = (".gate.weight", "wpe.weight")  # Routers and positions: small, and sensitive.
+# Routers, gates and positions are small, and sensitive to rounding.
+KEPT_AS_FLOATS = (".gate.weight", ".shared_expert_gate.weight", "wpe.weight")
 VOCABULARY = ("embed_tokens.weight", "lm_head.weight", "wte.weight")  # Never under 8 bits.
 LAYER_COUNTS = ("num_hidden_layers", "n_layer")
 
@@ -33,13 +34,12 @@ class Checkpoint:
     @classmethod
     def from_folder(cls, folder: Path, *, dummy: bool) -> "Checkpoint":
         config = read_json(folder / "config.json")
-        return cls(
-            config | text | {"outer_type": config.get("model_type")}
-            if isinstance(text := config.get("text_config"), dict)
-            else config,
-            read_json(folder / "generation_config.json", required=False),
-            None if dummy else safetensors.read_folder(folder),
-        )
+        if isinstance(text := config.get("text_config"), dict):
+            # transformers ties the head of a model with a vision tower by the outer config's key.
+            ties = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
+            config = config | text | ties | {"outer_type": config.get("model_type")}
+        generation_config = read_json(folder / "generation_config.json", required=False)
+        return cls(config, generation_config, None if dummy else safetensors.read_folder(folder))
 
     def has(self, name: str) -> bool:
         return self.weights is not None and name in self.weights
@@ -82,7 +82,9 @@ class Checkpoint:
             weight = self.weights[name]
             if is_transposed and weight.shape == shape[::-1] and weight.dtype in FLOAT_TYPES:
                 weight = transposed(weight)
-            elif weight.shape != shape or is_transposed:
+            elif not is_transposed and _without_ones(weight.shape) == _without_ones(shape):
+                weight = weight if weight.shape == shape else replace(weight, shape=shape)
+            else:
                 raise LoadError(f"tensor {weight.name} has shape {weight.shape}; expected {shape}")
         is_roundable = len(shape) == 2 and shape[1] % 32 == 0 and weight.dtype in FLOAT_TYPES
         if self.quantization and is_roundable and not name.endswith(KEPT_AS_FLOATS):
@@ -99,6 +101,11 @@ def unique(weights: Iterable[tuple[str, Weight]]) -> dict[str, Weight]:
         if (first := by_name.setdefault(name, weight)) is not weight:
             raise LoadError(f"tensors {first.name:.100} and {weight.name:.100} are for one place")
     return by_name
+
+
+def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Files differ in axes of size 1, as in a convolution's [channel, 1, tap]. The bytes do not."""
+    return (*(size for size in shape[:-1] if size != 1), *shape[-1:])
 
 
 def _are_equal(a: Weight, b: Weight) -> bool:

@@ -82,6 +82,9 @@ def _checked_method(config: Mapping[str, Any]) -> str:
         value = config.get(key)
         if key == "sparsity_config" and isinstance(value, dict):
             value = value.get("format")
+        if key == "dynamic" and isinstance(value, dict):
+            # Layers that it excludes are stored as floats. Other settings for a layer are refused.
+            value = {k: x for k, x in value.items() if x and not k.startswith("-:")}
         if value is not None and not any(type(x) is type(value) and x == value for x in values):
             raise LoadError(f"{method} with {key} {value!r:.60} is not supported")
     return method

@@ -3,7 +3,7 @@
 from sapwood.core.ops import AttentionSpec, Linear, LoraTarget, Mlp, Node, Ops
 from sapwood.models.base import Architecture
 from sapwood.models.causal_lm import read_lm_head
-from sapwood.models.gguf_layout import GgufLayout
+from sapwood.models.gguf_layout import GgufLayout, no_parts
 from sapwood.models.layers.attention import Attention
 from sapwood.models.layers.decoder import DecoderLayer
 from sapwood.models.layers.linear import split
@@ -25,7 +25,7 @@ GGUF_KEYS = {
 
 class Gpt2(Architecture):
     model_types = ["gpt2"]
-    gguf = GgufLayout("gpt2", GGUF_NAMES, GGUF_KEYS, fused_parts=None, layer_prefix="h")
+    gguf = GgufLayout("gpt2", GGUF_NAMES, GGUF_KEYS, fused_parts=no_parts, layer_prefix="h")
     defaults = {"activation_function": "gelu_new", "scale_attn_weights": True}
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -2,7 +2,7 @@
 
 from sapwood.core.ops import Mlp, Rope
 from sapwood.models.causal_lm import CausalLM
-from sapwood.models.gguf_layout import GgufLayout
+from sapwood.models.gguf_layout import GgufLayout, no_parts
 from sapwood.models.layers.attention import read_attention, read_head_sizes
 from sapwood.models.layers.decoder import DecoderLayer, read_decoder_layer
 from sapwood.models.layers.linear import split
@@ -13,7 +13,7 @@ from sapwood.models.scope import Scope
 
 class Phi3(CausalLM):
     model_types = ["phi3"]
-    gguf = GgufLayout("phi3", tensor_names={"ffn_up": "mlp.gate_up_proj"}, fused_parts=None)
+    gguf = GgufLayout("phi3", tensor_names={"ffn_up": "mlp.gate_up_proj"}, fused_parts=no_parts)
     defaults = {"rms_norm_eps": 1e-5}
 
     def read_rope(self, head_dim: int) -> tuple[Rope, int]:

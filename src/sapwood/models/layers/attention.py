@@ -9,7 +9,7 @@ import numpy as np
 from sapwood.core.ops import AttentionSpec, Linear, Node, Ops, Rope
 from sapwood.core.weight import Indices
 from sapwood.models.config import Config
-from sapwood.models.layers.linear import project, rows_of
+from sapwood.models.layers.linear import interleaved_rows, project, rows_of
 from sapwood.models.layers.norm import RmsNorm, read_rms_norm
 from sapwood.models.scope import Scope
 
@@ -27,15 +27,17 @@ class Attention:
     spec: AttentionSpec
     rope: Rope | None = None
     qk_norms: Sequence[RmsNorm] = ()
+    gate: Linear | None = None  # The sigmoid of its result multiplies attention's.
 
     def mix(self, ops: Ops, x: Node) -> Node:
         """The input of the output projection."""
-        q, k, v = project(ops, x, *self.qkv)
+        q, k, v, *gate = project(ops, x, *self.qkv, *filter(None, [self.gate]))
         if self.qk_norms:
             q, k = self.qk_norms[0](ops, q), self.qk_norms[1](ops, k)
         if self.rope:
             q, k = ops.rope(q, self.rope), ops.rope(k, self.rope)
-        return ops.attention(q, k, v, self.spec)
+        mixed = ops.attention(q, k, v, self.spec)
+        return ops.multiply(mixed, ops.activation(gate[0], "sigmoid")) if gate else mixed
 
 
 def read_head_sizes(config: Config) -> HeadSizes:
@@ -84,6 +86,19 @@ def read_attention(
     spec = AttentionSpec(head_dim, scale or head_dim**-0.5, window, soft_cap)
     out = scope.linear("o_proj", scope.width, q_width, biased)
     return Attention((q, k, v), out, spec, rope, qk_norms)
+
+
+def read_gated_attention(scope: Scope, rope: Rope, qk_norms: Sequence[RmsNorm]) -> Attention:
+    """Attention whose `q_proj` holds each head's query followed by its output gate."""
+    config = scope.config
+    head_dim, q_width, kv_width = read_head_sizes(config)
+    if not config.get("attn_output_gate", True):
+        raise config.invalid("attn_output_gate", "true")
+    biased = bool(config.get("attention_bias"))
+    both = scope.linear("q_proj", 2 * q_width, scope.width, biased)
+    q, gate = (rows_of(both, x) for x in interleaved_rows(q_width // head_dim, head_dim, head_dim))
+    k, v = (scope.linear(name, kv_width, scope.width, biased) for name in ("k_proj", "v_proj"))
+    return replace(read_attention(scope, rope, qkv=(q, k, v), qk_norms=qk_norms), gate=gate)
 
 
 def _partial_rope_order(rope: Rope, num_rows: int) -> Indices:

@@ -21,6 +21,21 @@ def split(layer: Linear, *sizes: int) -> list[Linear]:
     return [rows_of(layer, x) for x in np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])]
 
 
+def interleaved_rows(num_heads: int, *sizes: int) -> list[Indices]:
+    """The rows of each part of a matrix that holds every part of one head, then of the next."""
+    rows = np.arange(num_heads * sum(sizes)).reshape(num_heads, -1)
+    return [part.ravel() for part in np.split(rows, np.cumsum(sizes)[:-1], axis=1)]
+
+
+def with_lora_target(
+    layer: Linear, rows: Indices | None = None, columns: Indices | None = None
+) -> Linear:
+    """For a layer that a file stores as these rows or columns of the module that adapters know."""
+    assert layer.site
+    order = [None if x is None else tuple(x.tolist()) for x in (rows, columns)]
+    return layer._replace(site=replace(layer.site, rows=order[0], columns=order[1]))
+
+
 def project(ops: Ops, x: Node, *layers: Linear) -> Sequence[Node]:
     """`ops.linear`, for weights whose columns may be in another order, as GPTQ can leave them."""
     if not share_columns(layers):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sapwood.core.errors import LoadError
 from sapwood.core.ops import Linear, Mlp, Node, Ops, RouterSpec
 from sapwood.models.layers.linear import project
-from sapwood.models.layers.mlp import GATED_NAMES, read_gated_mlp
+from sapwood.models.layers.mlp import GATED_NAMES, DenseMlp, read_gated_mlp
 from sapwood.models.scope import Scope
 
 
@@ -21,6 +21,24 @@ class SparseMoe:
     def __call__(self, ops: Ops, x: Node) -> Node:
         [logits] = project(ops, x, self.router)
         return ops.experts(x, ops.route(logits, self.spec), self.experts)
+
+
+@dataclass(frozen=True)
+class MoeWithSharedExpert:
+    """Adds an MLP that every token passes through, weighted by the sigmoid of a gate."""
+
+    routed: SparseMoe
+    shared: DenseMlp
+    gate: Linear  # It has one row.
+
+    def __call__(self, ops: Ops, x: Node) -> Node:
+        weight = ops.activation(project(ops, x, self.gate)[0], "sigmoid")
+        return ops.add(self.routed(ops, x), ops.multiply(self.shared(ops, x), weight))
+
+
+def read_shared_expert(scope: Scope, routed: SparseMoe) -> MoeWithSharedExpert:
+    shared = read_gated_mlp(scope / "shared_expert", "shared_expert_intermediate_size")
+    return MoeWithSharedExpert(routed, shared, scope.linear("shared_expert_gate", 1, scope.width))
 
 
 def read_moe(
