@@ -25,15 +25,17 @@ def make_parser(description):
 
 
 class LlamaCpp:
-    """A venv in which llama-cpp-python was built with its tools."""
+    """A venv in which llama-cpp-python was built with its tools, or a folder of those tools."""
 
-    def __init__(self, venv):
-        self.python = Path(venv) / "bin/python"
-        [self._packages] = Path(venv).glob("lib/python*/site-packages")
-        self.environment = os.environ | {"LD_LIBRARY_PATH": str(self._packages / "lib")}
+    def __init__(self, folder):
+        self.python = Path(folder) / "bin/python"
+        self._tools = libraries = Path(folder)
+        for packages in Path(folder).glob("lib/python*/site-packages"):
+            self._tools, libraries = packages / "bin", packages / "lib"
+        self.environment = os.environ | {"LD_LIBRARY_PATH": str(libraries)}
 
     def tool(self, name):
-        return self._packages / "bin" / name
+        return self._tools / name
 
 
 def output_of(command, environment=None):

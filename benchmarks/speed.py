@@ -1,7 +1,8 @@
 """Prefill and one-stream decode beside llama-bench, in tokens a second: median (range).
 
-    python -m benchmarks.speed LLAMA_VENV FILE.gguf [FILE.gguf ...] [--ik IK_BUILD/bin]
+    python -m benchmarks.speed LLAMA FILE.gguf [FILE.gguf ...] [--ik IK_BUILD/bin]
 
+LLAMA is a venv with llama-cpp-python's tools, or the folder of llama.cpp's llama-bench.
 Runs alternate, each in a new process. Sapwood is timed through `LLM.generate`, scheduling, sampling
 and detokenising included; llama-bench times the model alone. The ratio is to the faster peer. A
 plain read of 1 GB, timed in each run, is the ceiling for decoding: a token reads the whole file.

@@ -114,6 +114,16 @@ SAPWOOD_INLINE F32 apply(Nonlinearity kind, F32 x) {
   return x / (1.0f + exp2(min(inner * -kLog2E, splat(100))));
 }
 
+// Chooses the function once for several vectors, so that their operations can overlap.
+template <int kVectors>
+SAPWOOD_INLINE void apply(Nonlinearity kind, F32 (&x)[kVectors]) {
+  if (kind == Nonlinearity::kSilu) {
+    SAPWOOD_UNROLL for (F32& each : x) each = apply(Nonlinearity::kSilu, each);
+  } else {
+    for (F32& each : x) each = apply(kind, each);
+  }
+}
+
 // out = f(x) * up. `up` may be null.
 inline void activate(Nonlinearity kind, const float* x, const float* up, int width, float* out) {
   for (int i = 0; i < width; i += kLanes) {

@@ -118,7 +118,8 @@ struct DeltaToken {
 // Some tokens to fold into one strip of key_dim * kStripColumns floats, in the kernels' own order.
 struct DeltaStrip {
   const float* source;
-  float* target;          // May be `source`.
+  float* target;  // May be `source`.
+  float* saved;   // If not null, also gets the result, around the caches: see `end_streaming`.
   const float* upcoming;  // A strip to fetch meanwhile.
   int key_dim, first_column;
   DeltaToken layout;
@@ -156,8 +157,7 @@ struct Kernels {
                    const Nonlinearity* kind, float* out);
   void (*l2_norm)(const float* x, int width, float eps, float factor, float* out);
   void (*delta_rule)(const DeltaStrip& strip);
-  // Writes around the caches. `target` and `count` are aligned to kMaxLanes floats.
-  void (*stream_copy)(const float* source, size_t count, float* target);
+  void (*end_streaming)();  // Lets other threads see what this one wrote around the caches.
 
   // Logits. `count` is any length.
   float (*maximum)(const float* x, int count);  // NaN if any value is.

@@ -20,4 +20,8 @@ constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+inline void prefetch_floats(const float* first, int count) {
+  for (int i = 0; i < count; i += 16) __builtin_prefetch(first + i);
+}
+
 }  // namespace sapwood

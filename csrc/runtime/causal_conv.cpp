@@ -28,22 +28,35 @@ class CausalConv::Slice {
     for (const StateOut& state : chunk_.state_out) {
       const int at = state.position - chunk_.start;
       const int end = &state == &chunk_.state_out.back() ? chunk_.num_tokens() : at;
-      float* target = cell(state.page_ids);
-      for (int t = at - num_before_; t < end; ++t) target = std::copy_n(input(t), width_, target);
+      for (int t = at - num_before_; t < end; ++t) {
+        std::copy_n(input(t), width_, stored(state.page_ids, t - at));
+      }
+    }
+  }
+
+  // Asks for the histories that a chunk's first token reads and that its last state overwrites.
+  void prefetch_states() const {
+    if (!chunk_.state_in.empty()) {
+      prefetch_floats(stored(chunk_.state_in, -num_before_), num_before_ * width_);
+    }
+    if (!chunk_.state_out.empty()) {
+      prefetch_floats(stored(chunk_.state_out.back().page_ids, -num_before_), num_before_ * width_);
     }
   }
 
  private:
-  float* cell(std::span<const int> page_ids) const {
-    return conv_.cache_.cell(page_ids, conv_.first_cell_ + index_);
+  // Where a state keeps the input that is `offset` tokens from its position.
+  float* stored(std::span<const int> page_ids, int offset) const {
+    const int first_cell = offset < 0 ? conv_.first_history_cell_ : conv_.first_pending_cell_;
+    const int row = offset < 0 ? num_before_ + offset : offset;
+    return conv_.cache_.cell(page_ids, first_cell + index_) + row * width_;
   }
 
   // `token` counts from the chunk's first, and may be as low as -num_before_.
   const float* input(int token) const {
     static constexpr float kZeros[kConvChannels] = {};
     if (token >= 0) return x_[token];
-    if (chunk_.state_in.empty()) return kZeros;
-    return cell(chunk_.state_in) + (num_before_ + chunk_.num_replayed + token) * width_;
+    return chunk_.state_in.empty() ? kZeros : stored(chunk_.state_in, chunk_.num_replayed + token);
   }
 
   const CausalConv& conv_;
@@ -61,8 +74,9 @@ CausalConv::CausalConv(Device& device, KvCache& cache, std::span<const float> we
       num_slices_(ceil_div(num_channels_, kConvChannels)),
       nonlinearity_(nonlinearity),
       weights_(size_t(num_slices_) * num_taps * kConvChannels) {
-  const size_t num_rows = num_taps - 1 + kMaxPending;
-  first_cell_ = cache.add_cells(num_slices_, num_rows * std::min(kConvChannels, num_channels_));
+  const size_t width = std::min(kConvChannels, num_channels_);
+  first_history_cell_ = cache.add_cells(num_slices_, (num_taps - 1) * width, false);
+  first_pending_cell_ = cache.add_cells(num_slices_, kMaxPending * width, true);
   for (size_t channel = 0; channel < size_t(num_channels_); ++channel) {
     for (int tap = 0; tap < num_taps; ++tap) {
       const size_t row = channel / kConvChannels * num_taps + tap;
@@ -89,6 +103,9 @@ void CausalConv::run(const Batch& batch, StridedRows x, StridedRows out) const {
   device_.pool.run(int(pieces.size()) * num_slices_, [&](int item, int) {
     const auto [chunk, row, first] = pieces[item / num_slices_];
     const Slice slice(*this, *chunk, {x[row], x.stride}, item % num_slices_);
+    if (first == 0 && (item + 1) % num_slices_ != 0) {
+      Slice(*this, *chunk, x, (item + 1) % num_slices_).prefetch_states();
+    }
     const int end = std::min(chunk->num_tokens(), first + kPieceTokens);
     for (int t = first; t < end; ++t) slice.convolve(t, out[row + t]);
     if (first == 0) slice.save_states();

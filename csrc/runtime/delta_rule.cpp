@@ -9,6 +9,7 @@ namespace {
 // A strip stays in the L1 cache while this many tokens pass over it, from the L2 cache.
 constexpr int kSegmentTokens = 64;
 static_assert(kSegmentTokens >= kMaxPending);
+constexpr int kAheadTokens = 3;
 constexpr float kL2NormEps = 1e-6f;
 
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
@@ -53,6 +54,7 @@ class DeltaRule::Task {
         write_output(token(step - first), out[row_of(step)]);
       }
     }
+    kernels_.end_streaming();
   }
 
  private:
@@ -77,6 +79,11 @@ class DeltaRule::Task {
     }
     const DeltaRuleSpec& spec = rule_.spec_;
     const size_t row = row_of(step), head = place_.head, key = spec.key_heads[head] * spec.key_dim;
+    if (step + kAheadTokens < num_steps_) {  // Rows lie too far apart for the processor to guess.
+      prefetch_floats(inputs.keys[row + kAheadTokens] + key, spec.key_dim);
+      prefetch_floats(inputs.queries[row + kAheadTokens] + key, spec.key_dim);
+      prefetch_floats(inputs.values[row + kAheadTokens] + head * spec.value_dim, spec.value_dim);
+    }
     kernels_.l2_norm(inputs.keys[row] + key, spec.key_dim, kL2NormEps, 1, target);
     kernels_.l2_norm(inputs.queries[row] + key, spec.key_dim, kL2NormEps,
                      1 / std::sqrt(float(spec.key_dim)), target + layout_.query);
@@ -114,14 +121,18 @@ class DeltaRule::Task {
       } else if (first == 0) {
         state = strip_cell(chunk_.state_in, place_.head, strip);
       }
+      std::span<const StateOut> to_copy = states;
       if (end > first) {
         const float* ahead = first == 0 ? upcoming(strip) : nullptr;
-        kernels_.delta_rule({state, own, ahead ? ahead : own, rule_.spec_.key_dim,
+        float* saved =
+            states.empty() ? nullptr : strip_cell(states[0].page_ids, place_.head, strip);
+        kernels_.delta_rule({state, own, saved, ahead ? ahead : own, rule_.spec_.key_dim,
                              strip * kStripColumns, layout_, tokens_, end - first});
         state = own;
+        to_copy = states.subspan(saved != nullptr);
       }
-      for (const StateOut& out : states) {
-        kernels_.stream_copy(state, count, strip_cell(out.page_ids, place_.head, strip));
+      for (const StateOut& out : to_copy) {
+        std::copy_n(state, count, strip_cell(out.page_ids, place_.head, strip));
       }
     }
   }
@@ -151,8 +162,8 @@ DeltaRule::DeltaRule(Device& device, KvCache& cache, DeltaRuleSpec spec)
   layout_.gates = layout_.value + num_strips_ * kStripColumns;
   layout_.query = layout_.gates + kMaxLanes;
   layout_.stride = layout_.query + padded_key;
-  first_strip_cell_ = cache.add_cells(num_heads() * num_strips_, strip_floats());
-  first_pending_cell_ = cache.add_cells(num_heads(), size_t(kMaxPending) * layout_.query);
+  first_strip_cell_ = cache.add_cells(num_heads() * num_strips_, strip_floats(), false);
+  first_pending_cell_ = cache.add_cells(num_heads(), size_t(kMaxPending) * layout_.query, true);
 }
 
 // Tasks are ordered by head, so that each thread has a share of every chunk, long or short.

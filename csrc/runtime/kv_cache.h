@@ -37,21 +37,26 @@ class KvCache {
   }
 
   // Adds `count` cells to the recurrent state, and returns the first one's index.
-  int add_cells(int count, size_t floats_each) {
+  int add_cells(int count, size_t floats_each, bool is_for_pending) {
     const size_t bytes = round_up<size_t>(floats_each, kMaxLanes) * sizeof(float);
-    cells_.insert(cells_.end(), count, {.bytes = bytes});
+    cells_.insert(cells_.end(), count, {.bytes = bytes, .is_for_pending = is_for_pending});
     least_page_bytes_ = std::max(least_page_bytes_, bytes);
     return int(cells_.size()) - count;
   }
 
   // Packs the cells into pages. Call it after the last layer is added, which fixes a page's size.
+  // Those for pending tokens come last, where they take no memory unless something is drafted.
   void place_cells() {
-    size_t used = page_bytes();
-    for (Cell& cell : cells_) {
-      if (used + cell.bytes > page_bytes()) ++state_pages_, used = 0;
-      cell.page = state_pages_ - 1;
-      cell.offset = used;
-      used += cell.bytes;
+    size_t used = 0;
+    state_pages_ = !cells_.empty();
+    for (bool is_for_pending : {false, true}) {
+      for (Cell& cell : cells_) {
+        if (cell.is_for_pending != is_for_pending) continue;
+        if (used + cell.bytes > page_bytes()) ++state_pages_, used = 0;
+        cell.page = state_pages_ - 1;
+        cell.offset = used;
+        used += cell.bytes;
+      }
     }
     is_laid_out_ = true;
   }
@@ -99,6 +104,7 @@ class KvCache {
   struct Cell {
     size_t bytes, offset = 0;
     int page = 0;  // An index into a state's pages.
+    bool is_for_pending;
   };
 
   const bool lasts_;

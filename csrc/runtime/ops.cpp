@@ -32,9 +32,7 @@ void Program::check_mlps(const Mlps& mlps, int width) const {
 template <class Body>
 Value Program::each_row(Value x, int result_width, Body body) {
   const Value out = define(result_width, per_output(x));
-  record({x}, {out}, [=, this] {
-    device_->for_rows(num_rows(x), [&](int i) { body(row(x, i), row(out, i)); });
-  });
+  record_rows({x}, out, [=, this](int i) { body(row(x, i), row(out, i)); });
   return out;
 }
 
@@ -49,12 +47,10 @@ Value Program::embed(MatrixRef table, bool by_position) {
   int& limit = by_position ? num_positions_ : num_embeddings_;
   limit = std::min(limit, table->num_rows());
   const Value out = define(table->num_columns(), false);
-  record({}, {out}, [=, this] {
-    device_->for_rows(num_rows(out), [&](int i) {
-      std::vector<float> padded(table->padded_columns());
-      table->read_row(by_position ? tokens_[i].position : tokens_[i].id, padded.data());
-      std::copy_n(padded.data(), table->num_columns(), row(out, i));
-    });
+  record_rows({}, out, [=, this](int i) {
+    std::vector<float> padded(table->padded_columns());
+    table->read_row(by_position ? tokens_[i].position : tokens_[i].id, padded.data());
+    std::copy_n(padded.data(), table->num_columns(), row(out, i));
   });
   return out;
 }
@@ -65,15 +61,13 @@ Value Program::input_embeddings(int total, Value otherwise) {
           "given rows differ in shape from those that they replace");
   input_width_ = total;
   const Value out = define(total, false);
-  record(std::vector<Value>(otherwise >= 0, otherwise), {out}, [=, this] {
-    device_->for_rows(num_rows(out), [&](int i) {
-      if (tokens_[i].input_embeddings || otherwise >= 0) {
-        std::copy_n(tokens_[i].input_embeddings ? tokens_[i].input_embeddings : row(otherwise, i),
-                    total, row(out, i));
-      } else {
-        std::fill_n(row(out, i), total, 0.0f);
-      }
-    });
+  record_rows(std::vector<Value>(otherwise >= 0, otherwise), out, [=, this](int i) {
+    if (tokens_[i].input_embeddings || otherwise >= 0) {
+      std::copy_n(tokens_[i].input_embeddings ? tokens_[i].input_embeddings : row(otherwise, i),
+                  total, row(out, i));
+    } else {
+      std::fill_n(row(out, i), total, 0.0f);
+    }
   });
   return out;
 }
@@ -86,11 +80,9 @@ Value Program::concatenate(std::vector<Value> parts) {
     total += width(part);
   }
   const Value out = define(total, per_output(parts[0]));
-  record(parts, {out}, [=, this] {
-    device_->for_rows(num_rows(out), [&](int i) {
-      float* next = row(out, i);
-      for (Value part : parts) next = std::copy_n(row(part, i), width(part), next);
-    });
+  record_rows(parts, out, [=, this](int i) {
+    float* next = row(out, i);
+    for (Value part : parts) next = std::copy_n(row(part, i), width(part), next);
   });
   return out;
 }
@@ -143,11 +135,8 @@ Value Program::add(Value a, Value b) {
   require(total == width(b) && per_output(a) == per_output(b),
           "the terms of a sum differ in shape");
   const Value out = define(total, per_output(a));
-  record({a, b}, {out}, [=, this] {
-    device_->for_rows(num_rows(a), [&](int i) {
-      device_->kernels.add(row(a, i), row(b, i), total, row(out, i));
-    });
-  });
+  record_rows({a, b}, out,
+              [=, this](int i) { device_->kernels.add(row(a, i), row(b, i), total, row(out, i)); });
   return out;
 }
 
@@ -157,14 +146,12 @@ Value Program::multiply(Value a, Value b) {
   require((is_broadcast || width(b) == total) && per_output(a) == per_output(b),
           "the factors of a product differ in shape");
   const Value out = define(total, per_output(a));
-  record({a, b}, {out}, [=, this] {
-    device_->for_rows(num_rows(a), [&](int i) {
-      if (is_broadcast) {
-        device_->kernels.add_scaled(row(a, i), *row(b, i), nullptr, total, row(out, i));
-      } else {
-        device_->kernels.multiply(row(a, i), row(b, i), total, row(out, i));
-      }
-    });
+  record_rows({a, b}, out, [=, this](int i) {
+    if (is_broadcast) {
+      device_->kernels.add_scaled(row(a, i), *row(b, i), nullptr, total, row(out, i));
+    } else {
+      device_->kernels.multiply(row(a, i), row(b, i), total, row(out, i));
+    }
   });
   return out;
 }
@@ -245,14 +232,12 @@ Value Program::rope_angles(std::vector<float> inverse_frequencies, float magnitu
   const int half = int(inverse_frequencies.size());
   require(half > 0, "RoPE needs a frequency");
   const Value out = define(2 * half, false);
-  record({}, {out}, [=, this] {
-    device_->for_rows(num_rows(out), [&](int i) {
-      for (int j = 0; j < half; ++j) {
-        const float angle = float(tokens_[i].position) * inverse_frequencies[j];
-        row(out, i)[j] = std::cos(angle) * (inverse_frequencies[j] == 0 ? 1 : magnitude);
-        row(out, i)[half + j] = std::sin(angle) * magnitude;
-      }
-    });
+  record_rows({}, out, [=, this](int i) {
+    for (int j = 0; j < half; ++j) {
+      const float angle = float(tokens_[i].position) * inverse_frequencies[j];
+      row(out, i)[j] = std::cos(angle) * (inverse_frequencies[j] == 0 ? 1 : magnitude);
+      row(out, i)[half + j] = std::sin(angle) * magnitude;
+    }
   });
   return out;
 }
@@ -262,12 +247,10 @@ Value Program::rope(Value x, Value angles) {
   require(dim % 2 == 0 && total % dim == 0 && per_output(x) == per_output(angles),
           "RoPE's angles do not match its input");
   const Value out = define(total, per_output(x));
-  record({x, angles}, {out}, [=, this] {
-    device_->for_rows(num_rows(x), [&](int i) {
-      for (int at = 0; at < total; at += dim) {
-        device_->kernels.rotate(row(x, i) + at, row(angles, i), dim / 2, row(out, i) + at);
-      }
-    });
+  record_rows({x, angles}, out, [=, this](int i) {
+    for (int at = 0; at < total; at += dim) {
+      device_->kernels.rotate(row(x, i) + at, row(angles, i), dim / 2, row(out, i) + at);
+    }
   });
   return out;
 }
@@ -277,10 +260,8 @@ Value Program::output_rows(Value x) {
   const int total = width(x);
   const Value out = define(total, true);
   activations_[out].num_experts = lookup(x).num_experts;
-  record({x}, {out}, [=, this] {
-    device_->for_rows(num_rows(out),
-                      [&](int i) { std::copy_n(row(x, output_rows_[i]), total, row(out, i)); });
-  });
+  record_rows({x}, out,
+              [=, this](int i) { std::copy_n(row(x, output_rows_[i]), total, row(out, i)); });
   return out;
 }
 

@@ -37,7 +37,13 @@ Value Program::define(int width, bool per_output) {
 void Program::record(std::vector<Value> inputs, std::vector<Value> outputs,
                      std::function<void()> run) {
   for (Value input : inputs) activations_[lookup(input).owner].last_use = int(ops_.size());
-  ops_.push_back({std::move(outputs), std::move(run)});
+  ops_.push_back({std::move(outputs), std::move(run), nullptr});
+}
+
+void Program::record_rows(std::vector<Value> inputs, Value output,
+                          std::function<void(int)> run_row) {
+  record(std::move(inputs), {output}, nullptr);
+  ops_.back().run_row = std::move(run_row);
 }
 
 // Gives each value a slot, reusing one of the same shape whose value is dead.
@@ -119,6 +125,24 @@ void Program::accept(const Batch& batch) {
   attention_.begin_step(batch, tokens_);
 }
 
+// A row goes through a run of row ops while it is in the L1 cache, and threads meet only after
+// the last. Values that share a slot have one shape, so a row overwrites no other row's data.
+size_t Program::run_next(std::span<const Op> ops) {
+  if (ops[0].run) {
+    ops[0].run();
+    return 1;
+  }
+  const Value first = ops[0].outputs[0];
+  const auto joins = [&](const Op& op) {
+    return op.run_row && per_output(op.outputs[0]) == per_output(first);
+  };
+  const std::span<const Op> fused(ops.begin(), std::ranges::find_if_not(ops, joins));
+  device_->for_rows(num_rows(first), [&](int i) {
+    for (const Op& op : fused) op.run_row(i);
+  });
+  return fused.size();
+}
+
 std::span<const float> Program::run(const Batch& batch) {
   require(result_ >= 0, "the recording has not ended");
   accept(batch);
@@ -126,8 +150,8 @@ std::span<const float> Program::run(const Batch& batch) {
     const Value shape = slot_shapes_[slot];
     slots_[slot].reserve<float>(size_t(std::max(1, num_rows(shape))) * width(shape));
   }
-  for (const Op& op : ops_) {
-    op.run();
+  for (std::span<const Op> left = ops_; !left.empty();) {
+    left = left.subspan(run_next(left));
     device_->mutex.pass_if_due();
   }
   return {row(result_), output_rows_.size() * result_width()};

@@ -79,10 +79,12 @@ class Program {
   struct Op {
     std::vector<Value> outputs;
     std::function<void()> run;
+    std::function<void(int)> run_row;  // In place of `run`, if each row needs only its own.
   };
 
   Value define(int width, bool per_output);
   void record(std::vector<Value> inputs, std::vector<Value> outputs, std::function<void()> run);
+  void record_rows(std::vector<Value> inputs, Value output, std::function<void(int)> run_row);
   void check_input(const MatrixRef& matrix, int width) const;
   void check_mlps(const Mlps& mlps, int width) const;
   // Records body(x's row, the result's row) for each row.
@@ -92,6 +94,8 @@ class Program {
   Value contiguous(Value x);
   void check(const Chunk& chunk) const;
   void accept(const Batch& batch);
+  // Runs the first op, with any that can share its pass over the rows. Returns how many ran.
+  size_t run_next(std::span<const Op> ops);
 
   const Activation& lookup(Value value) const;
   int width(Value value) const { return lookup(value).width; }

@@ -20,8 +20,8 @@ struct StridedRows {
   float* operator[](size_t row) const { return data + row * stride; }
 };
 
-// A depthwise convolution over each token and those before it. A cell of its state has, for
-// kConvChannels channels, the inputs that precede the state's position and then the pending ones.
+// A depthwise convolution over each token and those before it. For each slice of kConvChannels
+// channels, its state has a cell of the inputs before its position, and a cell of pending inputs.
 class CausalConv {
  public:
   static constexpr int kMaxTaps = 64;
@@ -37,7 +37,7 @@ class CausalConv {
 
   Device& device_;
   const KvCache& cache_;
-  int num_taps_, num_channels_, num_slices_, first_cell_;
+  int num_taps_, num_channels_, num_slices_, first_history_cell_, first_pending_cell_;
   std::optional<Nonlinearity> nonlinearity_;
   std::vector<float> weights_;  // [slice][tap][kConvChannels]
 };
