@@ -8,6 +8,7 @@ from functools import partial
 
 from sapwood.backends.choice import Backend
 from sapwood.cache.sizes import StateSizes
+from sapwood.core.errors import LoadError
 from sapwood.core.graph import GatedDeltaRule
 from sapwood.core.ops import Executor, Model, trace
 from sapwood.core.options import EngineOptions
