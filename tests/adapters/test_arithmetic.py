@@ -153,9 +153,9 @@ def test_an_adapters_terms_outlast_its_file(tiny, tmp_path):
     save_adapter(tiny, tmp_path)
     options = EngineOptions(str(tiny), enable_lora=True)
     fitter = open_registry(build_model(open_checkpoint(options)[1]), options).fitter
-    terms = fitter.terms(pairs := fitter.read(tmp_path)).values()
+    terms = fitter.adapter_weights(pairs := fitter.read(tmp_path)).values()
     before = [term.a.tobytes() + term.b.tobytes() for term in terms]
     (tmp_path / "adapter_model.safetensors").write_bytes(b"")
     assert [term.a.tobytes() + term.b.tobytes() for term in terms] == before
     with pytest.raises(LoadError, match="was overwritten"):
-        fitter.terms(pairs)
+        fitter.adapter_weights(pairs)

@@ -59,7 +59,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 
 
 def audited(model: A) -> A:
-    """Every model passes through here once it has read its checkpoint."""
+    """Returns the model if it has read all that matters in its checkpoint, or raises LoadError."""
     checkpoint, kind = model.checkpoint, type(model).__name__
     problems = []
     if keys := list(_unread_keys(model)):

@@ -11,7 +11,7 @@ from sapwood.models.config import Config
 from sapwood.models.gguf_layout import GgufLayout
 from sapwood.models.scope import Scope
 from sapwood.weights.checkpoint import Checkpoint
-from sapwood.weights.quantized import restate
+from sapwood.weights.quantized import repack_quantized
 
 # Tensors that no prompt of text passes through. Ollama's files have the last two prefixes.
 OTHER_MODALITIES = re.compile(
@@ -53,8 +53,8 @@ class Architecture(ABC):
     def forward(self, ops: Ops) -> Node: ...
 
 
-def restate_quantized(checkpoint: Checkpoint) -> None:
+def repack_if_quantized(checkpoint: Checkpoint) -> None:
     config = Config(checkpoint.config)
     if settings := config.section("quantization_config") or config.section("compression_config"):
-        restated = restate(checkpoint.weights or {}, settings)
-        checkpoint.weights = checkpoint.weights and restated
+        repacked = repack_quantized(checkpoint.weights or {}, settings)
+        checkpoint.weights = checkpoint.weights and repacked

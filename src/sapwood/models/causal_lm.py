@@ -14,7 +14,7 @@ from sapwood.models.layers.linear import project
 from sapwood.models.layers.norm import Norm, read_rms_norm
 from sapwood.models.layers.rope import read_rope
 from sapwood.models.scope import Scope
-from sapwood.models.siglip import family_of
+from sapwood.models.siglip import vision_family
 from sapwood.weights.checkpoint import Checkpoint
 
 
@@ -27,7 +27,7 @@ class HiddenStateSource(NamedTuple):
 
 
 class CausalLM(Architecture):
-    """A family gives `read_layer`, and overrides whatever else differs from Llama."""
+    """A decoder-only language model. A family gives `read_layer`, and overrides what differs."""
 
     can_embed = True
     embedding_scale = logit_scale = 1.0
@@ -38,9 +38,9 @@ class CausalLM(Architecture):
         super().__init__(checkpoint)
         config, body = self.config, self.root / "model"
         self.vocab_size, self.width = config.size("vocab_size"), self.root.width
-        self.takes_images = family_of(config) is not None
+        self.takes_images = vision_family(config) is not None
         self.is_encoder = bool(config.get("is_embedder"))
-        if self.is_encoder:  # A generator leaves these keys unread, and so is refused for them.
+        if self.is_encoder:  # In a generator, the audit refuses the keys that are read here.
             self.is_causal = not is_bidirectional(config)
         self.rope, self.context_length = self.read_rope(read_head_sizes(config).head_dim)
 

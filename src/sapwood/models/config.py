@@ -8,7 +8,10 @@ from sapwood.core.errors import LoadError
 
 
 class Config:
-    """A null counts as absent. A key with no default is required."""
+    """Reads config.json's values with checks, and remembers the keys for the audit.
+
+    A null counts as absent. A key with no default is required.
+    """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values

@@ -1,4 +1,4 @@
-"""Restates a GGUF file in Hugging Face's terms, so that a model is written for one layout only."""
+"""Gives a GGUF file's tensors transformers' names and layout, the only one that models read."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from sapwood.models.registry import gguf_layout
 from sapwood.weights.checkpoint import Checkpoint, unique
 from sapwood.weights.experts import MAX_EXPERTS
 from sapwood.weights.gguf import GgufFile
-from sapwood.weights.quantized import restate_fp8
+from sapwood.weights.quantized import repack_fp8
 
 LAYER_TENSOR = re.compile(r"(blk\.\d{1,9}\.)\w+((?:\.\d+)?\.(?:weight|bias))")
 TOP_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -40,17 +40,17 @@ def checkpoint_from_gguf(file: GgufFile, *, dummy: bool) -> Checkpoint:
     model_type, layout = gguf_layout(str(file.metadata.get("general.architecture")))
     stored = dict(file.weights)
     config, stored_keys = read_config(file.metadata, stored, model_type, layout)
-    weights = None if dummy else restate_weights(stored, layout, Config(config))
+    weights = None if dummy else to_transformers_layout(stored, layout, Config(config))
     return Checkpoint(config, read_sampling(file.metadata), weights, stored_keys=stored_keys)
 
 
-def restate_weights(
+def to_transformers_layout(
     stored: dict[str, Weight], layout: GgufLayout, config: Config
 ) -> dict[str, Weight]:
     names = {**TOP_NAMES, **LAYER_NAMES, **layout.tensor_names}
     parts = unique(_unfused(unique(_unstacked(stored)), layout, config))
     weights = unique(
-        (_rename(name, names, layout.layer_prefix), restate_fp8(x) if x.dtype == "F8_E4M3" else x)
+        (_rename(name, names, layout.layer_prefix), repack_fp8(x) if x.dtype == "F8_E4M3" else x)
         for name, x in parts.items()
     )
     if layout.permutes_qk:
@@ -58,12 +58,14 @@ def restate_weights(
         num_kv_heads = config.size("num_key_value_heads", num_heads)
         for name, weight in weights.items():
             if name.endswith(("q_proj.weight", "q_proj.bias", "k_proj.weight", "k_proj.bias")):
-                weights[name] = _unpair(weight, num_heads if ".q_proj." in name else num_kv_heads)
+                weights[name] = _unpermuted(
+                    weight, num_heads if ".q_proj." in name else num_kv_heads
+                )
     return weights
 
 
 def _unstacked(weights: dict[str, Weight]) -> Iterator[tuple[str, Weight]]:
-    """Gives each matrix its `.scale`, and each expert a tensor, under older files' name for it."""
+    """Gives each matrix its `.scale`, and each expert a tensor such as `blk.0.ffn_up.7.weight`."""
     for name, weight in weights.items():
         stem, _, kind = name.rpartition(".")
         scaled = weights.get(f"{stem}.weight")
@@ -113,8 +115,8 @@ def _rename(name: str, names: dict[str, str], layer: str) -> str:
     return name
 
 
-def _unpair(weight: Weight, num_heads: int) -> Weight:
-    """Llama files store the two rows that RoPE turns together side by side; this parts them."""
+def _unpermuted(weight: Weight, num_heads: int) -> Weight:
+    """Undoes the converter's `permute`, which puts the two rows of each RoPE pair side by side."""
     if weight.data.size == 0 or weight.shape[0] % (2 * num_heads):
         raise LoadError(f"tensor {weight.name} does not divide into {num_heads} heads")
     order = np.arange(weight.shape[0]).reshape(num_heads, -1, 2).transpose(0, 2, 1)

@@ -1,4 +1,4 @@
-"""Restates a GGUF file's metadata as the config that transformers would have."""
+"""Turns a GGUF file's metadata into the config that transformers would have."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,7 @@ from sapwood.models.config import Config
 from sapwood.models.gguf_layout import GgufLayout
 
 ORIGINAL = "original_max_position_embeddings"
+# GGUF's name for a key, without the architecture, by transformers' name.
 CONFIG_KEYS = {
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
@@ -64,7 +65,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 }
 HARMLESS_PREFIXES = (
     *("vocab_size", "decoder_start_token_id", "vision.", "mm."),
-    *("expert_shared_feed_forward_length", "ssm."),  # Sizes of tensors that are refused if present.
+    *("expert_shared_feed_forward_length", "ssm."),  # Sizes of tensors, which are audited.
 )
 ROTATED_WEIGHTS_KEY = "prism.hadamard.version"
 POOLING_TYPES = {1: "mean", 2: "cls", 3: "lasttoken"}
@@ -154,7 +155,7 @@ def _add_rope_scaling(
         scaling.setdefault("factor", old_factor)
     factors = {f"{x}_factor": pop_tensor(f"rope_factors_{x}") for x in ("long", "short")}
     if any(factors.values()) or scaling.get("rope_type") == "longrope":
-        # Here attn_factor is the whole magnitude, and not a multiple of the usual one.
+        # For LongRoPE, attn_factor is the whole magnitude, and not a multiple of the usual one.
         own = {ORIGINAL: scaling.get(ORIGINAL), "attention_factor": config.pop("rope_magnitude", 1)}
         config["rope_scaling"] = {"rope_type": "longrope", **own, **factors}
     elif scaling.get("rope_type") == "none":

@@ -8,7 +8,7 @@ import re
 from sapwood.core.errors import LoadError
 from sapwood.models import families
 from sapwood.models.audit import audited
-from sapwood.models.base import OTHER_MODALITIES, Architecture, restate_quantized
+from sapwood.models.base import OTHER_MODALITIES, Architecture, repack_if_quantized
 from sapwood.models.config import Config
 from sapwood.models.gguf_layout import GgufLayout
 from sapwood.weights.checkpoint import Checkpoint, unique
@@ -49,14 +49,14 @@ def build_model(checkpoint: Checkpoint) -> Architecture:
         what = "an encoder" if family.is_encoder else f"a model of type {name}"
         raise LoadError(f"{what} must come as safetensors, not as GGUF")
     checkpoint.weights = checkpoint.weights and unstack_experts(checkpoint.weights)
-    restate_quantized(checkpoint)
-    _restate_prefixes(checkpoint)
+    repack_if_quantized(checkpoint)
+    _normalize_prefixes(checkpoint)
     # A vision tower is audited as a model of its own, if images are served.
     checkpoint.used.update(filter(OTHER_MODALITIES.match, checkpoint.weights or {}))
     return audited(family(checkpoint))
 
 
-def _restate_prefixes(checkpoint: Checkpoint) -> None:
+def _normalize_prefixes(checkpoint: Checkpoint) -> None:
     """Names the text model's tensors as a checkpoint of a language model alone would."""
     if not (weights := checkpoint.weights):
         return

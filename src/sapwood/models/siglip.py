@@ -28,13 +28,13 @@ CONNECTOR = re.compile(r"(?:model\.)?((?:multi_modal_projector|connector)\..+)")
 CONNECTOR_KEYS = ("outer_type", "vision_config", "mm_tokens_per_image", "scale_factor", "dtype")
 
 
-def family_of(config: Config) -> str | None:
-    """Of a model that sees images."""
+def vision_family(config: Config) -> str | None:
+    """Which kind of vision tower a model has, or None if its images are not supported."""
     return FAMILIES.get(str(config.get("outer_type"))) if config.get("vision_config") else None
 
 
 class Siglip(Architecture):
-    """It is given a tile's patches, and has no tokens."""
+    """The vision tower. Its input embeddings are the patches of one tile of an image."""
 
     is_encoder = True
     defaults = {
@@ -45,7 +45,7 @@ class Siglip(Architecture):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         outer = Config(checkpoint.config)
-        own = IDEFICS3_DEFAULTS if family_of(outer) == "idefics3" else {}
+        own = IDEFICS3_DEFAULTS if vision_family(outer) == "idefics3" else {}
         super().__init__(_part(checkpoint, TOWER, own | outer.section("vision_config")))
         config = self.config
         self.vocab_size = self.width = config.size("hidden_size")
@@ -66,7 +66,7 @@ class Siglip(Architecture):
         self.final_norm = read_layer_norm(self.root / "post_layernorm")
 
     def patches(self, tile: Floats) -> Floats:
-        """From [y, x, colour]."""
+        """Cuts a tile, [y, x, colour], into a row for each patch."""
         grid, size = self.grid, self.patch
         cells = tile[: grid * size, : grid * size].reshape(grid, size, grid, size, 3)
         return np.ascontiguousarray(cells.transpose(0, 2, 4, 1, 3).reshape(grid**2, -1))
@@ -99,7 +99,7 @@ class Connector(Architecture):
         super().__init__(_part(checkpoint, CONNECTOR, own))
         config, take = self.config, self.checkpoint.take
         self.vocab_size, self.eps, self.norm = width, tower.final_norm.eps, None
-        if family_of(config) == "gemma3":
+        if vision_family(config) == "gemma3":
             self.square = tower.grid // math.isqrt(config.size("mm_tokens_per_image", 256))
             name = "multi_modal_projector"
             norm = take(f"{name}.mm_soft_emb_norm.weight", tower.width)
@@ -117,6 +117,7 @@ class Connector(Architecture):
         self.context_length = (tower.grid // self.square) ** 2
 
     def gather(self, patches: Floats) -> Floats:
+        """The connector's input rows, from the tower's output."""
         count, square = math.isqrt(self.context_length), self.square
         squares = patches.reshape(count, square, count, square, -1).transpose(0, 2, 1, 3, 4)
         return np.ascontiguousarray(
@@ -137,5 +138,6 @@ def build_vision(checkpoint: Checkpoint, width: int) -> tuple[Siglip, Connector]
 
 
 def _part(checkpoint: Checkpoint, names: re.Pattern[str], config: dict[str, Any]) -> Checkpoint:
+    """A checkpoint of the tensors that match `names`, each renamed to the first group."""
     own = checkpoint.renamed(lambda name: match[1] if (match := names.fullmatch(name)) else None)
     return replace(own, config=config, quantization=None, skipped_layers=range(0))

@@ -16,19 +16,21 @@ from sapwood.weights.files import read_json
 
 # Routers, gates and positions are small, and sensitive to rounding.
 KEPT_AS_FLOATS = (".gate.weight", ".shared_expert_gate.weight", "wpe.weight")
-VOCABULARY = ("embed_tokens.weight", "lm_head.weight", "wte.weight")  # Never under 8 bits.
+VOCABULARY = ("embed_tokens.weight", "lm_head.weight", "wte.weight")  # Rounded to 8 bits at least.
 LAYER_COUNTS = ("num_hidden_layers", "n_layer")
 
 
 @dataclass
 class Checkpoint:
+    """A model's config and unread tensors, and a record of which of them the model has taken."""
+
     config: dict[str, Any]
     generation_config: dict[str, Any]
-    weights: dict[str, Weight] | None  # None makes random ones.
+    weights: dict[str, Weight] | None  # None for --load-format dummy, which makes random weights.
     taken: list[Weight] = field(default_factory=list)
-    quantization: str | None = None  # For matrices of floats, as they are taken.
+    quantization: str | None = None  # The type to which `take` rounds matrices of floats.
     used: set[str] = field(default_factory=set)  # The keys of `weights` that are accounted for.
-    skipped_layers: range = range(0)  # Stored, and left out on purpose.
+    skipped_layers: range = range(0)  # Layers that are stored, and left out on purpose.
     stored_keys: dict[str, str] = field(default_factory=dict)  # A GGUF file's names for settings.
 
     @classmethod
@@ -48,7 +50,7 @@ class Checkpoint:
         return (self.weights or {})[name].name
 
     def override(self, changes: Mapping[str, Any]) -> None:
-        """Layers that the changes cut off are skipped, as are those for multi-token prediction."""
+        """Changes the config. Layers that this cuts off are skipped, as are MTP layers."""
         if isinstance(text := changes.get("text_config"), dict):
             changes = {**changes, **text}
         stored, self.config = self.config, {**self.config, **changes}
@@ -59,7 +61,7 @@ class Checkpoint:
                 self.skipped_layers = max(self.skipped_layers, range(first, end), key=len)
 
     def renamed(self, rename: Callable[[str], str | None]) -> "Checkpoint":
-        """For another model to read. Tensors that are renamed to None are left out."""
+        """A copy for another model to read. Tensors that are renamed to None are left out."""
         pairs = ((rename(name), x) for name, x in (self.weights or {}).items())
         weights = self.weights and unique((name, x) for name, x in pairs if name is not None)
         return replace(self, weights=weights, taken=[], used=set())
@@ -73,6 +75,7 @@ class Checkpoint:
         return is_copy
 
     def take(self, name: str, *shape: int, is_transposed: bool = False) -> Weight:
+        """A tensor, which must have this shape. It then counts as used."""
         if self.weights is None:
             declared = self.config.get("dtype") or self.config.get("torch_dtype")
             weight = _random_weight(name, shape, str(declared))
@@ -95,7 +98,7 @@ class Checkpoint:
 
 
 def unique(weights: Iterable[tuple[str, Weight]]) -> dict[str, Weight]:
-    """Refuses two tensors for one place, of which one would go unread."""
+    """A dict of the pairs. Two tensors of one name are refused, since one would go unread."""
     by_name: dict[str, Weight] = {}
     for name, weight in weights:
         if (first := by_name.setdefault(name, weight)) is not weight:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from sapwood.core.weight import Bytes, Indices, Weight, as_floats
 
-PIECE_WEIGHTS = 1 << 20  # Converting takes several words for each.
+PIECE_WEIGHTS = 1 << 20  # How many weights to convert at once: each takes several words.
 FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
@@ -18,7 +18,7 @@ def converted(
     row_bytes: int,
     convert: Callable[[Indices], NDArray[np.generic]],
 ) -> Weight:
-    """`convert` takes the indices of some rows, and gives their bytes in any shape."""
+    """A lazily computed weight. `convert` takes some rows' indices, and gives their bytes."""
 
     def compute(rows: Indices) -> Bytes:
         result, step = np.empty((len(rows), row_bytes), np.uint8), PIECE_WEIGHTS // shape[1] + 1
@@ -34,7 +34,7 @@ def converted(
 
 
 def transposed(weight: Weight) -> Weight:
-    """Of a matrix of floats."""
+    """The transpose of a matrix of floats."""
     values, (rows, columns) = (
         weight.data.view(f"u{4 if weight.dtype == 'F32' else 2}"),
         weight.shape,
@@ -45,7 +45,7 @@ def transposed(weight: Weight) -> Weight:
 
 
 def quantized(weight: Weight, dtype: str) -> Weight:
-    """As llama.cpp would round it. The rows must be whole blocks of floats."""
+    """A matrix rounded as llama.cpp would round it. Its rows must be whole blocks of floats."""
     import gguf
 
     kind, (rows, columns) = gguf.GGMLQuantizationType[dtype], weight.shape

@@ -36,6 +36,8 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
 
 
 class MappedFile:
+    """A memory-mapped file of weights, which notices if another program overwrites it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -51,7 +53,7 @@ class MappedFile:
         _refuse_pointer(path, self.data[:64])
 
     def check(self) -> None:
-        """Deleting the file, or renaming another over it, leaves the mapping as it was."""
+        """Raises LoadError if the file was written to. Deleting or replacing it is harmless."""
         old, new = self._status, os.fstat(self._descriptor)
         is_written = (old.st_size, old.st_mtime_ns) != (new.st_size, new.st_mtime_ns)
         if not is_written and old.st_ctime_ns != new.st_ctime_ns:
@@ -67,7 +69,7 @@ class MappedFile:
         self._status = new
 
     def copy(self, data: Bytes) -> Bytes:
-        """Reads past the mapping, where a file that has been cut short would raise SIGBUS."""
+        """Copies with pread, since the mapping of a truncated file would raise SIGBUS."""
         offset = data.ctypes.data - np.frombuffer(self.data, np.uint8).ctypes.data
         content = os.pread(self._descriptor, data.size, offset)
         self.check()

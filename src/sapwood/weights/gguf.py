@@ -49,6 +49,8 @@ def read_gguf(path: Path) -> GgufFile:
 
 
 class _Parser:
+    """Reads the header of one GGUF file, with `at` as its position."""
+
     def __init__(self, path: Path) -> None:
         self.file = MappedFile(path)
         self.at = len(MAGIC)

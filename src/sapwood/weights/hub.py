@@ -67,7 +67,7 @@ def choose_gguf(where: str, names: Sequence[str], tag: str | None) -> str | None
 
 
 def _has_weights(names: Sequence[str]) -> bool:
-    """Whether some are not GGUF. A GGUF file often comes with its source's config and index."""
+    """Whether there are weights besides GGUF, which often has its source's index beside it."""
     return any(x.endswith(".safetensors") or x in (pytorch.NAME, *ADAPTER_FILES[1:]) for x in names)
 
 
@@ -94,6 +94,8 @@ def _may_lack_files(folder: Path) -> bool:
 
 
 class _Repository:
+    """One model on the Hugging Face hub, and its files in the local cache."""
+
     def __init__(
         self, repo_id: str, tag: str | None, revision: str | None, cache: str | None, weights: bool
     ) -> None:
@@ -101,7 +103,7 @@ class _Repository:
         self.cache_dir, self.weights = cache, weights
 
     def cached(self) -> Path | None:
-        """A complete earlier download, which starts without the network."""
+        """An earlier download if it is complete, so that a model starts without the network."""
         folder = self.snapshot()
         if folder is None:
             return None

@@ -26,23 +26,26 @@ KNOWN_KEYS = {
     *("revision", "inference_mode", "lora_dropout", "init_lora_weights", "runtime_config"),
     *("megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying"),
 }
-PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # Others change the base too.
+# Values of init_lora_weights that leave the base model's weights as they were.
+PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
-class Pair:
+class LoraPair:
+    """One module's A and B, still in the adapter's file."""
+
     a: Weight  # [rank, input]
     b: Weight  # [output, rank]
     scale: float
 
 
-def read_peft(folder: Path) -> dict[str, Pair]:
-    """By module."""
+def read_peft(folder: Path) -> dict[str, LoraPair]:
+    """The pairs in a PEFT folder, by the name of their module."""
     config = read_json(folder / ADAPTER_FILES[0])
     if config.get("peft_type", "LORA") != "LORA":
         raise LoadError(f"its peft_type is {config['peft_type']!r:.40}; only LORA is supported")
     refused = [k for k, v in config.items() if k not in KNOWN_KEYS and v and v != "none"]
-    refused += ["init_lora_weights"] * (config.get("init_lora_weights") not in PLAIN_STARTS)
+    refused += ["init_lora_weights"] * (config.get("init_lora_weights") not in PLAIN_INITS)
     if refused:
         raise LoadError(f"it sets {', '.join(refused):.200}, which is not supported")
     if (folder / ADAPTER_FILES[1]).exists() or not (folder / ADAPTER_FILES[2]).exists():
@@ -61,8 +64,8 @@ def read_peft(folder: Path) -> dict[str, Pair]:
     )
 
 
-def read_converted(file: GgufFile) -> dict[str, Pair]:
-    """By GGUF's name for each module."""
+def read_converted(file: GgufFile) -> dict[str, LoraPair]:
+    """The pairs in an adapter that llama.cpp converted, by GGUF's name for their module."""
     metadata = file.metadata
     if metadata.get("adapter.type") != "lora":
         raise LoadError("it is a GGUF file, but not of a LoRA adapter")
@@ -74,7 +77,7 @@ def read_converted(file: GgufFile) -> dict[str, Pair]:
 
 def _pairs(
     weights: Mapping[str, Weight], pattern: str, scale: Callable[[str, int], float]
-) -> dict[str, Pair]:
+) -> dict[str, LoraPair]:
     halves: dict[str, dict[str, Weight]] = {}
     strays = []
     for name, weight in weights.items():
@@ -98,7 +101,7 @@ def _pairs(
             )
         if {a.dtype, b.dtype} - {"F32", "F16", "BF16"}:
             raise LoadError(f"{module} has type {a.dtype}; an adapter must be F32, F16 or BF16")
-        pairs[module] = Pair(a, b, scale(module, a.shape[0]))
+        pairs[module] = LoraPair(a, b, scale(module, a.shape[0]))
     return pairs
 
 

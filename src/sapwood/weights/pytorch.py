@@ -28,8 +28,8 @@ STORAGES = {
 }
 
 
-class _Index(pickle.Unpickler):
-    """A tensor comes out as (storage, offset, shape, strides)."""
+class _IndexUnpickler(pickle.Unpickler):
+    """Unpickles the file's index, giving each tensor as (storage, offset, shape, strides)."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
@@ -53,7 +53,7 @@ def read_file(path: Path) -> dict[str, Weight]:
             entries = {x.filename.partition("/")[2]: x for x in archive.infolist()}
             if entries["data.pkl"].file_size > MAX_INDEX_BYTES:
                 raise ValueError("its index is too large")
-            tensors = _Index(io.BytesIO(archive.read(entries["data.pkl"]))).load()
+            tensors = _IndexUnpickler(io.BytesIO(archive.read(entries["data.pkl"]))).load()
         for name, (((dtype, size), key), offset, shape, strides) in tensors.items():
             entry, count = entries[f"data/{key}"], math.prod(shape)
             in_order = all(

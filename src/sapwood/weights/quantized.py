@@ -1,4 +1,4 @@
-"""Restates AWQ, GPTQ, FP8 and compressed-tensors layers in types that the backends multiply.
+"""Repacks AWQ, GPTQ, FP8 and compressed-tensors layers into types that the backends multiply.
 
 Nothing is expanded or rounded again. A row of each type is a run of units:
 
@@ -39,29 +39,29 @@ BLOCK = 32
 Rows = Callable[[Indices], NDArray[Any]]
 
 
-def restate(weights: dict[str, Weight], config: Mapping[str, Any]) -> dict[str, Weight]:
+def repack_quantized(weights: dict[str, Weight], config: Mapping[str, Any]) -> dict[str, Weight]:
     """Gives each quantised layer a `weight`, in place of the tensors that it is made from."""
     method = _checked_method(config)
-    restated = dict(weights)
+    repacked = dict(weights)
     for name, weight in weights.items():
         prefix, _, part = name.rpartition(".")
         layer = _Layer(weights, prefix, config)
         if part == "qweight":
-            restated[f"{prefix}.weight"] = layer.awq() if method == "awq" else layer.gptq()
+            repacked[f"{prefix}.weight"] = layer.awq() if method == "awq" else layer.gptq()
         elif part == "weight_packed":
-            restated[f"{prefix}.weight"] = layer.packed()
+            repacked[f"{prefix}.weight"] = layer.packed()
         elif part == "weight" and weight.dtype in ("F8_E4M3", "I8"):
-            restated[name] = layer.bytes()
+            repacked[name] = layer.bytes()
         for own in layer.used - {"weight"}:
-            restated.pop(f"{prefix}.{own}", None)
+            repacked.pop(f"{prefix}.{own}", None)
     for name, weight in weights.items():  # AutoGPTQ gives every layer a bias, of zeros if need be.
         if ".experts." in name and name.endswith(".bias") and not weight.data.any():
-            del restated[name]
-    return restated
+            del repacked[name]
+    return repacked
 
 
-def restate_fp8(weight: Weight) -> Weight:
-    """For a GGUF matrix of E4M3 bytes, which has one scale."""
+def repack_fp8(weight: Weight) -> Weight:
+    """Repacks a GGUF matrix of E4M3 bytes, which has one scale, as FP8."""
     if len(weight.shape) != 2 or weight.shape[1] % BLOCK:
         raise LoadError(f"the rows of FP8 tensor {weight.name} are not whole blocks of {BLOCK}")
     rows, columns = weight.shape
@@ -83,7 +83,7 @@ def _checked_method(config: Mapping[str, Any]) -> str:
         if key == "sparsity_config" and isinstance(value, dict):
             value = value.get("format")
         if key == "dynamic" and isinstance(value, dict):
-            # Layers that it excludes are stored as floats. Other settings for a layer are refused.
+            # Layers that `dynamic` excludes are stored as floats. Its other entries are refused.
             value = {k: x for k, x in value.items() if x and not k.startswith("-:")}
         if value is not None and not any(type(x) is type(value) and x == value for x in values):
             raise LoadError(f"{method} with {key} {value!r:.60} is not supported")
@@ -91,7 +91,7 @@ def _checked_method(config: Mapping[str, Any]) -> str:
 
 
 def _fields(words: Bytes, bits: int) -> Bytes:
-    """Along the last axis, lowest first."""
+    """Unpacks the 4-bit or 8-bit fields along the last axis, lowest first."""
     return words if bits == 8 else np.stack([words & 15, words >> 4], -1).reshape(len(words), -1)
 
 
@@ -105,6 +105,8 @@ def _columns(words: Bytes, places: Indices, bits: int) -> Bytes:
 
 @dataclass
 class _Layer:
+    """The tensors of one quantised linear layer, with a method to repack each format."""
+
     weights: Mapping[str, Weight]
     prefix: str
     config: Mapping[str, Any]
@@ -129,7 +131,9 @@ class _Layer:
         columns = self.shape("qweight")[0] * 32 // bits
         codes = self.words("qweight", columns * bits // 32, rows, 32).view("<u4")
         zeros = self.words("qzeros", groups, rows, bits)
-        lacks = int(self.config.get("checkpoint_format") != "gptq_v2")  # The first stores one less.
+        lacks = int(
+            self.config.get("checkpoint_format") != "gptq_v2"
+        )  # v1 stores each zero less 1.
         return self.integers(
             (rows, columns),
             bits,
@@ -166,7 +170,7 @@ class _Layer:
         )
 
     def bytes(self) -> Weight:
-        """With a scale for the tensor, for each row, or for each group or block."""
+        """An FP8 or INT8 weight, with a scale for the tensor, or each row, group or block."""
         source, (rows, columns) = self.tensor("weight", "F8_E4M3", "I8"), self.shape("weight")
         name = (
             "weight_scale_inv"
@@ -232,7 +236,7 @@ class _Layer:
         return replace(weight, columns=order)
 
     def column_order(self, name: str, groups: int, size: int) -> Indices | None:
-        """Groups may be scattered over the columns. This order gathers each."""
+        """The order that puts each group's columns together, where desc_act scatters them."""
         if f"{self.prefix}.{name}" not in self.weights:
             return None
         indices = self.words(name, 1, groups * size, 32).view("<i4")[0]
@@ -274,7 +278,7 @@ class _Layer:
 
 
 def _units(heads: NDArray[Any], codes: Bytes) -> Bytes:
-    """From [row, unit] and each row's bytes."""
+    """Puts each unit's scale, from `heads` [row, unit], before its share of a row's codes."""
     parts = (
         np.ascontiguousarray(x).view(np.uint8).reshape(*heads.shape, -1) for x in (heads, codes)
     )

@@ -10,8 +10,8 @@ from sapwood.core.ops import AdapterWeights, Executor, trace
 from sapwood.core.options import EngineOptions
 from sapwood.engine.adapters.registry import Adapter, LoraRegistry
 from sapwood.engine.adapters.slots import LoraSlots
-from sapwood.models.adapting import LoraMapper
 from sapwood.models.base import Architecture
+from sapwood.models.lora_mapper import LoraMapper
 
 
 def open_registry(model: Architecture, options: EngineOptions) -> LoraRegistry | None:
@@ -38,7 +38,7 @@ def backend_changes(registry: LoraRegistry | None, options: EngineOptions) -> di
 
 def open_slots(registry: LoraRegistry, executor: Executor, options: EngineOptions) -> LoraSlots:
     def read(adapter: Adapter) -> AdapterWeights:
-        return registry.fitter.terms(registry.read(adapter.path, adapter.is_confined))
+        return registry.fitter.adapter_weights(registry.read(adapter.path, adapter.is_confined))
 
     registry.max_rank = registry.max_rank or executor.max_adapter_rank
     return LoraSlots(

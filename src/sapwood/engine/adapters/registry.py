@@ -8,9 +8,9 @@ from pathlib import Path
 
 from sapwood.core.errors import LoadError, NotFoundError, RequestError
 from sapwood.core.options import EngineOptions
-from sapwood.models.adapting import LoraMapper, changes_vision
+from sapwood.models.lora_mapper import LoraMapper, changes_vision
 from sapwood.weights.hub import locate
-from sapwood.weights.lora import Pair
+from sapwood.weights.lora import LoraPair
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class LoraRegistry:
             if self._adapters.pop(name, None) is None:
                 raise NotFoundError(f"There is no adapter {name!r:.200}.", "lora_name")
 
-    def read(self, path: Path, is_confined: bool) -> dict[str, Pair]:
+    def read(self, path: Path, is_confined: bool) -> dict[str, LoraPair]:
         """Checked at each reading, since the files can change."""
         if is_confined:
             self._confine(path)
@@ -117,5 +117,5 @@ class LoraRegistry:
         return adapter
 
 
-def _rank(pairs: dict[str, Pair]) -> int:
+def _rank(pairs: dict[str, LoraPair]) -> int:
     return max(pair.a.shape[0] for pair in pairs.values())

@@ -19,7 +19,7 @@ from sapwood.core.ops import Executor
 from sapwood.core.weight import Floats
 from sapwood.engine.inputs.prompt import ImageSpan, Prompt
 from sapwood.models.base import Architecture
-from sapwood.models.siglip import build_vision, family_of
+from sapwood.models.siglip import build_vision, vision_family
 from sapwood.text.tokenizer import Tokenizer
 from sapwood.weights.files import read_json
 from sapwood.weights.gguf import GgufFile
@@ -39,7 +39,7 @@ class VisionEncoder:
     ) -> None:
         from sapwood.images.layouts import LAYOUTS
 
-        options, family = backend.options, family_of(model.config)
+        options, family = backend.options, vision_family(model.config)
         self._tower, self._connector = build_vision(model.checkpoint, model.width)
         self._tile_tokens, self._is_span = self._connector.context_length, family == "gemma3"
         self.span_tokens = self._tile_tokens if self._is_span else 0  # No step may cut so many.

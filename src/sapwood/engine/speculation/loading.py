@@ -11,7 +11,7 @@ from sapwood.engine.speculation.models import HeadDrafter, ModelDrafter
 from sapwood.engine.speculation.settings import LOOKUPS, SpeculativeConfig
 from sapwood.engine.startup.checkpoints import open_checkpoint, open_tokenizer
 from sapwood.models.base import Architecture
-from sapwood.models.heads import Head, build_head, check_size, is_head
+from sapwood.models.draft_heads import DraftHead, build_head, check_size, is_head
 from sapwood.models.registry import build_model
 from sapwood.text.tokenizer import NoTokenizer, Tokenizer
 from sapwood.weights.gguf import GgufFile
@@ -57,14 +57,16 @@ def open_drafter(
 ) -> Drafter | None:
     if settings.method == "off":
         return None
-    name = type(model).__name__ if isinstance(model, Head) else settings.method or "draft_model"
+    name = (
+        type(model).__name__ if isinstance(model, DraftHead) else settings.method or "draft_model"
+    )
     logger.info("speculation: %s, up to %d tokens", name.lower(), settings.max_length)
     if model is None:
         assert settings.method in LOOKUPS
         lengths = {"shortest": settings.prompt_lookup_min, "longest": settings.prompt_lookup_max}
         return LookupDrafter(remembers=settings.method == "suffix", **lengths)
     executor = backend.open_beside(model, DRAFT_CACHE_TOKENS, None)
-    return (HeadDrafter if isinstance(model, Head) else ModelDrafter)(
+    return (HeadDrafter if isinstance(model, DraftHead) else ModelDrafter)(
         executor, model.context_length
     )
 

@@ -22,12 +22,14 @@ class HeadSizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention:
+    """Grouped-query attention over the KV cache. It is a `Mixer`."""
+
     qkv: Sequence[Linear]
     out: Linear
     spec: AttentionSpec
     rope: Rope | None = None
     qk_norms: Sequence[RmsNorm] = ()
-    gate: Linear | None = None  # The sigmoid of its result multiplies attention's.
+    gate: Linear | None = None  # Attention's result is multiplied by sigmoid(gate(x)).
 
     def mix(self, ops: Ops, x: Node) -> Node:
         """The input of the output projection."""

@@ -43,11 +43,13 @@ class DeltaNetProjections(NamedTuple):
 
 @dataclass(frozen=True)
 class GatedDeltaNet:
+    """A `Mixer`: a short convolution, the gated delta rule, and a gated norm of each head."""
+
     projections: DeltaNetProjections
     conv: Weight
     conv_activation: Activation
     spec: DeltaRuleSpec
-    norm: RmsNorm  # Of each value head.
+    norm: RmsNorm
 
     @property
     def out(self) -> Linear:

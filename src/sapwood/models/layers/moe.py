@@ -29,7 +29,7 @@ class MoeWithSharedExpert:
 
     routed: SparseMoe
     shared: DenseMlp
-    gate: Linear  # It has one row.
+    gate: Linear  # Gives one number for each token.
 
     def __call__(self, ops: Ops, x: Node) -> Node:
         weight = ops.activation(project(ops, x, self.gate)[0], "sigmoid")

@@ -62,7 +62,7 @@ def read_rope(config: Config, head_dim: int, *, may_be_partial: bool = False) ->
 
 
 def _longrope(frequencies: Floats, context: int, settings: Config) -> tuple[Floats, float]:
-    """Its short factors serve only if no request can pass the original context."""
+    """LongRoPE's short factors are used only if no request can pass the original context."""
     original = settings.size("original_max_position_embeddings", least=2)
     key = "long_factor" if settings.size("max_model_len", context) > original else "short_factor"
     factors = settings.get(key)
@@ -79,14 +79,14 @@ def _blend(frequencies: Floats, factor: float, share_scaled: Floats) -> Floats:
 
 
 def _llama3(frequencies: Floats, settings: Config) -> Floats:
-    """Dimensions that turn few times in the original context are scaled; fast ones are not."""
+    """How far Llama 3 scales each frequency: fully, if it turns few times in the context."""
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     turns = frequencies * settings.size("original_max_position_embeddings") / math.tau
     return (high - turns) / max(high - low, 1e-9)
 
 
 def _yarn(head_dim: int, theta: float, original: int, settings: Config) -> Floats:
-    """The same idea, with a ramp that is linear in the dimension's index."""
+    """How far YaRN scales each frequency: a ramp that is linear in the dimension's index."""
     if theta <= 1:
         raise settings.invalid("rope_theta", "more than 1")
 

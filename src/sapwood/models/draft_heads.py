@@ -1,6 +1,7 @@
-"""Heads that draft for a model: from its state at one token, and the next token, the one after.
+"""Draft heads for speculative decoding: EAGLE, EAGLE-3 and MiMo's multi-token prediction.
 
-Each is given those states, and exposes its own, which stand in for them further into a draft.
+From the target's hidden state at one token, and the next token, a head predicts the token after.
+It exposes its own hidden state, which stands in for the target's further into a draft.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from sapwood.core.errors import LoadError
 from sapwood.core.ops import Linear, Node, Ops
 from sapwood.core.weight import Weight
 from sapwood.models.audit import audited
-from sapwood.models.base import Architecture, restate_quantized
+from sapwood.models.base import Architecture, repack_if_quantized
 from sapwood.models.causal_lm import CausalLM, HiddenStateSource
 from sapwood.models.config import Config
 from sapwood.models.layers.attention import read_attention, read_head_sizes, read_qk_norms, read_qkv
@@ -26,8 +27,8 @@ LAYER = "model.layers.0"
 NEVER = -1e4  # The logit of a token that a head never predicts. It is within the range of FP16.
 
 
-class Head(Architecture):
-    """A drafting head. Its target must run as `target.exposing(head.source)`."""
+class DraftHead(Architecture):
+    """What all draft heads share. The target must run as `target.exposing(head.source)`."""
 
     source: HiddenStateSource
     layers: list[DecoderLayer]
@@ -76,7 +77,7 @@ class Head(Architecture):
         return x
 
 
-class Eagle(Head):
+class Eagle(DraftHead):
     """EAGLE 1 and 2, which have no norm before their first attention or after their last layer."""
 
     def __init__(self, checkpoint: Checkpoint, target: CausalLM) -> None:
@@ -94,8 +95,8 @@ class Eagle(Head):
         return project(ops, self.run_layers(ops, x, x), self.head)[0]
 
 
-class Eagle3(Head):
-    """Reads some of the target's layers, or its last state. It may predict only common tokens."""
+class Eagle3(DraftHead):
+    """EAGLE-3, which reads several of the target's layers, and may predict only common tokens."""
 
     def __init__(self, checkpoint: Checkpoint, target: CausalLM) -> None:
         super().__init__(checkpoint, target)
@@ -111,7 +112,7 @@ class Eagle3(Head):
             self.source = HiddenStateSource(layers=layers, merge=merge._replace(site=None))
         else:
             check_size("hidden size", self.width, target.width)
-            checkpoint.used.add("model.fc.weight")  # It would merge layers, and none are read.
+            checkpoint.used.add("model.fc.weight")  # `fc` merges layers, and none are read.
             self.source = HiddenStateSource(is_normed=True)
         self.columns: list[int] = []
         if self.head.weight.shape[0] != self.vocab_size:
@@ -127,7 +128,7 @@ class Eagle3(Head):
         return ops.take_columns(logits, self.columns) if self.columns else logits
 
     def _target_layers(self, count: int) -> tuple[int, ...]:
-        """The layers whose inputs it reads. `eagle_config` names those whose outputs it reads."""
+        """The target's layers whose inputs are read. `eagle_config` counts by outputs instead."""
         key = "eagle_aux_hidden_state_layer_ids"
         layers = self.config.get(key) or [2, count // 2, count - 3]
         shift = int(layers is self.config.section("eagle_config").get(key))
@@ -152,7 +153,7 @@ class Eagle3(Head):
         return Linear(weight, Weight.of("never", bias)), columns.tolist()
 
 
-class MimoPredictor(Head):
+class MimoPredictor(DraftHead):
     """The multi-token prediction layer that comes inside MiMo's checkpoint."""
 
     def __init__(self, checkpoint: Checkpoint, target: CausalLM) -> None:
@@ -183,7 +184,7 @@ def is_head(checkpoint: Checkpoint) -> bool:
     return any(name.startswith("fc.") or name.endswith(".hidden_norm.weight") for name in names)
 
 
-def build_head(checkpoint: Checkpoint | None, target: Architecture) -> tuple[CausalLM, Head]:
+def build_head(checkpoint: Checkpoint | None, target: Architecture) -> tuple[CausalLM, DraftHead]:
     """The target as the head needs it, and the head. With no checkpoint, it is the target's own."""
     if not isinstance(target, CausalLM):
         raise LoadError("a drafting head needs a model of Llama's family")
@@ -191,7 +192,7 @@ def build_head(checkpoint: Checkpoint | None, target: Architecture) -> tuple[Cau
     return target.exposing(head.source), head
 
 
-def _read_head(checkpoint: Checkpoint | None, target: CausalLM) -> Head:
+def _read_head(checkpoint: Checkpoint | None, target: CausalLM) -> DraftHead:
     """The checkpoint's tensors show which kind of head it is."""
     if checkpoint is None:
         prefix = "model.mtp_layers.0."
@@ -201,7 +202,7 @@ def _read_head(checkpoint: Checkpoint | None, target: CausalLM) -> Head:
         if not own.weights:
             raise LoadError("the model has no multi-token prediction layer; MiMo's has one")
         return MimoPredictor(own, target)
-    restate_quantized(checkpoint)
+    repack_if_quantized(checkpoint)
     checkpoint = checkpoint.renamed(
         lambda x: "model." + x.removeprefix("model.").replace("midlayer.", "layers.0.")
     )
