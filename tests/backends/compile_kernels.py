@@ -15,12 +15,14 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from benchmarks.synthetic import random_quantized
-from sapwood.backends.gpu.adapters import LoraWeights
-from sapwood.backends.gpu.inputs import Inputs, pack_batch
+from sapwood.backends.gpu.adapters import StackedLora
+from sapwood.backends.gpu.inputs import Inputs
 from sapwood.backends.gpu.kernels.fused import FusedKernels
 from sapwood.backends.gpu.kernels.plain import RopeTable, Settings
+from sapwood.backends.gpu.kernels.plain_recurrent import DeltaRule
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import Pages
+from sapwood.backends.packing import pack_batch
 from sapwood.core.batch import Chunk
 
 
@@ -32,8 +34,9 @@ def launch_everything(dtype):
     fast.activate("silu", x, x)
     fast.activate("gelu_tanh", x)
     fast.activate("gelu", x)
+    fast.activate("sigmoid", x)
     slots = x.view(2, 32, 4096)
-    fast.add_term(x, x, LoraWeights(slots, slots, torch.zeros(2).int()), torch.zeros(1, 17).int())
+    fast.add_term(x, x, StackedLora(slots, slots, torch.zeros(2).int()), torch.zeros(1, 17).int())
     for kind in ("Q8_0", "Q5_1", "INT4_128", "Q2_K", "Q4_K", "Q6_K"):  # Every branch between them.
         stored = random_quantized(np.random.default_rng(0), kind, 64, 4096)
         fast.multiply(x[:1], matrix := Matrix.load([stored], dtype, x.device))
@@ -55,6 +58,11 @@ def launch_everything(dtype):
         q = x[:num_tokens]
         kernels.turn_and_store(q, q[:, :1024], q[:, :1024], turns, cache, inputs)
         kernels.attend(q, cache, inputs, 0.1, None, 50.0 if kernels is invariant else None)
+
+    inputs = replace(inputs, chunks=inputs.tiles)
+    fast.causal_conv(x, torch.zeros(4, 4096), pages.state(0), inputs)
+    rule = DeltaRule(128, 128, torch.zeros(32).int(), weight[:32], weight[:32])
+    fast.gated_delta_rule([x, x, x, x[:, :32], x[:, :32]], rule, pages.state(0), inputs)
 
     logits = torch.zeros(1, 128256)
     fast.sample(logits, logits.clone(), Settings(torch.zeros(1, 5).int(), torch.zeros(1, 3)))

@@ -12,7 +12,7 @@ TARGETS = {
     "hip gfx942 bfloat16": 64,
 }
 KERNELS = {"rms_norm", "activate", "turn_and_store", "attend", "join_parts", "matmul", "sample"}
-KERNELS |= {"shrink", "expand"}
+KERNELS |= {"shrink", "expand", "causal_conv", "gated_delta_rule"}
 
 
 def compile_for(target):

@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from benchmarks.synthetic import random_quantized
-from sapwood.backends.gpu import sharing
+from sapwood.backends import sharing
 from sapwood.backends.gpu.adapters import StackedLora
 from sapwood.backends.gpu.formats import FORMATS
-from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, pack_batch, tile_tokens
+from sapwood.backends.gpu.inputs import Inputs
 from sapwood.backends.gpu.kernels.fused import FusedKernels
 from sapwood.backends.gpu.kernels.plain import PlainKernels, RopeTable, Settings
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import Pages
+from sapwood.backends.packing import PAGE_TOKENS, pack_batch, tile_tokens
 from sapwood.core.batch import Chunk
 from tests.support.device import DEVICE
 
@@ -44,7 +45,7 @@ def test_norms(rng, dtype, width, part):
     assert_close(normed, expected[1])
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu_tanh", "gelu"])
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh", "gelu", "sigmoid"])
 def test_activations(rng, dtype, kind):
     gate, up = randn(3, 2 * 1100, dtype=dtype).chunk(2, 1)
     gate[0, 0] = -1000

@@ -29,17 +29,26 @@ class Backend:
         self._cpu: Cpu | None = None
         self._gpu_matrices: dict[Any, Any] = {}
 
-    def open(self, model: Model, reopen: Callable[[], Model], **changes: Any) -> Executor:
+    def open(
+        self,
+        model: Model,
+        reopen: Callable[[], Model],
+        *,
+        window_groups: bool = False,
+        **changes: Any,
+    ) -> Executor:
         """The main model, which comes last since its cache takes the memory that is left.
 
         `reopen` can be pickled, and gives it again in another process. `changes` are to options.
+        With `window_groups`, sliding-window layers have page tables of their own.
         """
         options = replace(self.options, **changes)
+        window_groups = window_groups and not model.is_encoder
         if options.tensor_parallel_size > 1:
             from sapwood.backends.gpu.ranks import RanksExecutor
 
-            return RanksExecutor(model, reopen, options)
-        return self._open(model, options, None)
+            return RanksExecutor(model, reopen, options, window_groups)
+        return self._open(model, options, None, window_groups)
 
     def open_beside(self, model: Model, cache_tokens: int, step_tokens: int | None) -> Executor:
         """A model that is not split between ranks, with a cache of at most `cache_tokens`."""
@@ -53,17 +62,19 @@ class Backend:
             max_num_batched_tokens=step_tokens,
             max_model_len=None,
         )
-        return self._open(model, options, cache_tokens)
+        return self._open(model, options, cache_tokens, window_groups=False)
 
-    def _open(self, model: Model, options: EngineOptions, cache_tokens: int | None) -> Executor:
+    def _open(
+        self, model: Model, options: EngineOptions, cache_tokens: int | None, window_groups: bool
+    ) -> Executor:
         if options.backend == "native":
             from sapwood.backends.cpu.executor import Cpu, CpuExecutor
 
             self._cpu = self._cpu or Cpu(options)
-            return CpuExecutor(model, options, self._cpu, cache_tokens)
+            return CpuExecutor(model, options, self._cpu, cache_tokens, window_groups)
         from sapwood.backends.gpu.executor import GpuExecutor
 
-        executor = GpuExecutor(model, options, shared_matrices=self._gpu_matrices)
+        executor = GpuExecutor(model, options, window_groups, shared_matrices=self._gpu_matrices)
         num_pages = executor.measure_capacity()
         if cache_tokens is not None:
             num_pages = sizing.pages_beside(cache_tokens, executor.page_tokens, num_pages)

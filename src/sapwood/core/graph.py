@@ -5,7 +5,7 @@ A node's base class declares how tensor parallelism may split it: see `backends/
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 from sapwood.core.specs import (
     Activation,
@@ -25,6 +25,8 @@ Columns = Sequence[int]  # Of a tensor, in ascending order.
 @dataclass(eq=False)
 class Node:
     """One tensor, and how it is made. The fingerprint covers each field that has a repr."""
+
+    keeps_state: ClassVar[bool] = False  # Whether it has a part of the cache's pages.
 
     inputs: tuple["Node", ...] = field(repr=False)
     width: int
@@ -195,6 +197,8 @@ class Rotate(Columnwise):
 
 @dataclass(eq=False)
 class Attention(Headwise):
+    keeps_state = True
+
     spec: AttentionSpec
 
     @property
@@ -209,11 +213,15 @@ class Attention(Headwise):
 
 @dataclass(eq=False)
 class CausalConv(Columnwise):
+    keeps_state = True
+
     weight: Weight
 
 
 @dataclass(eq=False)
 class GatedDeltaRule(Headwise):
+    keeps_state = True
+
     spec: DeltaRuleSpec
 
     @property

@@ -19,6 +19,7 @@ from sapwood.core.specs import (
     Rope,
     RouterSpec,
 )
+from sapwood.core.state import StateLayout, UngroupedPage
 from sapwood.core.weight import Floats, Weight
 
 __all__ = [
@@ -192,6 +193,8 @@ class Executor(Protocol):
     page_tokens: int
     page_bytes: int
     num_pages: int
+    state_layout: StateLayout
+    ungrouped_page: UngroupedPage
     is_in_host_memory: bool
     numerics: str  # Names all that decides its bits besides the model.
     step_tokens: int  # The most in one batch.

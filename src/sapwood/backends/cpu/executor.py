@@ -7,6 +7,8 @@ from sapwood.backends import machine, sizing
 from sapwood.backends.cpu import _native
 from sapwood.backends.cpu.lowering import lower
 from sapwood.backends.cpu.matrices import Matrices, MatrixLoader
+from sapwood.backends.cpu.pages import state_layout, ungrouped_page
+from sapwood.backends.state_groups import StateGroups, assign_groups
 from sapwood.core.batch import Chunk, SampledToken
 from sapwood.core.errors import BackendError, LoadError
 from sapwood.core.graph import Graph
@@ -33,7 +35,12 @@ class CpuExecutor:
     max_adapter_rank: int | None = None
 
     def __init__(
-        self, model: Model, options: EngineOptions, cpu: Cpu, cache_tokens: int | None
+        self,
+        model: Model,
+        options: EngineOptions,
+        cpu: Cpu,
+        cache_tokens: int | None,
+        window_groups: bool,
     ) -> None:
         self.step_tokens = options.max_num_batched_tokens or sizing.CPU_STEP_TOKENS
         maps = options.load_format == "mmap" or not sizing.fits_in_memory(model.weight_bytes)
@@ -46,8 +53,11 @@ class CpuExecutor:
         is_int8 = options.kv_cache_dtype == "int8"
         self._program = _native.Program(cpu.device, is_int8, model.is_encoder)
         self._sites = weights.lora_targets
+        groups = assign_groups(graph, model.context_length) if window_groups else StateGroups()
+        self.ungrouped_page = ungrouped_page(graph, groups, is_int8)
         try:
-            lower(graph, self._program, weights)
+            lower(graph, self._program, weights, groups)
+            self.state_layout = state_layout(self._program, groups)
             self.page_bytes = self._program.page_bytes()
             self.num_pages = sizing.count_pages(cache_bytes, self.page_bytes)
             if cache_tokens is not None:

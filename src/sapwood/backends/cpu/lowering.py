@@ -1,8 +1,11 @@
 """Lowers a graph to a native program, in which a tensor is a number."""
 
+from dataclasses import dataclass, field
+
 from sapwood.backends.cpu import _native
 from sapwood.backends.cpu.matrices import MatrixLoader
 from sapwood.backends.lowering import LoweringTable
+from sapwood.backends.state_groups import StateGroups
 from sapwood.core import graph
 from sapwood.core.graph import Graph, Node
 from sapwood.core.specs import Linear, Rope
@@ -10,13 +13,16 @@ from sapwood.core.specs import Linear, Rope
 Values = dict[Node, int]  # What a rule makes: its node, and any that it computes with that one.
 
 
+@dataclass
 class Builder:
     """What the rules share while one graph is lowered."""
 
-    def __init__(self, source: Graph, program: _native.Program, weights: MatrixLoader) -> None:
-        self.graph, self.program, self.weights = source, program, weights
-        self.values: Values = {}
-        self.rope_angles: dict[Rope, int] = {}
+    graph: Graph
+    program: _native.Program
+    weights: MatrixLoader
+    groups: StateGroups
+    values: Values = field(default_factory=dict)
+    rope_angles: dict[Rope, int] = field(default_factory=dict)
 
     def inputs(self, node: Node) -> list[int]:
         return [self.values[source] for source in node.inputs]
@@ -28,10 +34,15 @@ class Builder:
 OPS = LoweringTable[Builder, Values]("native")
 
 
-def lower(source: Graph, program: _native.Program, weights: MatrixLoader) -> None:
+def lower(
+    source: Graph,
+    program: _native.Program,
+    weights: MatrixLoader,
+    groups: StateGroups | None = None,
+) -> None:
     """Records the graph in an empty program, and finishes that."""
     OPS.check(source)
-    builder = Builder(source, program, weights)
+    builder = Builder(source, program, weights, groups or StateGroups())
     for node in source.nodes:
         if node not in builder.values:
             builder.values |= OPS.lower(builder, node)
@@ -144,7 +155,7 @@ def _rope(b: Builder, node: graph.Rotate) -> Values:
 def _attention(b: Builder, node: graph.Attention) -> Values:
     (q, k, v), spec = b.inputs(node), node.spec
     settings = spec.head_dim, spec.scale, spec.window or 0, spec.soft_cap or 0
-    return {node: b.program.attention(q, k, v, *settings)}
+    return {node: b.program.attention(q, k, v, *settings, group=b.groups.group(node))}
 
 
 @OPS.rule(graph.CausalConv)

@@ -15,7 +15,7 @@ from sapwood.backends import sizing
 from sapwood.backends.gpu.adapters import Adapters
 from sapwood.backends.gpu.graphs import MAX_GRAPH_ROWS, Graphs
 from sapwood.backends.gpu.group import Group
-from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs, pack_batch
+from sapwood.backends.gpu.inputs import Inputs
 from sapwood.backends.gpu.kernels.plain import PlainKernels
 from sapwood.backends.gpu.lowering import Builder
 from sapwood.backends.gpu.matrix import block_size
@@ -24,12 +24,15 @@ from sapwood.backends.gpu.platform import CudaPlatform, HostPlatform, Platform
 from sapwood.backends.gpu.program import Program, Result
 from sapwood.backends.gpu.sampler import Sampler
 from sapwood.backends.gpu.weights import DeviceWeights, Matrices
+from sapwood.backends.packing import PAGE_TOKENS, pack_batch
 from sapwood.backends.sharding import plan_shards
+from sapwood.backends.state_groups import StateGroups, assign_groups
 from sapwood.core.batch import MAX_SCORED_TOKENS, MAX_SPAN_TOKENS, Chunk, SampledToken, SampleSpec
 from sapwood.core.errors import LoadError
 from sapwood.core.graph import Embed, HiddenStates
 from sapwood.core.ops import AdapterWeights, Model, trace
 from sapwood.core.options import EngineOptions
+from sapwood.core.state import StateLayout
 from sapwood.core.weight import Floats
 
 logger = logging.getLogger(__name__)
@@ -49,6 +52,7 @@ class GpuExecutor:
         self,
         model: Model,
         options: EngineOptions,
+        window_groups: bool = False,
         rank: int = 0,
         shared_matrices: Matrices | None = None,
     ) -> None:
@@ -89,8 +93,11 @@ class GpuExecutor:
             {} if shared_matrices is None else shared_matrices,
         )
         shards = plan_shards(graph, group.size, block_size)[rank]
+        groups = assign_groups(graph, model.context_length) if window_groups else StateGroups()
         with self._fitting("the model"):
-            builder = Builder(graph, shards, self._kernels, group, self.weights, self._pages)
+            builder = Builder(
+                graph, shards, groups, self._kernels, group, self.weights, self._pages
+            )
             self.program = Program(builder)
             if options.enable_lora:
                 sizes = self._adapters.slot_bytes, self._platform.free_bytes()
@@ -101,7 +108,8 @@ class GpuExecutor:
             self._sampler = Sampler(
                 self._kernels, self._platform, self._max_draws + MAX_SPAN_TOKENS
             )
-        self.page_bytes = self._pages.page_bytes
+        self.page_bytes, self.ungrouped_page = self._pages.page_bytes, self._pages.ungrouped_page
+        self.state_layout = StateLayout(groups.windows, self._pages.state_pages)
         # Sharing changes the order of a sum.
         self._shared_tokens = 0 if options.deterministic else self.program.tile_tokens
 
@@ -109,8 +117,7 @@ class GpuExecutor:
         """How many pages fit beside the largest step."""
         self._pages.allocate(1)  # Every token of that step lands on this one page.
         spec = SampleSpec(num_logprobs=1, allowed=b"\x01", history=[0], temperature=1)
-        pages = [0] * (self.step_tokens // PAGE_TOKENS + 1)
-        batch = [Chunk([0] * self.step_tokens, 0, pages, [spec] * self._max_draws)]
+        batch = [self._trial_chunk(self.step_tokens, [spec] * self._max_draws)]
         logits_bytes = 6 * min(self._max_draws, MAX_GRAPH_ROWS) * self._model.vocab_size
         with self._fitting("a step of --max-num-batched-tokens"):
             cache_bytes = self._platform.cache_bytes(lambda: self.launch(batch)(), logits_bytes)
@@ -135,6 +142,7 @@ class GpuExecutor:
                     shared_tokens=self._shared_tokens,
                     exposed_width=self._exposes.width if self._exposes else 0,
                     has_adapters=self._options.enable_lora,
+                    layout=self.state_layout,
                 )
             if self._options.device == "cuda":
                 self._warm_up()
@@ -187,15 +195,20 @@ class GpuExecutor:
     def _warm_up(self) -> None:
         """Compiles the kernels of common steps now, so that no request waits for that."""
         for num_tokens in (1, 2, 24, 100, 1000):
-            count = min(num_tokens, self.step_tokens)
-            self.launch([Chunk([0] * count, 0, [0] * (count // PAGE_TOKENS + 1), [SampleSpec()])])()
+            self.launch([self._trial_chunk(min(num_tokens, self.step_tokens), [SampleSpec()])])()
+
+    def _trial_chunk(self, num_tokens: int, samples: list[SampleSpec]) -> Chunk:
+        """A chunk that touches only page 0."""
+        table = [0] * (num_tokens // PAGE_TOKENS + 1)
+        windows = [table] * len(self.state_layout.windows)
+        return Chunk([0] * num_tokens, 0, table, samples, window_page_ids=windows)
 
     def _run(self, batch: Sequence[Chunk]) -> Result:
         if self._graphs and (result := self._graphs.run(batch)):
             return result
         is_decoding = all(len(chunk.token_ids) == 1 for chunk in batch)
         tile_tokens = 1 if is_decoding else self.program.tile_tokens
-        packed = pack_batch(batch, tile_tokens, 0, self._shared_tokens)
+        packed = pack_batch(batch, tile_tokens, 0, self._shared_tokens, layout=self.state_layout)
         inputs = Inputs.from_views(packed.views(self._platform.upload(packed.words)), tile_tokens)
         logits, hidden_states = self._forward(
             replace(inputs, input_embeddings=self._upload_given(batch))

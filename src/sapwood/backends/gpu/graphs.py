@@ -7,13 +7,20 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from sapwood.backends.gpu.inputs import TILE_WORDS, Inputs, Packed, max_shared_tiles, pack_batch
+from sapwood.backends.gpu.inputs import Inputs
 from sapwood.backends.gpu.platform import Platform
 from sapwood.backends.gpu.program import Result
+from sapwood.backends.packing import (
+    SHARED_SECTION,
+    TILE_WORDS,
+    Packed,
+    max_shared_tiles,
+    pack_batch,
+)
 from sapwood.core.batch import Chunk
+from sapwood.core.state import StateLayout
 
 MAX_GRAPH_ROWS = 512
-SHARED_SECTION = 5
 SIZES = (1, 2, 4, 8, 16, 32, 48, 64, *range(96, MAX_GRAPH_ROWS + 1, 32))
 
 
@@ -31,14 +38,15 @@ class Graphs:
         shared_tokens: int,
         exposed_width: int,
         has_adapters: bool,
+        layout: StateLayout,
     ) -> None:
         largest = min(max_rows, MAX_GRAPH_ROWS)
         self._sizes = [*(size for size in SIZES if size < largest), largest]
         self._platform, self._shared_tokens = platform, shared_tokens
-        self._has_adapters = has_adapters
-        num_words = (
-            len(_padding(largest, True, has_adapters).words) + largest * max_pages_per_row + 4
-        )
+        self._has_adapters, self._layout = has_adapters, layout
+        # A row has a table for each group, and usually at most three recurrent states.
+        row_words = max_pages_per_row * (1 + len(layout.windows)) + 3 * (layout.state_pages + 2)
+        num_words = len(self._padding(largest, True).words) + largest * row_words + 4
         self._words = torch.zeros(num_words, dtype=torch.int32, device=platform.device)
         self._logits = self._words.new_empty(largest, vocab_size, dtype=torch.float32)
         self._hidden_states = self._logits.new_empty(largest, exposed_width)
@@ -52,7 +60,7 @@ class Graphs:
     def _capture(
         self, forward: Callable[[Inputs], Result], size: int, shares: bool
     ) -> Callable[[], None]:
-        packed = _padding(size, shares, self._has_adapters)
+        packed = self._padding(size, shares)
         self._words[: len(packed.words)] = self._platform.upload(packed.words)
         views = [*packed.views(self._words)[:-1], self._words[len(packed.words) :]]
         inputs = Inputs.from_views(views, tile_tokens=1)
@@ -68,16 +76,25 @@ class Graphs:
         """What it returns lasts until the next run. None if no graph fits the batch."""
         if any(len(x.token_ids) != len(x.samples) or x.input_embeddings or x.spans for x in batch):
             return None
-        batch = [row for chunk in batch for row in _by_token(chunk)]
-        if len(batch) > self._sizes[-1]:
+        if not self._layout.state_pages:  # A recurrence takes a chunk's tokens together.
+            batch = [row for chunk in batch for row in _by_token(chunk)]
+        num_rows = sum(len(chunk.token_ids) for chunk in batch)
+        if max(num_rows, len(batch)) > self._sizes[-1]:
             return None
-        size = self._sizes[bisect_left(self._sizes, len(batch))]
-        packed = pack_batch(batch, 1, size, self._shared_tokens, self._has_adapters)
+        size = self._sizes[bisect_left(self._sizes, max(num_rows, len(batch)))]
+        packed = pack_batch(batch, 1, size, self._shared_tokens, self._has_adapters, self._layout)
         if len(packed.words) > len(self._words):
             return None
         self._words[: len(packed.words)] = self._platform.upload(packed.words)
         self._replays[size, packed.lengths[SHARED_SECTION] > 0]()
-        return self._logits[: len(batch)], self._hidden_states[: len(batch)]
+        return self._logits[:num_rows], self._hidden_states[:num_rows]
+
+    def _padding(self, size: int, shares: bool) -> Packed:
+        """A batch that does not touch the cache."""
+        empty = pack_batch([], 1, size, 0, self._has_adapters, self._layout)
+        sections = empty.views(empty.words)
+        sections[SHARED_SECTION] = np.zeros(shares * max_shared_tiles(size) * TILE_WORDS, np.int32)
+        return Packed.of(*sections)
 
 
 def _by_token(chunk: Chunk) -> list[Chunk]:
@@ -88,11 +105,3 @@ def _by_token(chunk: Chunk) -> list[Chunk]:
         replace(chunk, token_ids=[token_id], start=chunk.start + i, samples=[chunk.samples[i]])
         for i, token_id in enumerate(chunk.token_ids)
     ]
-
-
-def _padding(size: int, shares: bool, has_adapters: bool) -> Packed:
-    """A batch that does not touch the cache."""
-    empty = pack_batch([], 1, size, 0, has_adapters)
-    sections = empty.views(empty.words)
-    sections[SHARED_SECTION] = np.zeros(shares * max_shared_tiles(size) * TILE_WORDS, np.int32)
-    return Packed.of(*sections)

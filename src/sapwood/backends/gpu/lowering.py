@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from sapwood.backends.gpu.group import Group
-from sapwood.backends.gpu.inputs import TILE_QUERIES, Inputs, tile_tokens
+from sapwood.backends.gpu.inputs import Inputs
 from sapwood.backends.gpu.kernels.plain import PlainKernels, RopeTable, rotate
+from sapwood.backends.gpu.kernels.plain_recurrent import DeltaRule, conv_state_floats
 from sapwood.backends.gpu.pages import Pages
 from sapwood.backends.gpu.weights import DeviceWeights, Shard
 from sapwood.backends.lowering import LoweringTable
+from sapwood.backends.packing import TILE_QUERIES, tile_tokens
 from sapwood.backends.sharding import Shards
+from sapwood.backends.state_groups import StateGroups
 from sapwood.core import graph
 from sapwood.core.graph import Graph, Node
 from sapwood.core.specs import Linear, Rope
@@ -36,6 +39,7 @@ class Builder:
 
     graph: Graph
     shards: Shards
+    state_groups: StateGroups
     kernels: PlainKernels
     group: Group
     weights: DeviceWeights
@@ -236,10 +240,11 @@ def _attention(b: Builder, node: graph.Attention) -> Step:
     if isinstance(q, graph.Rotate) and isinstance(k, graph.Rotate) and q.rope == k.rope:
         rope, q, k = b.rope_table(q.rope), q.inputs[0], k.inputs[0]
     b.tile_tokens = min(b.tile_tokens, tile_tokens(q_width // kv_width))
-    layer = b.pages.add_layer(kv_width // spec.head_dim, spec.head_dim)
+    group = b.state_groups.group(node)
+    layer = b.pages.add_layer(kv_width // spec.head_dim, spec.head_dim, group)
 
     def attend(inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        cache = b.pages.layers[layer]
+        cache, inputs = b.pages.layers[layer], inputs.for_group(group)
         q = b.kernels.turn_and_store(q, k, v, rope, cache, inputs)
         if spec.window and not b.pages.lasts:  # An encoder's window has two sides.
             reaches = inputs.reaches.minimum(inputs.positions + (spec.window - 1))
@@ -247,3 +252,35 @@ def _attention(b: Builder, node: graph.Attention) -> Step:
         return [b.kernels.attend(q, cache, inputs, spec.scale, spec.window, spec.soft_cap)]
 
     return Step(attend, (q, k, v), [node])
+
+
+@OPS.rule(graph.CausalConv)
+def _causal_conv(b: Builder, node: graph.CausalConv) -> Step:
+    own_channels = node.weight.matrix()[list(b.shards.held(node))]
+    weight = torch.from_numpy(own_channels.T.copy()).to(b.weights.device)
+    place = b.pages.add_state(conv_state_floats(weight))
+
+    def convolve(inputs: Inputs, x: Tensor) -> Tensor:
+        return b.kernels.causal_conv(x, weight, b.pages.state(place), inputs)
+
+    return _step(node, convolve)
+
+
+@OPS.rule(graph.GatedDeltaRule)
+def _gated_delta_rule(b: Builder, node: graph.GatedDeltaRule) -> Step:
+    spec, heads = node.spec, list(b.shards.held(node.inputs[3]))
+    first_columns = b.shards.held(node.inputs[1])[:: spec.key_dim]
+    key_heads = [first_columns.index(spec.key_heads[head] * spec.key_dim) for head in heads]
+    rule = DeltaRule(
+        spec.key_dim,
+        spec.value_dim,
+        torch.tensor(key_heads, dtype=torch.int32, device=b.weights.device),
+        b.weights.vector(spec.decay_rate)[heads],
+        b.weights.vector(spec.dt_bias)[heads],
+    )
+    place = b.pages.add_state(rule.state_floats)
+
+    def recur(inputs: Inputs, *tensors: Tensor) -> Tensor:
+        return b.kernels.gated_delta_rule(tensors, rule, b.pages.state(place), inputs)
+
+    return _step(node, recur)

@@ -1,4 +1,4 @@
-"""The KV cache on the device. A page is one run of bytes, so it is copied in one piece."""
+"""The pool of pages on the device. A page is one run of bytes, so it is copied in one piece."""
 
 import math
 from collections.abc import Sequence
@@ -7,46 +7,76 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sapwood.backends.gpu.inputs import PAGE_TOKENS
+from sapwood.backends.packing import PAGE_TOKENS
+from sapwood.backends.state_groups import FULL_GROUP, place_layers
+from sapwood.core.state import UngroupedPage
 
 ALIGNMENT = 256
 
 
 class LayerCache(NamedTuple):
-    """Views whose first stride is a whole page's."""
+    """An attention layer's part of every page: views whose first stride is a whole page's."""
 
     cells: Tensor  # [page, key or value, head, token, dimension]
     scales: Tensor | None  # For cells of int8: [page, key or value, head, token]
 
 
+class LayerState(NamedTuple):
+    """A recurrent layer's part of a state, which is an array of FP32 that runs on across pages."""
+
+    pool: Tensor  # [page, float]
+    first: int  # The index of the layer's first float in that array.
+
+
 class Pages:
     def __init__(self, dtype: torch.dtype, device: torch.device, *, lasts: bool = True) -> None:
         """Unless it `lasts` beyond a layer, as an encoder's need not, all layers have one place."""
-        self.page_bytes, self.lasts, self._end = ALIGNMENT, lasts, 0
+        self.lasts = lasts
         self.layers: list[LayerCache] = []
-        self._dtype = dtype
-        self._places: list[tuple[int, int, tuple[int, ...]]] = []
+        self._dtype, self._state_floats = dtype, 0
+        self._shapes: list[tuple[int, ...]] = []
+        self._sizes: list[tuple[int, int]] = []  # Each layer's group and bytes.
         self._bytes = torch.empty(0, dtype=torch.uint8, device=device)
 
-    def add_layer(self, num_heads: int, dim: int) -> int:
-        shape, first = (2, num_heads, PAGE_TOKENS, dim), self._end if self.lasts else 0
-        middle = first + math.prod(shape) * self._dtype.itemsize
-        end = middle + math.prod(shape[:-1]) * 4 * (self._dtype == torch.int8)
-        self._end = -(-end // ALIGNMENT) * ALIGNMENT
-        self.page_bytes = max(self.page_bytes, self._end)
-        self._places.append((first, middle, shape))
-        return len(self._places) - 1
+    def add_layer(self, num_heads: int, dim: int, group: int = FULL_GROUP) -> int:
+        """Makes room for an attention layer, and returns its index in `layers`."""
+        head_bytes = dim * self._dtype.itemsize + 4 * (self._dtype == torch.int8)
+        self._shapes.append((2, num_heads, PAGE_TOKENS, dim))
+        self._sizes.append((group, 2 * num_heads * PAGE_TOKENS * head_bytes))
+        return len(self._shapes) - 1
+
+    def add_state(self, num_floats: int) -> int:
+        """Makes room for a recurrent layer, and returns the argument of `state` for it."""
+        self._state_floats += num_floats
+        return self._state_floats - num_floats
+
+    def state(self, first: int) -> LayerState:
+        return LayerState(self._bytes.view(torch.float32), first)
+
+    @property
+    def ungrouped_page(self) -> UngroupedPage:
+        return place_layers(self._sizes, ALIGNMENT)
+
+    @property
+    def page_bytes(self) -> int:
+        ends = [x.offset * self.lasts + x.num_bytes for x in self.ungrouped_page.layers]
+        return -(-max(ends, default=1) // ALIGNMENT) * ALIGNMENT
+
+    @property
+    def state_pages(self) -> int:
+        return -(-4 * self._state_floats // self.page_bytes)
 
     def allocate(self, num_pages: int) -> None:
-        """Its contents start as anything at all."""
+        """The pages' contents start as anything at all."""
         self.layers, self._bytes = [], self._bytes.new_empty(0)
         self._bytes = self._bytes.new_empty(num_pages, self.page_bytes)
-        self._bytes[:1] = 0  # The first page is fingerprinted, gaps and all.
-        for first, middle, shape in self._places if num_pages else ():
-            cells, scales = self._bytes[:, first:middle].view(self._dtype), None
+        places = zip(self.ungrouped_page.layers, self._shapes, strict=True)
+        for place, shape in places if num_pages else ():
+            own = self._bytes.narrow(1, place.offset * self.lasts, place.num_bytes)
+            cell_bytes = math.prod(shape) * self._dtype.itemsize
+            cells, scales = own[:, :cell_bytes].view(self._dtype), None
             if self._dtype == torch.int8:
-                words = self._bytes[:, middle : middle + 4 * math.prod(shape[:-1])]
-                scales = words.view(torch.float32).view(num_pages, *shape[:-1])
+                scales = own[:, cell_bytes:].view(torch.float32).view(num_pages, *shape[:-1])
             self.layers.append(LayerCache(cells.view(num_pages, *shape), scales))
 
     def __getitem__(self, page_id: int) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sapwood.backends import machine, sizing
-from sapwood.backends.gpu.inputs import Ints
+from sapwood.backends.packing import Ints
 from sapwood.core.errors import BackendError, LoadError, first_line
 from sapwood.core.options import EngineOptions
 

@@ -17,6 +17,7 @@ from queue import SimpleQueue
 from torch import cuda, distributed
 
 from sapwood.backends.gpu.executor import GpuExecutor
+from sapwood.backends.gpu.ranks import RankReport
 from sapwood.core.errors import LoadError
 
 
@@ -56,7 +57,7 @@ def main(rank: int, engine: Connection, page_reader: Connection) -> None:
 
 
 def _start(rank: int, engine: Connection) -> GpuExecutor:
-    reopen, options, meeting_file, log_level = engine.recv()
+    reopen, options, window_groups, meeting_file, log_level = engine.recv()
     logging.basicConfig(format=f"%(asctime)s %(levelname)s rank {rank}: %(message)s", datefmt="%X")
     logging.getLogger("sapwood").setLevel(log_level)
     logging.getLogger("sapwood").info("process %d", os.getpid())
@@ -68,10 +69,18 @@ def _start(rank: int, engine: Connection) -> GpuExecutor:
         rank=rank,
         world_size=options.tensor_parallel_size,
     )
-    executor = GpuExecutor(reopen(), options, rank)
-    sizes = executor.step_tokens, executor.weights.num_bytes, executor.page_bytes
+    executor = GpuExecutor(reopen(), options, window_groups, rank)
     engine.send(
-        (executor.measure_capacity(), *sizes, executor.numerics, executor.num_adapter_slots)
+        RankReport(
+            capacity=executor.measure_capacity(),
+            step_tokens=executor.step_tokens,
+            weight_bytes=executor.weights.num_bytes,
+            page_bytes=executor.page_bytes,
+            state_layout=executor.state_layout,
+            ungrouped_page=executor.ungrouped_page,
+            numerics=executor.numerics,
+            num_adapter_slots=executor.num_adapter_slots,
+        )
     )
     executor.allocate(*engine.recv())
     engine.send("ready")

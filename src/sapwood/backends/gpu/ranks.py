@@ -18,29 +18,47 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sapwood.backends import sizing
-from sapwood.backends.gpu.inputs import PAGE_TOKENS
 from sapwood.backends.gpu.matrix import block_size
+from sapwood.backends.packing import PAGE_TOKENS
 from sapwood.backends.sharding import plan_shards
 from sapwood.core.batch import Chunk, SampledToken
 from sapwood.core.errors import BackendError, LoadError
 from sapwood.core.ops import AdapterWeights, Model, trace
 from sapwood.core.options import EngineOptions
+from sapwood.core.state import LayerPlace, StateLayout, UngroupedPage
 from sapwood.core.weight import Floats
 
 logger = logging.getLogger(__name__)
 
 
+class RankReport(NamedTuple):
+    """What a rank tells the engine once it has loaded its shard."""
+
+    capacity: int  # In pages.
+    step_tokens: int
+    weight_bytes: int
+    page_bytes: int
+    state_layout: StateLayout
+    ungrouped_page: UngroupedPage
+    numerics: str
+    num_adapter_slots: int
+
+
 class RanksExecutor:
+    """Forwards each call to the ranks. A page is the ranks' parts, end to end."""
+
     page_tokens = PAGE_TOKENS
     is_in_host_memory = False
     runs_ahead = True
 
-    def __init__(self, model: Model, reopen: Callable[[], Model], options: EngineOptions) -> None:
+    def __init__(
+        self, model: Model, reopen: Callable[[], Model], options: EngineOptions, window_groups: bool
+    ) -> None:
         size = options.tensor_parallel_size
         # A bad size is refused before any process starts.
         if replicated := plan_shards(trace(model), size, block_size)[0].replicated:
@@ -53,15 +71,20 @@ class RanksExecutor:
         self._reading = threading.Lock()
         self.close = weakref.finalize(self, self.ranks.stop)
         try:
-            self.ranks.send(reopen, options, self.ranks.meeting_file, logger.getEffectiveLevel())
-            reports = zip(*self.ranks.gather(), strict=True)
-            capacities, step_tokens, self.shard_bytes, part_bytes, numerics, slots = reports
-            self.num_adapter_slots: int = min(slots)
+            log_level = logger.getEffectiveLevel()
+            self.ranks.send(reopen, options, window_groups, self.ranks.meeting_file, log_level)
+            reports: list[RankReport] = self.ranks.gather()
+            self.shard_bytes = [x.weight_bytes for x in reports]
+            self.num_adapter_slots = min(x.num_adapter_slots for x in reports)
             self.max_adapter_rank: int | None = options.max_lora_rank or sizing.USUAL_MAX_RANK
-            self._part_edges = [0, *itertools.accumulate(part_bytes)]
-            self.page_bytes, self.numerics = self._part_edges[-1], repr(numerics)
-            self.num_pages: int = min(capacities)
-            self.step_tokens: int = min(step_tokens)
+            self._part_edges = [0, *itertools.accumulate(x.page_bytes for x in reports)]
+            self.page_bytes = self._part_edges[-1]
+            self.ungrouped_page = _join_ungrouped_pages(reports)
+            # A rank whose part of a recurrent state is smaller leaves the last pages unused.
+            self.state_layout = max((x.state_layout for x in reports), key=lambda x: x.state_pages)
+            self.numerics = repr(tuple(x.numerics for x in reports))
+            self.num_pages = min(x.capacity for x in reports)
+            self.step_tokens = min(x.step_tokens for x in reports)
             self.ranks.send(self.num_pages)
             self.ranks.gather()
         except BaseException as error:
@@ -74,7 +97,6 @@ class RanksExecutor:
         self.ranks.send("copy_page", source, target)
 
     def read_pages(self, page_ids: Sequence[int]) -> Callable[[], list[memoryview]]:
-        """A page is the ranks' parts, end to end."""
         self.ranks.send("read_pages", page_ids)
         ticket = next(self._tickets)
 
@@ -116,6 +138,18 @@ class RanksExecutor:
     def check(self) -> None:
         if self.ranks.died.is_set():
             raise self.ranks.failure()
+
+
+def _join_ungrouped_pages(reports: Sequence[RankReport]) -> UngroupedPage:
+    layers, start, ungrouped_start = list[LayerPlace](), 0, 0
+    for report in reports:
+        layers += [
+            LayerPlace(group, start + offset, ungrouped_start + ungrouped_offset, num_bytes)
+            for group, offset, ungrouped_offset, num_bytes in report.ungrouped_page.layers
+        ]
+        start += report.page_bytes
+        ungrouped_start += report.ungrouped_page.num_bytes
+    return UngroupedPage(ungrouped_start, tuple(layers))
 
 
 class _Ranks:

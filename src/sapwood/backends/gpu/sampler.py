@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.backends.gpu.inputs import Ints, Packed
 from sapwood.backends.gpu.kernels.plain import RESULT_WORDS, PlainKernels, Settings
 from sapwood.backends.gpu.platform import Platform
+from sapwood.backends.packing import Ints, Packed
 from sapwood.core.batch import SampledToken, SampleSpec
 
 

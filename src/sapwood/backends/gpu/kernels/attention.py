@@ -52,7 +52,8 @@ def attend(
     num_splits = tl.num_programs(2)
     record = head_row * num_parts + first_part + tl.load(tile + 5) * num_splits + split
 
-    begin = tl.maximum(tl.min(position) - window + 1, first_key) // tile_keys * tile_keys
+    first_key = tl.maximum(tl.min(position) - window + 1, first_key)  # Older pages may be gone.
+    begin = first_key // tile_keys * tile_keys
     share = tl.cdiv(tl.maximum(tl.cdiv(end - begin, num_splits), min_keys), tile_keys) * tile_keys
     begin += split * share
     end = tl.minimum(end, begin + share)

@@ -1,18 +1,21 @@
 """Launches the Triton kernels. Tiles are sized to fit every target's shared memory."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from sapwood.backends.gpu.adapters import RANK_TILE, StackedLora
 from sapwood.backends.gpu.formats import Format
-from sapwood.backends.gpu.inputs import ADAPTER_ROWS, PAGE_TOKENS, Inputs, tile_tokens
-from sapwood.backends.gpu.kernels import attention, low_rank, matmul, rows, sampling
+from sapwood.backends.gpu.inputs import Inputs
+from sapwood.backends.gpu.kernels import attention, low_rank, matmul, recurrent, rows, sampling
 from sapwood.backends.gpu.kernels.plain import RESULT_WORDS, PlainKernels, RopeTable, Settings
+from sapwood.backends.gpu.kernels.plain_recurrent import DeltaRule
 from sapwood.backends.gpu.matrix import Matrix
-from sapwood.backends.gpu.pages import LayerCache
-from sapwood.backends.gpu.sharing import MAX_LEVELS
+from sapwood.backends.gpu.pages import LayerCache, LayerState
+from sapwood.backends.packing import ADAPTER_ROWS, PAGE_TOKENS, tile_tokens
+from sapwood.backends.sharing import MAX_LEVELS
 from sapwood.core.ops import Activation
 
 LOG2_E = math.log2(math.e)
@@ -171,6 +174,30 @@ class FusedKernels(PlainKernels):
             attention.join_parts[num_head_rows,](
                 partials, log_sums, out, num_parts, dim, _power_of_2(num_parts), tile_dim
             )
+        return out
+
+    def causal_conv(self, x: Tensor, weight: Tensor, state: LayerState, inputs: Inputs) -> Tensor:
+        out, (num_taps, width), tile = x.new_zeros(x.shape), weight.shape, (8, 128)
+        recurrent.causal_conv[len(inputs.chunks), math.ceil(width / tile[1])](
+            *(x, weight, out, inputs.chunks, inputs.page_ids, *state, x.stride(0)),
+            *(state.pool.shape[1], width, num_taps, *tile),
+            enable_fp_fusion=False,
+        )
+        return out
+
+    def gated_delta_rule(
+        self, tensors: Sequence[Tensor], rule: DeltaRule, state: LayerState, inputs: Inputs
+    ) -> Tensor:
+        out, num_heads = tensors[2].new_zeros(tensors[2].shape), len(rule.key_heads)
+        tile = _power_of_2(rule.key_dim), min(32, _power_of_2(rule.value_dim))
+        grid = len(inputs.chunks), num_heads, math.ceil(rule.value_dim / tile[1])
+        recurrent.gated_delta_rule[grid](
+            *(*tensors, out, rule.key_heads, rule.decay_rate, rule.dt_bias),
+            *(inputs.chunks, inputs.page_ids, *state, *(x.stride(0) for x in tensors)),
+            *(rule.key_dim**-0.5, state.pool.shape[1], num_heads, rule.key_dim, rule.value_dim),
+            *tile,
+            enable_fp_fusion=False,
+        )
         return out
 
     def sample(self, logits: Tensor, adjusted: Tensor, settings: Settings) -> Tensor:

@@ -1,7 +1,7 @@
 """Each kernel in plain PyTorch: the definition that the Triton ones are tested against."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,9 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from sapwood.backends.gpu.adapters import StackedLora
-from sapwood.backends.gpu.inputs import PAGE_TOKENS, Inputs
+from sapwood.backends.gpu.inputs import Inputs
+from sapwood.backends.gpu.kernels import plain_recurrent
+from sapwood.backends.gpu.kernels.plain_recurrent import DeltaRule
 from sapwood.backends.gpu.matrix import Matrix
-from sapwood.backends.gpu.pages import LayerCache
+from sapwood.backends.gpu.pages import LayerCache, LayerState
+from sapwood.backends.packing import PAGE_TOKENS
 from sapwood.core.ops import Activation
 from sapwood.core.sampling_params import MAX_LOGPROBS
 
@@ -108,9 +111,13 @@ class PlainKernels:
             if count == 0:
                 continue
             rows = slice(first_row, first_row + count)
-            page_ids = inputs.page_ids[table : table + math.ceil(end / PAGE_TOKENS)]
+            # The pages behind the window may be gone, so zeros stand in for them.
+            oldest = int(inputs.positions[first_row]) - window + 1 if window else 0
+            num_behind = max(0, oldest) // PAGE_TOKENS
+            page_ids = inputs.page_ids[table + num_behind : table + math.ceil(end / PAGE_TOKENS)]
             pages = cache.cells[page_ids].float()
             pages *= 1 if cache.scales is None else cache.scales[page_ids][..., None]
+            pages = torch.cat([pages.new_zeros(num_behind, *pages.shape[1:]), pages])
             keys, values = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end]
             queries = q[rows].float().view(count, num_kv_heads, -1, dim)
             scores = torch.einsum("thgd,hkd->hgtk", queries, keys) * scale
@@ -121,6 +128,15 @@ class PlainKernels:
             weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
             out[rows] = torch.einsum("hgtk,hkd->thgd", weights, values).flatten(1)
         return out
+
+    def causal_conv(self, x: Tensor, weight: Tensor, state: LayerState, inputs: Inputs) -> Tensor:
+        return plain_recurrent.causal_conv(x, weight, state, inputs)
+
+    def gated_delta_rule(
+        self, tensors: Sequence[Tensor], rule: DeltaRule, state: LayerState, inputs: Inputs
+    ) -> Tensor:
+        """`tensors` are q, k, v, a and b."""
+        return plain_recurrent.gated_delta_rule(tensors, rule, state, inputs)
 
     def sample(self, logits: Tensor, adjusted: Tensor, settings: Settings) -> Tensor:
         """Chooses from `adjusted`, and reports on `logits`: [row, RESULT_WORDS]."""

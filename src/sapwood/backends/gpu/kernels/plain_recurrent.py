@@ -1,0 +1,133 @@
+"""The recurrent ops in plain PyTorch: the definitions that every other kernel is tested against.
+
+A layer's state is an array of FP32:
+
+    convolution  [taps - 1 + MAX_PENDING, channel]    the last inputs, then the pending ones
+    delta rule   [head, key_dim, value_dim]           the matrices, and after them
+                 [MAX_PENDING, head, key_dim + value_dim + 2]    the pending k, v, a and b
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sapwood.backends.gpu.inputs import Inputs
+from sapwood.backends.gpu.pages import LayerState
+from sapwood.core.state import StateLayout
+
+MAX_PENDING = StateLayout.max_pending
+
+
+class DeltaRule(NamedTuple):
+    """A `DeltaRuleSpec` on the device, for the heads that this rank holds."""
+
+    key_dim: int
+    value_dim: int
+    key_heads: Tensor
+    decay_rate: Tensor
+    dt_bias: Tensor
+
+    @property
+    def state_floats(self) -> int:
+        pending_floats = MAX_PENDING * (self.key_dim + self.value_dim + 2)
+        return len(self.key_heads) * (self.key_dim * self.value_dim + pending_floats)
+
+
+def conv_state_floats(weight: Tensor) -> int:
+    return (len(weight) - 1 + MAX_PENDING) * weight.shape[1]
+
+
+def causal_conv(x: Tensor, weight: Tensor, state: LayerState, inputs: Inputs) -> Tensor:
+    """`weight` is [tap, channel]."""
+    out, num_kept = torch.zeros_like(x), len(weight) - 1
+    for chunk in _chunks(state, inputs):
+        stored = chunk.state_in.read(0, num_kept + chunk.num_replayed, x.shape[1])
+        series = torch.cat([stored[chunk.num_replayed :], x[chunk.rows].float()])
+        count = len(series) - num_kept
+        out[chunk.rows] = sum(series[i : i + count] * tap for i, tap in enumerate(weight))
+        for num_tokens, target in chunk.state_out:
+            is_last = target is chunk.state_out[-1][1]
+            target.write(0, series[num_tokens : None if is_last else num_tokens + num_kept])
+    return out
+
+
+def gated_delta_rule(
+    tensors: Sequence[Tensor], rule: DeltaRule, state: LayerState, inputs: Inputs
+) -> Tensor:
+    q, k, v, a, b = tensors
+    out, shape = torch.zeros_like(v), (len(rule.key_heads), rule.key_dim, rule.value_dim)
+    q, k = (x.reshape(len(x), -1, rule.key_dim)[:, rule.key_heads].float() for x in (q, k))
+    parts = k, v.reshape(len(v), -1, rule.value_dim), a[..., None], b[..., None]
+    tokens = torch.cat([part.float() for part in parts], 2)
+    for chunk in _chunks(state, inputs):
+        matrices, own = chunk.state_in.read(0, *shape), tokens[chunk.rows]
+        for token in chunk.state_in.read(matrices.numel(), chunk.num_replayed, *own.shape[1:]):
+            matrices = _fold(matrices, token, rule)
+        for index in range(len(own) + 1):
+            for num_tokens, target in chunk.state_out:
+                if num_tokens == index:
+                    target.write(0, matrices)
+            if index < len(own):
+                matrices, row = _fold(matrices, own[index], rule), chunk.rows.start + index
+                query = _l2_norm(q[row]) * rule.key_dim**-0.5
+                out[row] = (query[..., None] * matrices).sum(1).flatten()
+        for num_tokens, target in chunk.state_out[-1:]:
+            target.write(matrices.numel(), own[num_tokens:])
+    return out
+
+
+def _fold(matrices: Tensor, token: Tensor, rule: DeltaRule) -> Tensor:
+    """The matrices after one more token."""
+    k, v, a, b = token.split_with_sizes([rule.key_dim, rule.value_dim, 1, 1], 1)
+    decay = (rule.decay_rate * functional.softplus(a[:, 0] + rule.dt_bias)).exp()
+    matrices, k = matrices * decay[:, None, None], _l2_norm(k)[..., None]
+    correction = (v - (k * matrices).sum(1)) * b.sigmoid()
+    return matrices + k * correction[:, None]
+
+
+def _l2_norm(x: Tensor) -> Tensor:
+    return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+
+
+class _PagedFloats(NamedTuple):
+    """One layer's part of one sequence's state."""
+
+    state: LayerState
+    page_ids: Tensor | None  # None for a state of zeros.
+
+    def read(self, first: int, *shape: int) -> Tensor:
+        values = self.state.pool.new_zeros(shape)
+        if self.page_ids is None:
+            return values
+        return self.state.pool[self._places(first, values.numel())].view(shape)
+
+    def write(self, first: int, values: Tensor) -> None:
+        self.state.pool[self._places(first, values.numel())] = values.flatten()
+
+    def _places(self, first: int, count: int) -> tuple[Tensor, Tensor]:
+        assert self.page_ids is not None
+        pool, page_floats = self.state.pool, self.state.pool.shape[1]
+        indices = torch.arange(count, device=pool.device) + (self.state.first + first)
+        return self.page_ids[indices // page_floats], indices % page_floats
+
+
+class _Chunk(NamedTuple):
+    rows: slice
+    state_in: _PagedFloats
+    num_replayed: int
+    state_out: list[tuple[int, _PagedFloats]]  # Each after that many of the chunk's tokens.
+
+
+def _chunks(state: LayerState, inputs: Inputs) -> Iterator[_Chunk]:
+    def stored_at(table: int) -> _PagedFloats:
+        return _PagedFloats(state, None if table < 0 else inputs.page_ids[table:])
+
+    for first_row, count, source, num_replayed, outs, num_outs in inputs.chunks.tolist():
+        pairs = inputs.page_ids[outs : outs + 2 * num_outs].view(num_outs, 2).tolist()
+        state_out = [(num_tokens, stored_at(table)) for num_tokens, table in pairs]
+        yield _Chunk(
+            slice(first_row, first_row + count), stored_at(source), num_replayed, state_out
+        )
