@@ -57,7 +57,7 @@ def with_scores(**fields):
 
 # Each is a route, and a way to make its body.
 BODIES = {
-    "floats": (TEXT, lambda: {"prompt": "a", "x": [0.12345] * 1_800_000}),
+    "floats": (TEXT, lambda: {"prompt": "a", "x": [1 / 3] * 299_000}),
     "strings": (TEXT, lambda: {"prompt": "a", "x": ["abc"] * 2_000_000}),
     "keys": (TEXT, lambda: {"prompt": "a", **dict.fromkeys(map(str, range(299_000)), 1.5)}),
     "lists": (TEXT, lambda: {"prompt": "a", "x": [[1] * 10] * 199_000}),
@@ -101,7 +101,7 @@ BODIES = {
         ),
     ),
     "choices x slow grammar": (TEXT, lambda: MANY | ENDLESS | {"regex": EXPLOSIVE % 60}),
-    "choices x forced text": (TEXT, lambda: MANY | ENDLESS | {"regex": "[ab](xyz ){20000}"}),
+    "choices x forced text": (TEXT, lambda: MANY | ENDLESS | {"regex": "[ab](xyz ){16000}"}),
     "choices x 500 properties": (TEXT, lambda: MANY | {"json_schema": optional_properties(500)}),
     "different grammars": (
         "/generate",
@@ -138,7 +138,7 @@ BODIES = {
     ),
     "echoed metadata": (
         RESPONSES,
-        lambda: SHORT_RESPONSE | {"stream": True, "metadata": {"x": [0.12345] * 1_800_000}},
+        lambda: SHORT_RESPONSE | {"stream": True, "metadata": {"x": ["abc"] * 2_000_000}},
     ),
     "tool call arguments": (
         CHAT,

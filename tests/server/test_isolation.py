@@ -15,6 +15,7 @@ from tests.support.server import Running
 
 TEXT, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 HELLO = {"messages": [{"role": "user", "content": "hi"}]}
+LONG_ARRAY = {"type": "array", "items": {"const": "x" * 99}, "minItems": 999}
 SHORT = {"input": "hi", "max_output_tokens": 1}
 
 
@@ -137,6 +138,8 @@ def each_its_own(settings):
         (TEXT, {"stop_regex": "(?x)a{9#\n99999}"}, "repeats over"),
         ("/generate", each_its_own([{"stop_regex": f"a{i}{{9999}}"} for i in range(9)]), "written"),
         ("/generate", each_its_own([{"regex": f"a{i}"} for i in range(17)]), "16 different"),
+        (TEXT, {"json_schema": LONG_ARRAY}, "forces over"),
+        (TEXT, {"regex": "[ab](xyz ){20000}"}, "forces over"),
         (TEXT, {"bad_words": ["1" * i for i in range(1, 300)]}, "different lengths"),
         (TEXT, {"prompt": [[5] * 1000] * 8, "n": 8, "prompt_logprobs": 20}, "logprobs"),
         (TEXT, {"prompt": [5] * 1000, "n": 99, "logprobs": 20, "echo": True}, "logprobs"),
@@ -144,6 +147,7 @@ def each_its_own(settings):
         ("/detokenize", {"tokens": [5] * 300_000}, "limit"),
         (TEXT, {"x": [0] * 2_200_000}, "values"),
         (TEXT, {"x": dict.fromkeys(map(str, range(410_000)), 0)}, "keys"),
+        (TEXT, {"x": [0.5] * 310_000}, "fractions"),
         (TEXT, {"x": [10**4000] * 200}, "digits"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -5,7 +5,13 @@ import numpy as np
 from sapwood.core.errors import RequestError
 
 MAX_DEPTH, MAX_CONTAINERS = 256, 200_000
-MAX_VALUES, MAX_KEYS = 1 << 21, 300_000
+MAX_VALUES, MAX_KEYS = 1 << 21, 300_000  # A bias for each token of any vocabulary fits.
+# The bytes by which each kind of thing is counted, and its limit.
+COUNTED = (
+    (b",", MAX_VALUES, "values"),
+    (b":", MAX_KEYS, "keys"),
+    (b".eE", MAX_KEYS, "fractions, exponents and booleans"),
+)
 LONG_DIGITS, MAX_LONG_DIGIT_RUNS = 32, 10_000  # Parsing a number is quadratic in its length.
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -24,8 +30,8 @@ def check_json(data: bytes | bytearray, name: str, param: str | None = None) -> 
         raise RequestError(f"{name} has over {MAX_CONTAINERS:,} lists and objects", param)
     if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
         raise RequestError(f"{name} nests deeper than the limit of {MAX_DEPTH}", param)
-    for mark, limit, things in ((b",", MAX_VALUES, "values"), (b":", MAX_KEYS, "keys")):
-        if outside.count(mark) > limit:
+    for marks, limit, things in COUNTED:
+        if sum(map(outside.count, marks)) > limit:
             raise RequestError(f"{name} has over {limit:,} {things}", param)
     if outside.translate(_DIGITS_AS_ZERO).count(b"0" * LONG_DIGITS) > MAX_LONG_DIGIT_RUNS:
         raise RequestError(f"{name} has too many numbers of over {LONG_DIGITS} digits", param)

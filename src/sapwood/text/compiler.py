@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from sapwood.core.constraints import Constraint, Grammar
 from sapwood.core.errors import RequestError
-from sapwood.text.grammar_matcher import GrammarMatcher, ToolCallBranch
+from sapwood.text.grammar_matcher import GrammarMatcher, ToolCallBranch, check_forced_text
 from sapwood.text.thinking import ThinkingCounter
 from sapwood.text.tokenizer import Tokenizer
 
@@ -126,6 +126,7 @@ def _compile(grammar: Grammar, vocabulary: "LLTokenizer") -> "LLMatcher":
         return LLMatcher(vocabulary, source, log_level=0, limits=limits)
 
     matcher = attempt(*grammar.pieces)
+    check_forced_text(matcher)
     matcher.compute_bitmask()  # Shows a grammar that allows nothing, and warms the lexer's tables.
     if not matcher.is_error():
         return matcher

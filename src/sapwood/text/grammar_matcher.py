@@ -12,10 +12,16 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 MAX_FORCED_TOKENS = 128  # At once: a grammar can force text without end.
+MAX_FORCED_BYTES = 64 << 10  # llguidance tokenises all that is forced, again for each mask.
 # Grammars run between steps, so they have allowances of time: (the most, a top-up for each token).
 MASK_ALLOWANCE_S = 0.3, 0.02  # For one request's masks.
 FOLLOW_ALLOWANCE_S = 0.25, 0.02  # For taking tokens, shared by a matcher and its copies.
 TOO_SLOW = "the grammar takes too long to follow"
+
+
+def check_forced_text(matcher: "LLMatcher") -> None:
+    if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+        raise DeadEndError(f"the grammar forces over {MAX_FORCED_BYTES:,} bytes in a row")
 
 
 class ToolCallBranch(NamedTuple):
@@ -93,6 +99,7 @@ class GrammarMatcher:
         self._take(forced)
         if (matcher := self._matcher) is None:
             return forced
+        check_forced_text(matcher)
         if self._jumps:
             self._take(more := matcher.compute_ff_tokens()[:MAX_FORCED_TOKENS])
             forced += more

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from sapwood.chat.conversation import Conversation
 from sapwood.chat.parser import ReplyParser
@@ -101,4 +102,4 @@ class ChatReply(OpenAiReply):
     def _logprobs(self, update: Update) -> Json | None:
         if self.params.logprobs is None:
             return None
-        return {"content": chat_logprobs(self.tokenizer, update.logprobs)}
+        return {"content": partial(chat_logprobs, self.tokenizer, update.logprobs)}

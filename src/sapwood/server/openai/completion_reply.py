@@ -66,10 +66,11 @@ class CompletionReply(OpenAiReply):
         rows: list[SampledToken | int] = list(update.logprobs)
         if is_first and self.body.echo:  # Nothing precedes the first token, so it has no score.
             rows = [self.prompts[which].token_ids[0], *self._scores.get(which, ()), *rows]
+        logprobs = partial(self._logprobs, update.index, rows)  # One choice's are held at a time.
         return self.choice(
             update,
             text=self.echoes[which] + update.text if is_first else update.text,
-            logprobs=None if self.params.logprobs is None else self._logprobs(update.index, rows),
+            logprobs=None if self.params.logprobs is None else logprobs,
             **(self.prompt_fields(which, self._scores.get(which)) if is_first else {}),
         )
 

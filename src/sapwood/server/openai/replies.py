@@ -87,7 +87,7 @@ class OpenAiReply(DataReply):
             "matched_stop": update.stop_reason,
         }
         if self.body.return_token_ids:
-            choice["token_ids"] = update.token_ids
+            choice["token_ids"] = partial(list, update.token_ids)
         return choice
 
     def has_news(self, update: Update) -> bool:
@@ -98,7 +98,7 @@ class OpenAiReply(DataReply):
         """vLLM's additions that describe a prompt."""
         extra: Json = {}
         if self.body.return_token_ids:
-            extra["prompt_token_ids"] = self.prompts[which].token_ids
+            extra["prompt_token_ids"] = partial(list, self.prompts[which].token_ids)
         if self.body.prompt_logprobs is not None and scores is not None:
             extra["prompt_logprobs"] = [None, *(partial(self._table, row) for row in scores)]
         return extra

@@ -39,7 +39,7 @@ class GenerateReply(DataReply):
 
     def whole(self, outputs: Sequence[Update]) -> Any:
         self._so_far = list(outputs)
-        choices = [self._choice(output) for output in outputs]
+        choices = [partial(self._choice, output) for output in outputs]
         return choices if self._is_list else choices[0]
 
     def chunks(self, update: Update) -> Iterator[Json]:
