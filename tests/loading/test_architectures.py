@@ -10,12 +10,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from sapwood import LoadError
+from sapwood.models.registry import architectures
 from sapwood.weights.hub import locate
-from tests.support.architectures import CASES, EXPERTS, LLAMA3, ORIGINAL, rope
+from tests.support.architectures import CASES, EXPERTS, LLAMA3, ORIGINAL, QWEN3_5, rope
 from tests.support.gguf_writer import convert
 from tests.support.runs import edited_copy, logprob_errors, open_llm, random_ids, score
 from tests.support.tiny import reference_logprobs, reference_model, save_model
 
+NEXT, RECURRENT_LAST = CASES["qwen3-next"][1], ["full_attention", "linear_attention"] * 2
 SAFETENSORS_CASES = {
     "odd-sizes": ("llama", {"hidden_size": 60, "intermediate_size": 77}),
     "yarn-tuned": (
@@ -30,6 +32,14 @@ SAFETENSORS_CASES = {
     ),
     "partly-dense": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0], "norm_topk_prob": False}),
     "gpt2-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50}),
+    "delta-head-sizes": ("qwen3_5_text", QWEN3_5 | {"linear_value_head_dim": 48}),
+    "delta-biases": (
+        "qwen3_5_text",
+        QWEN3_5 | {"linear_conv_kernel_dim": 3, "attention_bias": True},
+    ),
+    "delta-last": ("qwen3_5_text", QWEN3_5 | {"layer_types": RECURRENT_LAST}),
+    "next-partly-dense": ("qwen3_next", NEXT | {"linear_key_head_dim": 16, "mlp_only_layers": [1]}),
+    "next-yarn": ("qwen3_next", NEXT | rope("yarn", factor=8.0, **ORIGINAL)),
     "bf16-shards": ("qwen3", {"dtype": torch.bfloat16, "max_shard_size": "100KB"}),
     "f16": ("mistral", {"dtype": torch.float16, "sliding_window": None}),
 }
@@ -53,9 +63,16 @@ def test_safetensors(name, tmp_path):
     model_type, overrides = (CASES | SAFETENSORS_CASES)[name]
     save_model(tmp_path, model_type, **overrides)
     assert_matches(tmp_path, reference_model(tmp_path))
+    if name in CASES:
+        assert_matches(tmp_path, reference_model(tmp_path, "eager"), backend="torch")
 
 
-@pytest.mark.parametrize("name", CASES)
+def has_gguf_layout(name):
+    family = architectures().get(CASES[name][0])
+    return family and "gguf" in vars(family)
+
+
+@pytest.mark.parametrize("name", list(filter(has_gguf_layout, CASES)))
 def test_gguf(name, tmp_path):
     model_type, overrides = CASES[name]
     reference = reference_model(save_model(tmp_path, model_type, **overrides))

@@ -47,7 +47,7 @@ def test_a_tensor_that_nothing_reads_is_named(tiny, tmp_path, name):
         inspect(EngineOptions(str(tmp_path)))
 
 
-@pytest.mark.parametrize("case", ["gemma2", "gpt2", "mixtral", "phi3"])
+@pytest.mark.parametrize("case", ["gemma2", "gpt2", "mixtral", "phi3", "qwen3.5-moe"])
 def test_each_family_inherits_the_rule(tmp_path, case):
     folder = save_model(tmp_path / "a", CASES[case][0], **CASES[case][1])
     assert "stray.weight" in refusal(with_tensors(folder, tmp_path / "b", {"stray.weight": ONES}))

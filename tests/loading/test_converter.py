@@ -1,5 +1,7 @@
 """Files from llama.cpp's own converter, which support/llama_cpp.py makes, against transformers."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,8 @@ from tests.support.runs import logprob_errors, open_llm, random_ids, score
 from tests.support.tiny import reference_logprobs, reference_model
 
 TOKENS = random_ids(300)
+# The converter merges these in a dense Qwen3.5. The tests' own writer keeps them apart.
+MERGED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 
 
 def errors(folder, **options):
@@ -35,6 +39,10 @@ def test_logprobs(folder):
 def test_the_tests_own_writer_stores_the_same_tensors(folder, tmp_path):
     theirs = read_gguf(folder / "model.gguf").weights
     ours = read_gguf(convert(folder, tmp_path / "m.gguf", "F32")).weights
+    theirs, ours = ({name: x.data for name, x in each.items()} for each in (theirs, ours))
+    for name, (merged, parts) in itertools.product(theirs, MERGED.items()):
+        if f".{merged}." in name:
+            ours[name] = np.concatenate([ours.pop(name.replace(merged, x)) for x in parts])
     assert theirs.keys() - ours.keys() <= {"rope_freqs.weight"}
-    for name, weight in ours.items():
-        np.testing.assert_array_equal(weight.data, theirs[name].data, name)
+    for name, data in ours.items():
+        np.testing.assert_array_equal(data, theirs[name], name)

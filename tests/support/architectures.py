@@ -17,6 +17,17 @@ LONG_ROPE = rope("longrope", partial_rotary_factor=0.75, **FACTORS)
 GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22}
 GRANITE |= {"attention_multiplier": 0.1, "logits_scaling": 0.8}
 EXPERTS = {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "head_dim": 16}
+# Three value heads to each key head, so that llama.cpp's order of them differs from transformers'.
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
+DELTA_NET |= {"linear_value_head_dim": 32, "num_hidden_layers": 4, "head_dim": 32}
+QWEN3_5 = DELTA_NET | rope("default", partial_rotary_factor=0.25, mrope_section=[2, 1, 1])
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 128}
+HYBRIDS = {
+    "qwen3.5": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", SHARED_EXPERT | QWEN3_5),
+    "qwen3-next": ("qwen3_next", SHARED_EXPERT | DELTA_NET),
+}
+# By name: the model's type, and the settings that differ from `tiny.SHAPE`.
 CASES = {
     "llama": ("llama", {}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -36,14 +47,5 @@ CASES = {
     "gpt2": ("gpt2", {}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
-}
-# Three value heads to each key head, so that llama.cpp's order of them differs from transformers'.
-DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
-DELTA_NET |= {"linear_value_head_dim": 32, "num_hidden_layers": 4, "head_dim": 32}
-QWEN3_5 = DELTA_NET | rope("default", partial_rotary_factor=0.25, mrope_section=[2, 1, 1])
-SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 128}
-HYBRIDS = {
-    "qwen3.5": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}),
-    "qwen3.5-moe": ("qwen3_5_moe_text", SHARED_EXPERT | QWEN3_5),
-    "qwen3-next": ("qwen3_next", SHARED_EXPERT | DELTA_NET),
+    **HYBRIDS,
 }

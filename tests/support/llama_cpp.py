@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.architectures import CASES, GEMMA, HYBRIDS, ORIGINAL, rope
+from tests.support.architectures import CASES, GEMMA, ORIGINAL, rope
 from tests.support.published import save_published_qwen3_5
 from tests.support.tiny import save_model
 
@@ -20,7 +20,7 @@ EXPERTS = WIDE | CASES["qwen3-moe"][1]
 YARN = rope("yarn", factor=8.0, attention_factor=1.5, beta_fast=8, truncate=False, **ORIGINAL)
 NO_WINDOW = GEMMA | {"sliding_window_pattern": 1, "max_position_embeddings": 131_072}
 # The model's type, its settings, and the converter's flags.
-CONVERSIONS = {name: (*case, ()) for name, case in (CASES | HYBRIDS).items()} | {
+CONVERSIONS = {name: (*case, ()) for name, case in CASES.items()} | {
     "mistral": ("mistral", {"sliding_window": None}, ()),  # The converter drops its window.
     "llama-yarn-tuned": ("llama", YARN, ()),
     "gemma3-no-window": ("gemma3_text", NO_WINDOW, ()),
@@ -28,9 +28,9 @@ CONVERSIONS = {name: (*case, ()) for name, case in (CASES | HYBRIDS).items()} | 
     "llama-fused": ("llama", {"attention_bias": True}, ("--fuse-qkv",)),
     "qwen3-fused": (*CASES["qwen3"], ("--fuse-qkv",)),
     "qwen3-moe-fused": (*CASES["qwen3-moe"], ("--fuse-qkv",)),
-    "qwen3.5-moe-fused": (*HYBRIDS["qwen3.5-moe"], ("--fuse-qkv", "--fuse-gate-up-exps")),
-    "qwen3.5-published": (*HYBRIDS["qwen3.5"], ()),
-    "qwen3.5-moe-published": (*HYBRIDS["qwen3.5-moe"], ()),
+    "qwen3.5-moe-fused": (*CASES["qwen3.5-moe"], ("--fuse-qkv", "--fuse-gate-up-exps")),
+    "qwen3.5-published": (*CASES["qwen3.5"], ()),
+    "qwen3.5-moe-published": (*CASES["qwen3.5-moe"], ()),
     "llama-fp8": ("llama", WIDE, ()),
     "qwen3-moe-fp8": ("qwen3_moe", EXPERTS, ()),
     "llama-nvfp4": ("llama", WIDE, ()),

@@ -8,9 +8,7 @@ from functools import partial
 
 from sapwood.backends.choice import Backend
 from sapwood.cache.sizes import StateSizes
-from sapwood.core.errors import LoadError
-from sapwood.core.graph import GatedDeltaRule
-from sapwood.core.ops import Executor, Model, trace
+from sapwood.core.ops import Executor, Model
 from sapwood.core.options import EngineOptions
 from sapwood.engine.adapters.loading import backend_changes, open_registry, open_slots
 from sapwood.engine.core import EngineCore
@@ -54,8 +52,6 @@ def load(
         executor = backend.open(
             model, partial(_open_model, options), **backend_changes(adapters, options)
         )
-    if not hasattr(executor, "state_layout") and trace(model).of_type(GatedDeltaRule):
-        raise LoadError(f"this backend cannot keep {type(model).__name__}'s recurrent state")
 
     inherited = checkpoint.generation_config if options.generation_config == "auto" else {}
     sizes = measure_state(executor, vision.span_tokens if vision else 0)
