@@ -11,7 +11,7 @@ KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """Exactly one of the first six fields."""
+    """What a reply must match. Set exactly one of the first six fields."""
 
     json: str | Mapping[str, Any] | type | None = None  # A JSON schema, or a Pydantic class.
     regex: str | None = None
@@ -23,7 +23,7 @@ class StructuredOutputsParams:
     whitespace_pattern: str | None = None  # May come between JSON's tokens.
     disable_any_whitespace: bool = False  # Overrides `whitespace_pattern`.
     disable_additional_properties: bool = False
-    param: str = field(default="structured_outputs", repr=False)  # Its name in errors.
+    param: str = field(default="structured_outputs", repr=False)  # The field that errors name.
 
     def __post_init__(self) -> None:
         if sum(getattr(self, kind) not in (None, False) for kind in KINDS) != 1:
@@ -41,22 +41,26 @@ class StructuredOutputsParams:
 
 @dataclass(frozen=True)
 class Grammar:
-    """llguidance's grammars: (the field that it came from, its JSON). The first is the root."""
+    """llguidance's grammars, each as (the field that it came from, its JSON), root first."""
 
     pieces: tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
 class Thinking:
+    """The markers around a reply's reasoning, and its budget."""
+
     opening: str
     closing: str
-    is_open: bool  # The prompt has opened it. Otherwise only the reply's first text can.
-    call_marker: str | None = None  # Closes it too, and belongs to what follows.
-    budget: int | None = None  # After this many tokens it is closed for the model.
+    is_open: bool  # Whether the prompt opened the thinking. If not, the reply's first text may.
+    call_marker: str | None = None  # A tool call's marker, if that ends the thinking too.
+    budget: int | None = None  # After this many tokens, the closing marker is forced.
 
 
 @dataclass(frozen=True)
 class Constraint:
+    """All that limits which tokens a reply may have, besides its sampling fields."""
+
     grammar: Grammar | None = None  # Of the whole reply, thinking included.
     thinking: Thinking | None = None
     call_marker: str | None = None  # The grammar must not push the model into writing this.

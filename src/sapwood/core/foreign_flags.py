@@ -16,7 +16,7 @@ from sapwood.core.options import EngineOptions
 
 logger = logging.getLogger(__name__)
 
-# By reason. A name that ends in = takes a value, in ? may take one, and in + takes several.
+# Flags, by reason. A name that ends in = takes a value, in ? may take one, in + takes several.
 _UNUSED = {
     "no code of a model's is ever run": "trust_remote_code",
     "a page is 16 tokens": "block_size= page_size=",
@@ -70,7 +70,7 @@ _UNUSED = {
     "there is no limit on a step's time": "watchdog_timeout=",
     "weights are mapped only when memory is short; see --load-format": "mlock no_mmap",
 }
-# With the values that ask for nothing, and what to do instead.
+# Each flag has the values that ask for nothing, and what to do instead.
 _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "pipeline_parallel_size=": (("1",), "use --tensor-parallel-size"),
     "pp_size=": (("1",), "use --tensor-parallel-size"),
@@ -156,7 +156,7 @@ SHAPES = {name: entry[len(name) :] for name, entry in _ENTRIES.items()}
 
 
 def restate(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The same options, with none of these left among them."""
+    """Returns the same options, with each of another engine's turned into ours or dropped."""
     ours = {name: value for name, value in given.items() if name not in _ENTRIES}
     for name in sorted(given.keys() & _ENTRIES):
         entry, value, flag = _ENTRIES[name], given[name], _flag(name)
@@ -189,7 +189,7 @@ def _flag(name: str) -> str:
 
 
 def engine_options(model: str, given: Mapping[str, Any]) -> EngineOptions:
-    """From keywords, in any engine's spelling."""
+    """Reads the engine's options from keywords, in any engine's spelling."""
     names = {}
     for item in fields(EngineOptions)[1:]:
         for alias in (item.name, *item.metadata["option"].aliases):

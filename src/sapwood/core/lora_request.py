@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """A name's files are read again when its id or its path changes."""
+    """Names an adapter for a call. Its files are read again when its id or path changes."""
 
     lora_name: str
     lora_int_id: int = 0

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Option:
+    """The help text, parser and other spellings of one flag."""
+
     help: str
     parse: Callable[[str], Any] = str
     aliases: tuple[str, ...] = ()
@@ -292,7 +294,7 @@ class EngineOptions(Options):
 
     @property
     def speculates(self) -> bool:
-        """Whether it was asked for."""
+        """Whether the options ask for speculation, as opposed to leaving it to the default."""
         config = self.speculative_config
         is_on = isinstance(config, Mapping) and config.get("method") != "off"
         return is_on or bool(self.speculative_algorithm or self.speculative_draft_model_path)

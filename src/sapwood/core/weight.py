@@ -15,7 +15,7 @@ Indices = NDArray[np.intp]
 
 
 def as_floats(data: Bytes, dtype: str) -> NDArray[np.float32]:
-    """Of F32, F16 or BF16, along the last axis."""
+    """Converts F32, F16 or BF16 bytes to FP32, along the last axis."""
     data = np.ascontiguousarray(data)
     if dtype == "BF16":
         return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
@@ -29,11 +29,13 @@ class WeightFile(Protocol):
         """Raises LoadError if the file has been written to since it was opened."""
 
     def copy(self, data: Bytes) -> Bytes:
-        """A private copy of a contiguous part of the mapping, checked likewise."""
+        """A private copy of a contiguous part of the mapping. Raises as `check` does."""
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
+    """A tensor of a checkpoint, read lazily and in the type that its file gave it."""
+
     name: str
     dtype: str  # GGUF's name for it, such as BF16 or Q4_K, or one from `weights.quantized`.
     shape: tuple[int, ...]
@@ -75,7 +77,7 @@ class Weight:
             self.release()
 
     def reordered(self, rows: Indices) -> "Weight":
-        """Only these rows, in this order."""
+        """The same weight with only these rows, in this order."""
         order = rows if self.order is None else self.order[rows]
         return replace(self, shape=(len(rows), *self.shape[1:]), order=order)
 

@@ -7,7 +7,7 @@ from sapwood.backends.choice import Backend
 from sapwood.core.errors import LoadError, RequestError
 from sapwood.core.options import EngineOptions
 from sapwood.engine.encoders.encoder import Encoder
-from sapwood.engine.encoders.pooling import declares_embedder, read_recipe
+from sapwood.engine.encoders.pooling import declares_embedder, read_pooling_config
 from sapwood.engine.engine import Engine
 from sapwood.engine.startup.checkpoints import Opened, cut_context, open_checkpoint, open_tokenizer
 from sapwood.engine.startup.loading import load
@@ -22,6 +22,8 @@ GENERATOR_OPTIONS = (
 
 
 class ModelPool:
+    """Loads and holds a process's generator, embedder and reranker, on one backend."""
+
     def __init__(self, options: EngineOptions) -> None:
         self.generator: Engine | None = None
         self.encoders: dict[str, Encoder] = {}  # By what each was loaded from.
@@ -59,7 +61,7 @@ class ModelPool:
         return self.generator is not None and self.generator.input_processor.vision is not None
 
     def encoder(self, name: str | None, *, scores: bool) -> tuple[str, Encoder]:
-        """The named one, or else the best for the job. An embedder can score too."""
+        """The named encoder, or else the best for the job. An embedder can score too."""
         fit = {k: x for k, x in self.encoders.items() if scores or not x.is_reranker}
         if name in self.encoders and name not in fit:
             raise RequestError(f"{name} is a reranker, and gives no embeddings", "model")
@@ -79,11 +81,11 @@ class ModelPool:
             raise LoadError(f"a model of type {checkpoint.config['model_type']} cannot {job}")
         model = build_model(checkpoint)
         folder = source if isinstance(source, Path) else None
-        recipe = read_recipe(
+        pooling = read_pooling_config(
             folder, model.config, is_causal=not type(model).is_encoder, scores=scores
         )
         limit = cut_context(options.max_model_len, model.context_length)
-        encoder = Encoder(model, open_tokenizer(source, options), recipe, backend, limit)
+        encoder = Encoder(model, open_tokenizer(source, options), pooling, backend, limit)
         self._stack.callback(encoder.close)
         self.encoders[options.model] = encoder
         return encoder

@@ -99,9 +99,9 @@ class LLM:
         outputs = self._run(inputs, params, None, lora_request, use_tqdm)
         for turn, output in zip(turns, outputs, strict=True):
             for choice in output.outputs:
-                (reader := ReplyParser(turn.layout)).feed(choice.text, choice.finish_reason)
-                choice.message = as_message(reader.parts)
-                if reader.finish_reason == "length":
+                (parser := ReplyParser(turn.layout)).feed(choice.text, choice.finish_reason)
+                choice.message = as_message(parser.parts)
+                if parser.finish_reason == "length":
                     choice.finish_reason = "length"
         return outputs
 

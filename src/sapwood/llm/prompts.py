@@ -14,6 +14,8 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class Input(NamedTuple):
+    """One prompt of a call to `LLM`, whichever form it came in."""
+
     content: str | Sequence[int]
     cache_salt: str | None = None
     images: Sequence[object] = ()
@@ -21,7 +23,7 @@ class Input(NamedTuple):
 
 
 def read_prompts(prompts: Any) -> list[Input]:
-    """One, or a list."""
+    """Reads one prompt, or a list of them."""
     is_one = isinstance(prompts, str | Mapping) or (
         len(prompts) and isinstance(prompts[0], Integral)
     )

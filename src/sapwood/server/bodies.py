@@ -16,10 +16,10 @@ from sapwood.core.sampling_params import SamplingParams
 T = TypeVar("T")
 B = TypeVar("B", bound=BaseModel)
 Json: TypeAlias = dict[str, Any]
-# Stops at the first bad item, or a million of them would make a million errors.
+# A list whose validation stops at the first bad item, or it could make a million errors.
 Items: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
 
-# Other engines obey these, so ignoring one would pass off a wrong answer as a right one.
+# Other engines obey these fields, so ignoring one would pass off a wrong answer as a right one.
 UNSUPPORTED = (
     *("functions", "use_beam_search", "suffix", "chat_template", "prompt_embeds"),
     *("mm_processor_kwargs", "custom_logit_processor", "logits_processors"),
@@ -37,7 +37,7 @@ SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"structure
 
 
 class Body(BaseModel):
-    """Unknown keys are ignored."""
+    """The base of every request body. Unknown keys are ignored."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -45,6 +45,8 @@ class Body(BaseModel):
 
 
 class GenerationBody(Body):
+    """The sampling and scheduling fields that every dialect takes."""
+
     stream: bool | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -90,7 +92,7 @@ class GenerationBody(Body):
     def sampling_params(
         self, defaults: Mapping[str, Any], wanted: StructuredOutputsParams | None, **own: Any
     ) -> SamplingParams:
-        """The dialect's `own` values, then the request's, then the model's, then neutral ones."""
+        """Each field is the dialect's `own`, else the body's, else the model's, else neutral."""
         for name in UNSUPPORTED:
             if (self.model_extra or {}).get(name):
                 raise RequestError(f"{name} is not supported", name)
@@ -135,7 +137,7 @@ def check_choices(count: int, param: str) -> None:
 
 
 def read_body(kind: type[B], given: Any) -> B:
-    """For a body whose shape is known only once it has been looked at."""
+    """Validates a body whose kind is known only once it has been looked at."""
     try:
         return kind.model_validate(given)
     except ValidationError as error:
@@ -163,6 +165,8 @@ def read_format(given: Json | None, param: str) -> StructuredOutputsParams | Non
 
 
 class ConversationBody(Body):
+    """The fields that every dialect's chat gives to the template."""
+
     tools: Items[Json] | None = None
     tool_choice: Any = None
     add_generation_prompt: bool | None = None

@@ -10,6 +10,8 @@ from sapwood.engine.model_pool import ModelPool
 
 
 class ModelCard(NamedTuple):
+    """One entry of /v1/models."""
+
     id: str
     root: str
     parent: str | None
@@ -17,6 +19,8 @@ class ModelCard(NamedTuple):
 
 
 class ModelCatalog:
+    """Resolves a request's `model` to the generator, an adapter or an encoder."""
+
     def __init__(self, models: ModelPool, names: list[str]) -> None:
         self.names, self._models = names, models
         self.adapters = models.generator.input_processor.adapters if models.generator else None
@@ -37,7 +41,7 @@ class ModelCatalog:
         return name in self.names or name in self._models.encoders
 
     def generator_name(self, requested: str | None) -> str:
-        """For the reply, having checked that it exists."""
+        """The model name for a reply, having checked that the requested one exists."""
         self.adapter(requested)
         return requested or self.names[0]
 

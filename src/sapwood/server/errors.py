@@ -25,7 +25,7 @@ _encoder = json.JSONEncoder(separators=(",", ":"), default=operator.call)
 
 
 def encode(payload: Any) -> bytes:
-    """ASCII, so that any string survives: clients can send halves of surrogate pairs.
+    """Writes JSON in ASCII, so that even half of a surrogate pair from a client survives.
 
     A function in `payload` stands for its result. A long list of those is never held whole, and
     other threads can take the GIL between its items.

@@ -29,6 +29,8 @@ from sapwood.server.replies.output_queue import OutputQueue
 
 
 class Service:
+    """The models, options and shared state that every route works with."""
+
     def __init__(
         self, models: ModelPool, options: ServerOptions, capture: CaptureFile | None
     ) -> None:
@@ -52,7 +54,7 @@ class Service:
         return self.models.generator is None or self.engine.is_alive
 
     def settings(self) -> dict[str, Any]:
-        """As they are in effect."""
+        """The options as they are in effect, with each default and `auto` decided."""
         settings = log.public_settings(self.models.options, self.options)
         settings |= {
             "served_model_name": self.catalog.names,
@@ -113,7 +115,7 @@ class Service:
 
 @contextmanager
 def _beside_the_pool() -> Iterator[None]:
-    """Routes share a few threads, and one that queues for the vision tower must not count."""
+    """Adds a thread to the routes' pool, since this one may queue for the vision tower."""
 
     def resize(change: int) -> None:
         anyio.to_thread.current_default_thread_limiter().total_tokens += change

@@ -24,7 +24,7 @@ _stack_size_lock = threading.Lock()
 
 
 class GrammarCompiler:
-    """Keeps no compiled grammar: its lexer grows with use, and would keep one client's error."""
+    """Compiles each constraint anew: a kept lexer would grow, and keep one client's error."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
@@ -73,7 +73,9 @@ class GrammarCompiler:
 
         with self._lock:
             if self._vocabulary is None:
-                words = _Words(self._tokenizer, self._vocab_size, self._end_ids, self._encode)
+                words = _TokenizerAdapter(
+                    self._tokenizer, self._vocab_size, self._end_ids, self._encode
+                )
                 wrapper = TokenizerWrapper(words)
                 self._vocabulary = LLTokenizer(wrapper, eos_token=sorted(self._end_ids))
         return self._vocabulary
@@ -94,7 +96,7 @@ class GrammarCompiler:
         return (self._vocabulary or self._open_vocabulary()).greedy_tokenize(text)
 
 
-class _Words:
+class _TokenizerAdapter:
     """A tokenizer in the shape that llguidance reads."""
 
     bos_token_id = None

@@ -29,6 +29,8 @@ def one_of(expressions: Iterable[str]) -> str:
 
 
 class Lark:
+    """Collects the rules and embedded schemas of one grammar."""
+
     def __init__(self, param: str) -> None:
         """`param` is the field to blame when no other piece is at fault."""
         self._param = param

@@ -80,7 +80,7 @@ def check_pattern(pattern: str, param: str) -> str:
 
 
 def subschemas(schema: object) -> Iterator[Schema]:
-    """Itself, and all within it. A caller may edit each as it comes."""
+    """Yields a schema and every schema within it. A caller may edit each as it comes."""
     if isinstance(schema, list):
         for item in schema:
             yield from subschemas(item)
@@ -93,7 +93,7 @@ def subschemas(schema: object) -> Iterator[Schema]:
 
 
 def members(schema: Schema, keyword: str) -> dict[str, Any]:
-    """Empty if the keyword holds no object, which llguidance will report."""
+    """The object that a keyword holds. Empty if it holds another type, which llguidance reports."""
     return value if isinstance(value := schema.get(keyword), dict) else {}
 
 

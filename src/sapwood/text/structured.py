@@ -26,7 +26,7 @@ def add_answer(lark: Lark, wanted: StructuredOutputsParams) -> str:
         return one_of(map(literal, wanted.choice))
     if wanted.grammar is not None:
         return _grammar(lark, wanted.grammar, param)
-    return _Tags(lark, param).root(read_json_object(wanted.structural_tag, param))
+    return _StructuralTags(lark, param).root(read_json_object(wanted.structural_tag, param))
 
 
 def _regex(regex: str, param: str) -> str:
@@ -54,7 +54,7 @@ def _check_size(num_chars: int, param: str) -> None:
         )
 
 
-class _Tags:
+class _StructuralTags:
     """Structural tags in XGrammar's two shapes: `structures` with `triggers`, or a `format`."""
 
     def __init__(self, lark: Lark, param: str) -> None:

@@ -11,7 +11,7 @@ TAIL_BYTES = 32  # Longer than any marker.
 
 class ThinkingCounter:
     def __init__(self, thinking: Thinking | None, tokenizer: Tokenizer) -> None:
-        self.num_tokens = 0  # After the opening marker, and through the closing one.
+        self.num_tokens = 0  # Those after the opening marker, through the closing one.
         self.is_open = bool(thinking and thinking.is_open)
         self.is_over = thinking is None
         self._thinking, self._tokenizer = thinking, tokenizer
@@ -33,7 +33,7 @@ class ThinkingCounter:
                 self.is_open, self.is_over = False, True
 
     def closing_due(self) -> str:
-        """The text that closes it, once the budget is spent and no character is left unfinished."""
+        """The text that ends the thinking, once its budget is spent and no character is cut."""
         if not self.is_open or self._thinking is None or self._thinking.budget is None:
             return ""
         is_whole = codecs.utf_8_decode(self._tail, "ignore", False)[1] == len(self._tail)

@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 
 class Passage(NamedTuple):
+    """One text, or one pair of texts, tokenised for an encoder."""
+
     token_ids: list[int]
     type_ids: list[int]
 
@@ -29,7 +31,7 @@ class _Job:
 
 
 class Batcher:
-    """Jobs give a passage each in turn, so a query does not wait behind a corpus."""
+    """Runs passages in steps. Jobs give one each in turn, so a query waits behind no corpus."""
 
     def __init__(
         self,
@@ -46,7 +48,7 @@ class Batcher:
         atexit.register(self.close)  # Python must not shut down under a native call.
 
     def submit(self, passages: Sequence[Passage]) -> Future[list[Floats]]:
-        """Cancelling the future drops what is left of them."""
+        """Queues passages as one job. Cancelling the future drops what is left of them."""
         with self._changed:
             if self._is_closed:
                 raise EngineError("the engine has stopped")

@@ -26,18 +26,20 @@ Input = str | tuple[str, str] | Sequence[int]
 
 
 class Encoder:
+    """An embedder or a reranker: it tokenises passages, and gives a vector or a score for each."""
+
     def __init__(
         self,
         model: Architecture,
         tokenizer: Tokenizer,
-        recipe: PoolingConfig,
+        pooling: PoolingConfig,
         backend: Backend,
         limit: int | None,
     ) -> None:
         self.tokenizer, self.width, self.vocab_size = tokenizer, model.width, model.vocab_size
         self.is_reranker = model.is_reranker
-        self.max_tokens = limit or min(model.context_length, recipe.max_tokens or sys.maxsize)
-        self._recipe = recipe
+        self.max_tokens = limit or min(model.context_length, pooling.max_tokens or sys.maxsize)
+        self._pooling = pooling
         self._token_types = model.token_types
         self._is_causal = model.is_causal
         usual = GPU_STEP_TOKENS if backend.options.device == "cuda" else CPU_STEP_TOKENS
@@ -79,7 +81,7 @@ class Encoder:
         return passages
 
     def submit(self, passages: Sequence[Passage]) -> Future[list[Floats]]:
-        """For each, its pooled state or its score."""
+        """The future has each passage's pooled state, or its score."""
         return self._batcher.submit(passages)
 
     def check_dimensions(self, dimensions: int | None) -> None:
@@ -88,7 +90,7 @@ class Encoder:
 
     def embeddings(self, pooled: list[Floats], dimensions: int | None) -> Floats:
         rows = np.stack(pooled)[:, :dimensions]
-        return unit_rows(rows) if self._recipe.normalizes else rows
+        return unit_rows(rows) if self._pooling.normalizes else rows
 
     def close(self) -> None:
         self._batcher.close()
@@ -117,8 +119,8 @@ class Encoder:
             if len(text) > most_chars and keep is None:
                 raise self._too_long(f"{param} has a text of {len(text)} characters", param)
             check_text(text := text[:most_chars], param)
-            parts.append(text.lower() if self._recipe.lowers_case else text)
-        return self._recipe.prefix + parts[0] if isinstance(given, str) else (parts[0], parts[1])
+            parts.append(text.lower() if self._pooling.lowers_case else text)
+        return self._pooling.prefix + parts[0] if isinstance(given, str) else (parts[0], parts[1])
 
     def _too_long(self, problem: str, param: str) -> RequestError:
         return RequestError(
@@ -135,7 +137,7 @@ class Encoder:
         for passage in passages:
             count = len(passage.token_ids)
             pages = range(num_pages, num_pages := num_pages + self._count_pages(passage))
-            is_last = self._recipe.pooling == "lasttoken"
+            is_last = self._pooling.pooling == "lasttoken"
             chunk = Chunk(
                 passage.token_ids, 0, list(pages), [sample_spec] * (1 if is_last else count)
             )
@@ -147,7 +149,7 @@ class Encoder:
                 chunk.spans = [(0, count)]
             batch.append(chunk)
         ends = np.cumsum([len(chunk.samples) for chunk in batch])
-        return [self._recipe.pool(x) for x in np.split(self._executor.logits(batch), ends[:-1])]
+        return [self._pooling.pool(x) for x in np.split(self._executor.logits(batch), ends[:-1])]
 
 
 def unit_rows(rows: Floats) -> Floats:

@@ -25,6 +25,8 @@ POOLINGS = {
 
 @dataclass(frozen=True)
 class PoolingConfig:
+    """How an encoder's token states become one vector, as sentence-transformers describes it."""
+
     pooling: str
     normalizes: bool = False
     has_sigmoid: bool = False
@@ -49,7 +51,7 @@ def declares_embedder(folder: Path) -> bool:
     return "Pooling" in _modules(folder)
 
 
-def read_recipe(
+def read_pooling_config(
     folder: Path | None, config: Config, *, is_causal: bool, scores: bool
 ) -> PoolingConfig:
     """A model that declares nothing is pooled as vLLM would."""
@@ -98,7 +100,7 @@ def read_recipe(
 
 
 def _modules(folder: Path) -> dict[str, str]:
-    """The folder of each, by its kind."""
+    """The folder of each sentence-transformers module, by its kind."""
     if not (file := folder / "modules.json").exists():
         return {}
     try:

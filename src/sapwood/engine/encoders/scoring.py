@@ -11,6 +11,8 @@ from sapwood.engine.encoders.encoder import Encoder, unit_rows
 
 
 class Scoring:
+    """The passages that score some documents, and how their results become scores."""
+
     def __init__(
         self,
         encoder: Encoder,
@@ -20,7 +22,7 @@ class Scoring:
         *,
         is_limited: bool = False,
     ) -> None:
-        """One query for all the documents, or one for each."""
+        """`queries` has one for all the documents, or one for each."""
         queries, documents = ([x] if isinstance(x, str) else x for x in (queries, documents))
         if not all(isinstance(text, str) for text in (*queries, *documents)):
             raise RequestError("queries and documents must be strings", "documents")

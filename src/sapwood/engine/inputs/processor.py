@@ -64,6 +64,8 @@ def _plain_constraint(params: SamplingParams) -> Constraint:
 
 
 class InputProcessor:
+    """Tokenises prompts and checks every field against the model, so that bad input ends here."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -156,7 +158,7 @@ class InputProcessor:
     def expand(
         self, prompt: str | Sequence[int], images: Sequence[object]
     ) -> tuple[str, list[Any]]:
-        """The text with its images written out, and those."""
+        """Returns the text with each image's placeholder tokens written out, and the images."""
         if self.vision is None:
             raise RequestError(TEXT_ONLY, "messages")
         if not isinstance(prompt, str):
@@ -164,7 +166,7 @@ class InputProcessor:
         return self.vision.expand(prompt, images)
 
     def encode(self, text: str, images: Sequence[object], *, add_special_tokens: bool) -> list[int]:
-        """As a chat's prompt would be, however long. No image is decoded."""
+        """Tokenises text as a chat's prompt would be, however long. No image is decoded."""
         text = self.expand(text, images)[0] if images else text
         check_length(text, self.max_model_len, "messages")
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, param="messages")

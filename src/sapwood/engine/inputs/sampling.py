@@ -32,7 +32,7 @@ def noise_seed(seed: int, choice: int) -> int:
 
 
 def _noise_key(seed: int, position: int) -> int:
-    """SplitMix64's output at `position`: any position can be drawn at any time, and again."""
+    """SplitMix64's output at `position`, so that any position can be sampled at any time."""
     x = (seed + position * 0x9E3779B97F4A7C15) & _64_BITS
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _64_BITS
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _64_BITS
@@ -50,7 +50,7 @@ class Sampling:
             checked_ids(params.stop_token_ids or (), vocab_size, "stop_token_ids")
         )
         self.end_ids = self.stop_ids if params.ignore_eos else self.stop_ids | end_ids
-        self._early_banned = list(self.end_ids)  # Before `min_tokens`.
+        self._early_banned = list(self.end_ids)  # Banned until `min_tokens`.
         self._top_k = min(max(params.top_k, 0), vocab_size)
         self.is_penalized = bool(
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
@@ -80,15 +80,15 @@ class Sampling:
             raise RequestError(
                 "bad_words has too many long phrases of different lengths", "bad_words"
             )
-        # If so, the next token cannot be sampled while the last is only a placeholder.
+        # A bad word of several tokens needs the last token itself, and not a placeholder for it.
         self.needs_last_token = any(self._lead_lengths)
-        # If so, even a token that a grammar forces must be sampled, in case it is ruled out.
+        # A request that rules tokens out must sample even those that a grammar forces.
         self.rules_out_tokens = bool(self._allowed or self._banned_after)
 
     def sample_spec(
         self, tokens: Sequence[int], num_prompt_tokens: int, seed: int, allowed: bytes = b""
     ) -> SampleSpec:
-        """For the token that follows `tokens`. `allowed` is a grammar's mask."""
+        """How to sample the token that follows `tokens`. `allowed` is a grammar's mask."""
         if allowed and self._allowed:
             both = int.from_bytes(allowed, "little") & int.from_bytes(self._allowed, "little")
             allowed = both.to_bytes(len(self._allowed), "little")
@@ -115,6 +115,6 @@ class Sampling:
         )
 
     def score(self, token_id: int, *, is_prompt: bool) -> SampleSpec:
-        """For a token of the prompt, or one that was forced."""
+        """How to score a token of the prompt, or one that a grammar forced."""
         count = self.params.prompt_logprobs if is_prompt else self.params.logprobs
         return SampleSpec(given_token=token_id, num_logprobs=count or 0)

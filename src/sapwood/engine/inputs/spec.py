@@ -11,7 +11,7 @@ from sapwood.engine.inputs.sampling import Sampling
 
 class RequestId(NamedTuple):
     group: int  # Shared by the requests that were submitted together.
-    position: int  # Among those.
+    position: int  # Its index in that group.
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,7 @@ class SequenceState:
         if self.prompt.image_spans:
             image_spans = self.prompt.within(start, end)
             chunk.input_embeddings = [(x.start, x.rows) for x in image_spans]
-            chunk.spans = [(x.start, x.end) for x in image_spans if x.is_span]
+            chunk.spans = [(x.start, x.end) for x in image_spans if x.is_bidirectional]
         return chunk
 
     def settled(self, num_tokens: int) -> int:

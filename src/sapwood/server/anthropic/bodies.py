@@ -31,6 +31,8 @@ class OutputConfig(BaseModel):
 
 
 class CountBody(ConversationBody):
+    """The fields of a Messages body that shape its prompt, which count_tokens takes too."""
+
     messages: Items[InputMessage] = Field(min_length=1)
     system: str | Items[Json] | None = None
     thinking: ThinkingConfig | None = None
@@ -106,7 +108,7 @@ def _result(block: Json) -> Any:
 
 def _tool(tool: Json) -> Json:
     if tool.get("type") not in (None, "custom"):
-        return tool  # One that Anthropic's servers run. It is refused by its type.
+        return tool  # A hosted tool, which `callable_tools` refuses by its type.
     function = {key: tool[key] for key in ("name", "description") if key in tool}
     return {"type": "function", "function": function | {"parameters": tool.get("input_schema", {})}}
 

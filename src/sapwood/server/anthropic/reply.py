@@ -31,7 +31,7 @@ class MessageReply(PartsReply):
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "model": model}
 
     def snapshot(self) -> Json:
-        content = [_block(part, part.text) for part in self.reader.parts]
+        content = [_block(part, part.text) for part in self.parser.parts]
         return self._head | {
             "role": "assistant",
             "content": content,
@@ -63,10 +63,10 @@ class MessageReply(PartsReply):
         return anthropic_error_body(status, message)
 
     def _ending(self) -> Json:
-        if self.reader.finish_reason == "stop" and isinstance(self.stop_reason, str):
+        if self.parser.finish_reason == "stop" and isinstance(self.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": self.stop_reason}
         return {
-            "stop_reason": STOP_REASONS.get(self.reader.finish_reason or ""),
+            "stop_reason": STOP_REASONS.get(self.parser.finish_reason or ""),
             "stop_sequence": None,
         }
 

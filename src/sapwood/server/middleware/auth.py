@@ -12,12 +12,12 @@ from sapwood.server.errors import error_response
 
 OPEN_PATHS = ("/", "/health", "/ping")
 
-# Stands for the key of the request at hand, and is empty if the server has none.
+# A digest of the API key of the request at hand. It is empty if the server has none.
 tenant: ContextVar[str] = ContextVar("tenant", default="")
 
 
 def own_salt(cache_salt: str | None) -> str | None:
-    """Each key has its own partitions of the cache."""
+    """Joins the API key to a salt, so that each key has its own partitions of the cache."""
     return f"{tenant.get()} {cache_salt or ''}" if tenant.get() else cache_salt
 
 

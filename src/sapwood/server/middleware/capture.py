@@ -27,7 +27,7 @@ CLOSE_TIMEOUT_S = 5
 
 
 class CaptureFile:
-    """Appends from a thread of its own. A disk that is full or stuck ends only the capture."""
+    """Appends bodies from a thread of its own. A full or stuck disk ends only the capture."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -36,7 +36,7 @@ class CaptureFile:
         except OSError as error:
             raise LoadError(f"cannot capture to {path}: {error.strerror}") from None
         self._backlog = queue.SimpleQueue[tuple[float, str, bytes] | None]()
-        self._bytes_added = self._bytes_taken = 0  # Each has one thread that changes it.
+        self._bytes_added = self._bytes_taken = 0  # Each counter has one writer, so no lock.
         self._stopped = threading.Lock()  # Taken once, by whoever stops the capture.
         self._thread = threading.Thread(target=self._drain, name="capture", daemon=True)
         self._thread.start()
@@ -122,7 +122,7 @@ def _open(path: str) -> int:
 
 
 def _line(time_s: float, route: str, data: bytes) -> bytes:
-    """Nothing, if the body is not a JSON object."""
+    """The line to record for a body, which is empty unless the body is a JSON object."""
     try:
         if not isinstance(body := json.loads(data), dict):
             return b""
@@ -133,11 +133,11 @@ def _line(time_s: float, route: str, data: bytes) -> bytes:
 
 
 def _public(body: dict[str, Any]) -> dict[str, Any]:
-    """Some clients put keys in the body, and remote tools carry their own."""
+    """A body less its secrets: some clients put keys in it, and remote tools carry their own."""
     kept = {name: value for name, value in body.items() if name not in SECRET_FIELDS}
     for name in ("tools", "mcp_servers"):
         if isinstance(kept.get(name), list):
             kept[name] = [_public(x) if isinstance(x, dict) else x for x in kept[name]]
-    if salt := kept.get("cache_salt"):  # A secret too. Its hash divides the cache the same way.
+    if salt := kept.get("cache_salt"):  # The hash of a salt divides the cache as the salt does.
         kept["cache_salt"] = hashlib.sha256(json.dumps(salt).encode()).hexdigest()[:32]
     return kept

@@ -14,7 +14,7 @@ from sapwood.server.middleware.request_ids import RequestIdMiddleware
 def with_checks(
     app: ASGIApp, options: ServerOptions, queue_limit: QueueLimit, capture: CaptureFile | None
 ) -> ASGIApp:
-    """The last that is added is met first."""
+    """Wraps `app` in the middleware. A request meets the last wrapper first."""
     app = BodyLimitsMiddleware(CaptureMiddleware(app, capture) if capture else app, queue_limit)
     if options.api_key:
         app = AuthMiddleware(app, options.api_key)

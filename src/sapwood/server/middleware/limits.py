@@ -22,6 +22,8 @@ class _ClientLeftError(Exception):
 
 
 class BodyLimitsMiddleware:
+    """Takes a place in the queue, reads the body within its limits, and drops a slow reader."""
+
     def __init__(self, app: ASGIApp, queue_limit: QueueLimit) -> None:
         self._app, self._queue_limit = app, queue_limit
         self._num_held_bytes = 0
@@ -85,7 +87,7 @@ def _replaying(body: bytes, receive: Receive) -> Receive:
 
 
 def _impatient(send: Send) -> Send:
-    """The server buffers whatever it is given, and waits for the client only between pieces."""
+    """Sends a reply in pieces, each with a deadline: uvicorn would buffer it all for ever."""
 
     async def send_in_pieces(message: Message) -> None:
         body, first = message.get("body", b""), 0

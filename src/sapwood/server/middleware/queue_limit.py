@@ -7,14 +7,16 @@ from sapwood.core.errors import BusyError
 
 
 class QueueLimit:
+    """Counts the requests inside the server, and refuses more once the queue is full."""
+
     def __init__(self, max_waiting: int, count_places: Callable[[], int]) -> None:
-        """`count_places` says how many can run at once just now."""
+        """`count_places` says how many requests can run at once just now."""
         self.num_inside = self.num_refused = 0
         self._max_waiting, self._count_places = max_waiting, count_places
 
     @contextmanager
     def holding(self, count: int, num_held: int = 0) -> Iterator[Callable[[], None]]:
-        """Of `count`, the caller has `num_held` already. They pass whole if there is any room.
+        """Holds places for `count` requests, all or none. The caller has `num_held` already.
 
         Yields a way to give one place back early.
         """

@@ -20,7 +20,7 @@ HIDDEN = "(hidden)"
 
 
 def public_settings(*groups: Options) -> dict[str, Any]:
-    """With no key or password in them."""
+    """The values of these options, with every key and password hidden."""
     settings = {name: value for group in groups for name, value in asdict(group).items()}
     if settings.get("api_key"):
         settings["api_key"] = HIDDEN

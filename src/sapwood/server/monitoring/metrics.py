@@ -29,7 +29,7 @@ TIMES = {
 
 
 class Metrics(Collector):
-    """What the engine counts is read when it is asked for; the rest is counted as replies pass."""
+    """The server's series. The engine's are read at each scrape; replies count the rest."""
 
     def __init__(self, engine: Engine | None, queue_limit: QueueLimit, model_name: str) -> None:
         self.registry = CollectorRegistry()
@@ -75,7 +75,7 @@ class Metrics(Collector):
             yield self._gauge("vllm:num_requests_waiting", "Waiting jobs", 0)
 
     def note_encoding(self, num_tokens: int, elapsed_s: float) -> None:
-        """Beside a generator, vLLM's series describe that alone."""
+        """Counts an encoder's job. Beside a generator, vLLM's series leave it out."""
         self._num_encoded += num_tokens
         if self._engine is None:
             self.num_prompt += num_tokens

@@ -27,6 +27,8 @@ class StreamOptions(BaseModel):
 
 
 class ChoicesBody(GenerationBody):
+    """The fields that chat and text completions share."""
+
     stream_options: StreamOptions | None = None
     n: int | None = None
     prompt_logprobs: int | None = None
@@ -65,6 +67,8 @@ class CompletionBody(ChoicesBody):
 
 
 class MessagesBody(ConversationBody):
+    """The fields that shape a chat's prompt, which /tokenize takes too."""
+
     reasoning_effort: str | None = None
     parallel_tool_calls: bool | None = None
 

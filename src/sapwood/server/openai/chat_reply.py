@@ -41,18 +41,18 @@ class ChatReply(OpenAiReply):
             repeats_prompt=bool(body.return_token_ids),
             echo_chars=len(self._echo) * len(requests),
         )
-        self._readers = [ReplyParser(turn.layout, separates_thinking=separates) for _ in requests]
-        self._meters = [ThinkingCounter(turn.layout.thinking, tokenizer) for _ in requests]
+        self._parsers = [ReplyParser(turn.layout, separates_thinking=separates) for _ in requests]
+        self._thinking = [ThinkingCounter(turn.layout.thinking, tokenizer) for _ in requests]
         self._shows_reasoning = body.include_reasoning is not False
         self._is_named = conversation.tool_choice.is_named
 
     def whole(self, outputs: Sequence[Update]) -> Json:
         choices = []
-        for output, reader in zip(outputs, self._readers, strict=True):
+        for output, parser in zip(outputs, self._parsers, strict=True):
             self.count(output)
             ended, _ = self._read(output)
             parts = [Part("text", self._echo)] if self._echo else []
-            message = as_message([*parts, *filter(self._is_shown, reader.parts)])
+            message = as_message([*parts, *filter(self._is_shown, parser.parts)])
             choices.append(self.choice(ended, message=message, logprobs=self._logprobs(output)))
         return self.wrap_whole(choices) | self.prompt_fields(0, outputs[0].prompt_logprobs)
 
@@ -71,14 +71,14 @@ class ChatReply(OpenAiReply):
             yield self.wrap_chunk(self.choice(update, delta=last, logprobs=self._logprobs(update)))
 
     def usage(self) -> Json:
-        details = {"reasoning_tokens": sum(meter.num_tokens for meter in self._meters)}
+        details = {"reasoning_tokens": sum(x.num_tokens for x in self._thinking)}
         return super().usage() | {"completion_tokens_details": details}
 
     def _read(self, update: Update) -> tuple[Update, list[Delta]]:
         """Gives the update the chat's finish reason."""
-        reader = self._readers[update.index]
-        self._meters[update.index].push(update.token_ids)
-        pieces, reason = reader.feed(update.text, update.finish_reason), reader.finish_reason
+        parser = self._parsers[update.index]
+        self._thinking[update.index].push(update.token_ids)
+        pieces, reason = parser.feed(update.text, update.finish_reason), parser.finish_reason
         if reason == "tool_calls" and self._is_named:
             reason = "stop"
         return replace(update, finish_reason=reason) if reason else update, pieces
@@ -88,7 +88,7 @@ class ChatReply(OpenAiReply):
         if part.kind == "text":
             yield {"content": text}
         elif part.kind == "call":
-            index = [x for x in self._readers[choice].parts if x.kind == "call"].index(part)
+            index = [x for x in self._parsers[choice].parts if x.kind == "call"].index(part)
             if is_first:
                 yield {"tool_calls": [{"index": index, **call_object(part, "")}]}
             if text:

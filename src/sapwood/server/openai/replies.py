@@ -16,6 +16,8 @@ from sapwood.text.tokenizer import Tokenizer
 
 
 class OpenAiReply(DataReply):
+    """Counts usage, and wraps choices, for chat and text completions alike."""
+
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -91,7 +93,7 @@ class OpenAiReply(DataReply):
         return choice
 
     def has_news(self, update: Update) -> bool:
-        """Besides text."""
+        """Whether an update deserves a chunk even if it has no text."""
         return bool(update.finish_reason or update.logprobs or self.body.return_token_ids)
 
     def prompt_fields(self, which: int, scores: list[SampledToken] | None) -> Json:

@@ -29,7 +29,7 @@ class Reply(ABC):
     def chunks(self, update: Update) -> Iterable[Json]: ...
 
     def chunks_of(self, updates: Sequence[Update]) -> Iterable[Json]:
-        """For all the updates that have come since the last chunk was sent."""
+        """The chunks for all the updates that have come since the last chunk was sent."""
         return (chunk for update in updates for chunk in self.chunks(update))
 
     def last_chunks(self) -> Iterable[Json]:
@@ -47,7 +47,7 @@ class Reply(ABC):
 
 
 class DataReply(Reply):
-    """For dialects whose events have no names."""
+    """A reply in a dialect whose server-sent events have no names."""
 
     last_frame = b"data: [DONE]\n\n"
 
@@ -59,11 +59,11 @@ class DataReply(Reply):
 
 
 class PartsReply(Reply):
-    """For dialects with one choice, in which each part is opened, extended and closed in turn."""
+    """A reply of one choice, whose parts are each opened, extended and closed in turn."""
 
     def __init__(self, turn: PreparedChat, request: RequestSpec, tokenizer: Tokenizer) -> None:
-        self.reader = ReplyParser(turn.layout)
-        self.meter = ThinkingCounter(turn.layout.thinking, tokenizer)
+        self.parser = ReplyParser(turn.layout)
+        self.thinking = ThinkingCounter(turn.layout.thinking, tokenizer)
         self.num_prompt = len(request.prompt.token_ids)
         self.num_cached = self.num_output = 0
         self.stop_reason: str | int | None = None
@@ -94,8 +94,8 @@ class PartsReply(Reply):
             yield from self.begin()
         self.num_output += len(update.token_ids)
         self.stop_reason = update.stop_reason
-        self.meter.push(update.token_ids)
-        for part, text, is_first in self.reader.feed(update.text, update.finish_reason):
+        self.thinking.push(update.token_ids)
+        for part, text, is_first in self.parser.feed(update.text, update.finish_reason):
             if is_first:
                 yield from self._close_last()
                 self._num_opened += 1
@@ -108,4 +108,4 @@ class PartsReply(Reply):
 
     def _close_last(self) -> Iterable[Json]:
         index = self._num_opened - 1
-        return self.close_part(index, self.reader.parts[index]) if index >= 0 else ()
+        return self.close_part(index, self.parser.parts[index]) if index >= 0 else ()

@@ -12,7 +12,7 @@ async def disconnect(receive: Receive) -> None:
 
 
 async def until_disconnect(receive: Receive, *works: Coroutine[None, None, object]) -> None:
-    """Or until the first of `works` ends."""
+    """Runs `works` until the client leaves or the first of them ends, then cancels the rest."""
     tasks = [asyncio.create_task(work) for work in (*works, disconnect(receive))]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class GenerationResponse(Response):
-    """Given a `receipt`, it answers with that at once, and runs on without its client."""
+    """Runs a group and sends its reply. With a `receipt`, it sends that at once and runs on."""
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class GenerationResponse(Response):
         await send({"type": "http.response.body", "body": reply.last_frame})
 
     async def _run(self, work: Callable[[], T], num_updates: int = 1) -> T:
-        """In a thread, if the reply's work could hold up the event loop."""
+        """Does some of the reply's work, in a thread if it could hold up the event loop."""
         is_long = num_updates > MAX_INLINE_UPDATES or self._held.num_tokens > MAX_INLINE_TOKENS
         return await asyncio.to_thread(work) if is_long or self._reply.is_large else work()
 

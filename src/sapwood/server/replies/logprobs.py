@@ -11,7 +11,7 @@ LOGPROB_FLOOR = -9999.0
 
 
 def chat_logprobs(tokenizer: Tokenizer, rows: Sequence[SampledToken]) -> list[Callable[[], Json]]:
-    """Each row is written out only as `encode` comes to it."""
+    """A function for each token's entry, which `encode` calls only as it comes to it."""
 
     def entry(token_id: int, logprob: float) -> Json:
         return {

@@ -9,17 +9,17 @@ from sapwood.engine.outputs.tracker import Listener
 
 class OutputQueue:
     def __init__(self) -> None:
-        self._letters: deque[tuple[Listener, Update]] = deque()
+        self._updates: deque[tuple[Listener, Update]] = deque()
         self._is_awake = False
 
-    def post(self, loop: asyncio.AbstractEventLoop, reader: Listener, update: Update) -> None:
-        self._letters.append((reader, update))
+    def post(self, loop: asyncio.AbstractEventLoop, listener: Listener, update: Update) -> None:
+        self._updates.append((listener, update))
         if not self._is_awake and not loop.is_closed():
             self._is_awake = True
             loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
-        self._is_awake = False  # First, so that a letter posted meanwhile is not left behind.
-        while self._letters:
-            reader, update = self._letters.popleft()
-            reader(update)
+        self._is_awake = False  # Cleared first, so that an update posted meanwhile is delivered.
+        while self._updates:
+            listener, update = self._updates.popleft()
+            listener(update)

@@ -101,6 +101,6 @@ def _messages(items: Sequence[Json]) -> list[Message]:
 
 def _tool(tool: Json) -> Json:
     if tool.get("type") != "function":
-        return tool  # It is refused by its type.
+        return tool  # A hosted tool, which `callable_tools` refuses by its type.
     keys = ("name", "description", "parameters")
     return {"type": "function", "function": {k: tool[k] for k in keys if tool.get(k) is not None}}

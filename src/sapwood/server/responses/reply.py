@@ -29,7 +29,7 @@ def response_id_of(item_id: str) -> str:
 
 
 def _json_size(name: str, value: Any) -> int:
-    """Of a field that the reply repeats. Python reads NaN and Infinity, which JSON cannot hold."""
+    """The length of a field that the reply repeats. NaN and Infinity are refused, as not JSON."""
     try:
         return len(json.dumps(value, allow_nan=False))
     except ValueError:
@@ -83,7 +83,7 @@ class ResponseReply(PartsReply):
     def status(self) -> str:
         if self._error or self._is_cancelled:
             return "failed" if self._error else "cancelled"
-        return STATUSES.get(self.reader.finish_reason, "completed")
+        return STATUSES.get(self.parser.finish_reason, "completed")
 
     def cancel(self) -> None:
         self._is_cancelled = self._is_cancelled or self.status == "in_progress"
@@ -99,7 +99,7 @@ class ResponseReply(PartsReply):
         }
 
     def items(self, *, with_logprobs: bool = True) -> list[Json]:
-        items = [self._item(*pair) for pair in enumerate(self.reader.parts)]
+        items = [self._item(*pair) for pair in enumerate(self.parser.parts)]
         for item in () if with_logprobs else items:
             for content in item.get("content", ()):
                 content.pop("logprobs", None)
@@ -184,6 +184,6 @@ class ResponseReply(PartsReply):
             "input_tokens": self.num_prompt,
             "input_tokens_details": {"cached_tokens": self.num_cached, "cache_write_tokens": 0},
             "output_tokens": self.num_output,
-            "output_tokens_details": {"reasoning_tokens": self.meter.num_tokens},
+            "output_tokens_details": {"reasoning_tokens": self.thinking.num_tokens},
             "total_tokens": self.num_prompt + self.num_output,
         }

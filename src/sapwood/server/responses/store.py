@@ -15,7 +15,7 @@ MAX_BYTES = 128 << 20
 
 
 class StoredResponse(NamedTuple):
-    """As JSON, so that only what a request needs is parsed."""
+    """A finished response in three pieces of JSON, so that a request parses only what it needs."""
 
     response: bytes
     inputs: bytes  # All the items that led to it.
@@ -23,7 +23,7 @@ class StoredResponse(NamedTuple):
 
 
 class ResponseStore:
-    """When it is full, the key that holds the most loses its least recently used response."""
+    """Holds responses by id. When full, the key that holds most loses its least recently used."""
 
     def __init__(self) -> None:
         self._entries = defaultdict[str, OrderedDict[str, StoredResponse]](OrderedDict)

@@ -46,7 +46,7 @@ class GenerateItem(NamedTuple):
 
 
 class GenerateBody(Body):
-    """In a batch, each field that may be a list has one item for each prompt, or one for all."""
+    """A /generate body. In a batch, a field has one item for each prompt, or one for all."""
 
     text: str | list[Any] | None = None
     input_ids: list[Any] | None = None
@@ -133,5 +133,5 @@ class GenerateBody(Body):
 
 
 def _url(image: object) -> object:
-    """It may be bare base64."""
+    """The URL of an image that SGLang's clients may send as bare base64."""
     return f"data:;base64,{image}" if isinstance(image, str) and ":" not in image[:8] else image

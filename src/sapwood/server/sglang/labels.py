@@ -18,6 +18,8 @@ from sapwood.server.service import Service
 
 
 class LabelsReply(DataReply):
+    """Writes the logprobs of one-token replies as a table of each item's labels."""
+
     def __init__(self, model: str, num_labels: int, softmax: bool) -> None:
         self._model, self._num_labels, self._softmax = model, num_labels, softmax
 

@@ -69,7 +69,7 @@ class GenerateReply(DataReply):
         if self._body.return_logprob:
             ids, start = request.prompt.token_ids, self._body.scores_from
             start = len(ids) - 1 if start is None else min(start, len(ids) - 1)
-            # Its first choice scored the prompt. The first token listed has no score.
+            # As in SGLang, the first token listed has no score.
             scores = (self._scores(output.index) or [])[start:]
             meta["input_token_logprobs"] = [
                 self._entry(ids[start], None),

@@ -31,7 +31,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/health_generate")
     async def health_generate() -> Response:
-        """A busy engine is not given more, or a probe would fail it for its queue."""
+        """Generates a token, unless the engine is busy: a probe must not fail it for its queue."""
         if models.generator is None:
             encoder = models.encoders[models.options.model]
             await asyncio.wrap_future(encoder.submit(encoder.passages([[0]], None, "input")))
