@@ -36,12 +36,12 @@ nanobind_add_module(_native NOMINSIZE
   csrc/runtime/matrix.cpp
   csrc/runtime/memory.cpp
   csrc/runtime/ops.cpp
-  csrc/runtime/pool.cpp
   csrc/runtime/processor.cpp
   csrc/runtime/products.cpp
   csrc/runtime/program.cpp
   csrc/runtime/sampler.cpp
   csrc/runtime/stateful_ops.cpp
+  csrc/runtime/thread_pool.cpp
   csrc/runtime/truncation.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 # As one file, the runtime builds in half the time.

@@ -66,18 +66,18 @@ Rows read_hidden_states(Program& program) {
 nb::list sample(Device& device, Array<float, 2> logits, nb::handle objects) {
   SampleSpecs samples;
   samples.append(objects);
-  require(samples.specs.size() == logits.shape(0), "each row needs one spec");
+  require(samples.specs.size() == logits.shape(0), "each row needs one sample spec");
   const auto run = [&] {
     return Sampler(device).sample(logits.data(), int(logits.shape(1)), samples.specs);
   };
   return to_python(holding(run, device.mutex));
 }
 
-using TermArrays = std::tuple<MatrixRef, LoraDtype, float, Array<uint8_t, 2>, Array<uint8_t, 2>>;
+using LoraArrays = std::tuple<MatrixRef, LoraDtype, float, Array<uint8_t, 2>, Array<uint8_t, 2>>;
 
-void make_adapter(Adapter* place, const std::vector<TermArrays>& terms) {
+void make_adapter(Adapter* place, const std::vector<LoraArrays>& loras) {
   std::vector<Adapter::Source> sources;
-  for (const auto& [matrix, type, scale, a, b] : terms) {
+  for (const auto& [matrix, type, scale, a, b] : loras) {
     sources.push_back(
         {matrix, type, scale, a.shape(0), {a.data(), a.size()}, {b.data(), b.size()}});
   }
@@ -91,7 +91,7 @@ void set_adapter(Program& program, int slot, std::shared_ptr<Adapter> adapter) {
 
 using RowArray = nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu>;
 
-// Keeps the array alive.
+// The result keeps the array alive.
 StoredRows stored_rows(RowArray array) {
   require(array.stride(0) >= 0 && (array.stride(1) == 1 || array.shape(1) == 1),
           "the bytes of a row must be in order");
@@ -106,7 +106,7 @@ void copy_page(Program& program, int source, int target) {
 }
 
 nb::bytes read_page(Program& program, int page_id) {
-  KvCache& cache = program.cache();
+  PagedCache& cache = program.cache();
   require(cache.has_page(page_id), "no such page");
   return nb::bytes(cache.page(page_id), cache.page_bytes());
 }

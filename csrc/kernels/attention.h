@@ -4,22 +4,24 @@
 // order whichever queries share a tile.
 #pragma once
 
-#include "kernels/cells.h"
+#include "kernels/kv_formats.h"
 #include "kernels/prefetch.h"
 
 namespace sapwood::SAPWOOD_ISA {
 
 constexpr int kTileQueries = 6;
 
-// No gain on Zen 3: widening the cache once for all tiles, unrolling, interleaving exponentials.
-template <class Cells, int kQueries>
+// Takes kQueries queries through one span of keys, with their sums in registers.
+// These gained nothing on Zen 3: widening the cache once for all tiles, unrolling, interleaving
+// exponentials.
+template <class Kv, int kQueries>
 class QueryTile {
-  using Cell = typename Cells::Cell;
+  using Element = typename Kv::Element;
 
  public:
   // Each of a span's tiles fetches its share of the next pages, keys as it scores and values as it
   // weighs, so that memory is busy throughout.
-  QueryTile(const Span& span, int first, int index, int num_tiles)
+  QueryTile(const KeySpan& span, int first, int index, int num_tiles)
       : span_(span),
         first_(first),
         fetch_step_(kDimensionBytes / num_tiles),
@@ -49,20 +51,21 @@ class QueryTile {
 
  private:
   static constexpr int kWide = 4 * kQueries <= kRegisters * 3 / 4 ? 4 : 2;
-  static constexpr size_t kDimensionBytes = kPageTokens * sizeof(Cell);  // In a page.
+  static constexpr size_t kDimensionBytes =
+      kPageTokens * sizeof(Element);  // One dimension of a page.
 
   float* partial(int q) const {
     return span_.partials + (first_ + q) * (span_.padded_dim + kMaxLanes);
   }
 
-  const Cell* page(size_t key) const {
-    return reinterpret_cast<const Cell*>(span_.pages[key / kPageTokens]);
+  const Element* page(size_t key) const {
+    return reinterpret_cast<const Element*>(span_.pages[key / kPageTokens]);
   }
 
-  // Of a vector of keys (which = 0) or values (1).
+  // Applies an 8-bit cache's scales for a vector of keys (which = 0) or values (1).
   SAPWOOD_INLINE F32 scaled(F32 x, size_t key, int which) const {
-    if constexpr (!Cells::kIsScaled) return x;
-    const size_t at = scale_offset<Cell>(span_.dim, span_.padded_dim, which, key % kPageTokens);
+    if constexpr (!Kv::kIsScaled) return x;
+    const size_t at = scale_offset<Element>(span_.dim, span_.padded_dim, which, key % kPageTokens);
     return x * load<F32>(span_.pages[key / kPageTokens] + at);
   }
 
@@ -72,7 +75,7 @@ class QueryTile {
     const size_t dim = span_.dim;
     const float* queries = span_.queries + first_ * dim;
     const uint8_t* const* next = span_.next_pages + first_key / kPageTokens;
-    const Cell* keys[kVectors];
+    const Element* keys[kVectors];
     SAPWOOD_UNROLL for (int v = 0; v < kVectors; ++v) {
       const int key = first_key + v * kLanes;
       keys[v] = page(key) + key % kPageTokens;
@@ -81,7 +84,7 @@ class QueryTile {
     for (size_t d = 0, at = fetch_start_; d < dim; ++d, at += fetch_step_) {
       SAPWOOD_UNROLL for (int i = 0; i < kPages; ++i) prefetch<kToL2>(next[i], at, 1);
       add_outer_product(
-          sums, [&](int v) { return Cells::load(keys[v] + d * kPageTokens); },
+          sums, [&](int v) { return Kv::load(keys[v] + d * kPageTokens); },
           [&](int q) { return queries[q * dim + d]; });
     }
     SAPWOOD_UNROLL for (int q = 0; q < kQueries; ++q) {
@@ -128,16 +131,16 @@ class QueryTile {
     const int padded_dim = span_.padded_dim;
     F32 sums[kQueries][kVectors] = {};
     for (size_t key = begin_; key < size_t(end_);) {
-      const Cell* values =
+      const Element* values =
           page(key) + span_.dim * kPageTokens + key % kPageTokens * padded_dim + first_dim;
       const size_t page_end = min<size_t>(end_, (key / kPageTokens + 1) * kPageTokens);
       const uint8_t* next = span_.next_pages[key / kPageTokens] + span_.dim * kDimensionBytes;
       size_t at = fetch_start_ + first_dim * fetch_step_;
       const size_t step = kVectors * kLanes * fetch_step_ / kPageTokens;
       for (; key < page_end; ++key, values += padded_dim, at += step) {
-        prefetch<kToL2>(next, at, kVectors * kLanes * sizeof(Cell));
+        prefetch<kToL2>(next, at, kVectors * kLanes * sizeof(Element));
         add_outer_product(
-            sums, [&](int v) { return Cells::load(values + v * kLanes); },
+            sums, [&](int v) { return Kv::load(values + v * kLanes); },
             [&](int q) { return scores_[q][key]; });
       }
     }
@@ -148,15 +151,15 @@ class QueryTile {
     }
   }
 
-  const Span& span_;
+  const KeySpan& span_;
   const int first_;
   const size_t fetch_step_, fetch_start_;
   int begin_ = kSpanTokens, end_ = 0;  // The keys that any of the queries sees.
   alignas(kVectorBytes) float scores_[kQueries][kSpanTokens];
 };
 
-template <class Cells>
-void attend(const Span& span) {
+template <class Kv>
+void attend(const KeySpan& span) {
   const int num_tiles = (span.num_queries + kTileQueries - 1) / kTileQueries;
   // Each page is another miss in the TLB. Asked for together, their walks overlap.
   for (const uint8_t* page : span.next_pages) prefetch<kToL2>(page, 0, 1);
@@ -164,17 +167,18 @@ void attend(const Span& span) {
     const int first = tile * span.num_queries / num_tiles;
     const int end = (tile + 1) * span.num_queries / num_tiles;
     with_constant<kTileQueries>(end - first, [&]<int kQueries>() {
-      QueryTile<Cells, kQueries>(span, first, tile, num_tiles).attend();
+      QueryTile<Kv, kQueries>(span, first, tile, num_tiles).attend();
     });
   }
 }
 
-template <class Cells>
+template <class Kv>
 constexpr CacheFormat cache_format() {
-  return {sizeof(typename Cells::Cell), Cells::kIsScaled * 2 * sizeof(float), store_kv<Cells>,
-          attend<Cells>};
+  return {sizeof(typename Kv::Element), Kv::kIsScaled * 2 * sizeof(float), store_kv<Kv>,
+          attend<Kv>};
 }
 
+// Merges a span's partial softmax into a query's running total.
 inline void fold(float* total, const float* partial, int padded_dim) {
   const auto left = load<PartialTail>(total + padded_dim);
   const auto right = load<PartialTail>(partial + padded_dim);

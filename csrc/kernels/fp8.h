@@ -1,6 +1,6 @@
 // Products with 8-bit floats, in our own unit: an FP32 scale, then a block of E4M3 bytes.
 //
-// They have no exact integer form, so a block is widened once and meets FP32 inputs.
+// E4M3 values have no exact integer form, so a block is widened once and meets FP32 inputs.
 #pragma once
 
 #include "kernels/prefetch.h"

@@ -74,7 +74,7 @@ SAPWOOD_INLINE U32 scramble(U32 x) {
 // Gumbel-max among weights above `floor`, in its equivalent form: the largest weight / E wins,
 // where E = -log(1 - u) and u is a uniform hash of the key and the index. As E >= u, nearly every
 // entry is ruled out without taking a logarithm.
-inline int race(const float* weights, int count, float floor, uint64_t noise_key) {
+inline int gumbel_max(const float* weights, int count, float floor, uint64_t noise_key) {
   int winner = -1;
   float best = 0;
   for (int i = 0; i < count; i += kLanes) {

@@ -1,4 +1,4 @@
-// Asks for weights and keys before they are needed. One stream of decoding is bound by this.
+// Asks for weights and keys before they are needed. Decoding one stream is bound by memory.
 #pragma once
 
 #include "simd/vector.h"

@@ -29,7 +29,7 @@ struct Quantized {
   // faster at half the distance.
   static constexpr int kLevel = kHasQuads ? kToL2 : kToL1;
   static constexpr bool kHasWholeBytes = Q::kUnitBytes > Q::kUnitColumns;
-  static constexpr size_t kLoneAhead = kPrefetchBytes / (kHasQuads && kHasWholeBytes ? 2 : 1);
+  static constexpr size_t kOneTokenAhead = kPrefetchBytes / (kHasQuads && kHasWholeBytes ? 2 : 1);
 
   static size_t unit_offset(int num_units, int row, int unit) {
     const size_t group = row / kGroupRows;
@@ -80,7 +80,7 @@ struct Quantized {
                                             size_t ahead, float* __restrict out) {
     constexpr int kBlockBytes = kStrips * kStripBytes / kUnitBlocks;
     const uint8_t* pinned = weights;
-    // Or the compiler gathers a unit's prefetches into one burst.
+    // Without this, the compiler gathers a unit's prefetches into one burst.
     if constexpr (kUnitBlocks > 1) asm volatile("" : "+r"(pinned));
     prefetch<kLevel>(pinned, ahead + block * kBlockBytes, kBlockBytes);
     Tile tiles[kStrips];
@@ -102,7 +102,7 @@ struct Quantized {
     const uint8_t* weights = panel.data + unit_offset(panel.num_units, row, 0);
     for (int unit = 0; unit < panel.num_units; ++unit, weights += kStrips * kStripBytes) {
       for (int i = 0; i < kUnitBlocks && prefetch_list && *prefetch_list; ++i) {
-        prefetch<kToL2>(nullptr, *prefetch_list++, kErrandBytes);
+        prefetch<kToL2>(nullptr, *prefetch_list++, kPrefetchEntryBytes);
       }
       if constexpr (Q::kUnrolls && kIsTuned) {
         SAPWOOD_UNROLL for (int block = 0; block < kUnitBlocks; ++block, input += num_tokens) {
@@ -125,7 +125,7 @@ struct Quantized {
       if (kIsTuned && num_tokens == 1) {  // The same loop, which can now stay in registers.
         float sums[kGroupRows] = {};
         const uintptr_t* none = nullptr;
-        multiply_group(panel, row, blocks, 1, kLoneAhead, none, sums);
+        multiply_group(panel, row, blocks, 1, kOneTokenAhead, none, sums);
         std::memcpy(out + row, sums, sizeof sums);
       } else {
         multiply_group(panel, row, blocks, num_tokens, kPrefetchBytes, prefetch_list, out + row);

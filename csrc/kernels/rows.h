@@ -6,7 +6,7 @@
 
 namespace sapwood::SAPWOOD_ISA {
 
-// Up to kLanes blocks at once, so that what each needs only one of fills a vector.
+// Quantises up to kLanes blocks at once, so that their scales and sums each fill a vector.
 inline void quantize_blocks(const float* x, int count, QuantizedBlock* blocks, size_t stride) {
   I32 parts[kLanes];
   const auto part = [&](int b) { return parts[min(b, count - 1)]; };
@@ -96,7 +96,7 @@ inline void rotate(const float* x, const float* cos_sin, int half_width, float* 
   }
 }
 
-// The normal distribution's, to 10^-7, by formula 7.1.26 of Abramowitz and Stegun.
+// The normal distribution's CDF, to 10^-7, by formula 7.1.26 of Abramowitz and Stegun.
 SAPWOOD_INLINE F32 cumulative_probability(F32 x) {
   const F32 t = 1.0f / mul_add(max(x, -x), splat(0.2316419f), splat(1));
   F32 series = mul_add(splat(0.5307027f), t, splat(-0.7265760f));

@@ -8,7 +8,7 @@
 #include "kernels/formats/k_quants.h"
 #include "kernels/fp8.h"
 #include "kernels/logits.h"
-#include "kernels/low_rank.h"
+#include "kernels/lora.h"
 #include "kernels/quantized.h"
 #include "kernels/recurrent.h"
 #include "kernels/rows.h"
@@ -62,9 +62,9 @@ extern constexpr Kernels kKernels = {
     .layer_norm = layer_norm,
     .add_scaled = add_scaled,
     .cap = cap,
-    .terms = {kTermFormat<LoraDtype::kF32>, kTermFormat<LoraDtype::kF16>,
-              kTermFormat<LoraDtype::kBF16>},
-    .caches = {cache_format<HalfCells>(), cache_format<ByteCells>()},
+    .lora_formats = {kLoraFormat<LoraDtype::kF32>, kLoraFormat<LoraDtype::kF16>,
+                     kLoraFormat<LoraDtype::kBF16>},
+    .caches = {cache_format<Fp16Kv>(), cache_format<Int8Kv>()},
     .fold = fold,
     .convolve = convolve,
     .l2_norm = l2_norm,
@@ -76,7 +76,7 @@ extern constexpr Kernels kKernels = {
     .keep_allowed = keep_allowed,
     .sum_above = sum_above,
     .exponentiate = exponentiate,
-    .race = race,
+    .gumbel_max = gumbel_max,
 };
 
 }  // namespace sapwood::SAPWOOD_ISA

@@ -7,7 +7,7 @@
 
 namespace sapwood {
 
-// Activations reach a product in blocks of this many columns.
+// Activations last_visible a product in blocks of this many columns.
 constexpr int kBlock = 32;
 // A product yields this many rows at once: one block of the next product's input.
 constexpr int kPanelRows = kBlock;
@@ -26,8 +26,9 @@ constexpr int kStripColumns = 32;
 constexpr int kRankGroup = 4;
 
 enum class LoraDtype { kF32, kF16, kBF16 };
-consteval int term_bytes(LoraDtype type) { return type == LoraDtype::kF32 ? 4 : 2; }
+consteval int lora_bytes(LoraDtype type) { return type == LoraDtype::kF32 ? 4 : 2; }
 
+// The kernels for one type of LoRA weight.
 // a is [rank / kRankGroup][column / kMaxLanes][kRankGroup][kMaxLanes], and b is one panel's
 // [rank][kPanelRows].
 struct LoraFormat {
@@ -48,15 +49,15 @@ struct QuantizedBlock {
 
 using Codebook = const uint32_t*;
 
-// kPanelRows rows, interleaved.
+// kPanelRows rows of a weight matrix, interleaved.
 struct Panel {
   const uint8_t* data;
   int num_units;
   Codebook codebook;
-  const uintptr_t* prefetch_list =
-      nullptr;  // Other memory to fetch along the way. A 0 ends the list.
+  // Other memory to fetch meanwhile: kPrefetchEntryBytes at each address, until a 0.
+  const uintptr_t* prefetch_list = nullptr;
 };
-constexpr int kErrandBytes = 512;
+constexpr int kPrefetchEntryBytes = 512;
 
 // How one type of weight is stored, packed and multiplied.
 struct Format {
@@ -85,13 +86,13 @@ struct PartialTail {
 };
 
 // Queries of one KV head against one span of keys.
-struct Span {
+struct KeySpan {
   // One head's part of each page: keys [dim][token], then values [token][padded_dim], then, if the
   // format has them, FP32 scales [key or value][token].
   const uint8_t* pages[kSpanPages];
-  const uint8_t* next_pages[kSpanPages];  // To fetch meanwhile.
+  const uint8_t* next_pages[kSpanPages];  // The pages to prefetch meanwhile.
   int dim, padded_dim;
-  float soft_cap;  // Of scores; 0 for none.
+  float soft_cap;  // The limit of scores; 0 for none.
   int num_queries;
   const float* queries;  // [query][dim], scaled so that scores are in base 2.
   const int* begins;     // Query i sees keys begins[i] <= key < ends[i] of the span: at least one.
@@ -101,10 +102,10 @@ struct Span {
 
 // How keys and values are stored.
 struct CacheFormat {
-  int cell_bytes, scale_bytes;  // For each dimension, and for each token of a head.
+  int element_bytes, scale_bytes;  // For each dimension, and for each token of a head.
   void (*store)(const float* key, const float* value, int dim, int padded_dim, int slot,
                 uint8_t* page);
-  void (*attend)(const Span& span);
+  void (*attend)(const KeySpan& span);
 };
 
 // Where one token's inputs to one head of the delta rule lie, in floats from its key.
@@ -127,6 +128,7 @@ struct DeltaStrip {
   int num_tokens;  // At least one.
 };
 
+// One instruction set's kernels.
 struct Kernels {
   const char* name;
   const Format* formats;
@@ -136,7 +138,7 @@ struct Kernels {
   void (*quantize)(const float* x, int width, QuantizedBlock* blocks, size_t block_stride);
   void (*rms_norm)(const float* x, const float* weight, int width, float eps, float* out);
   void (*add)(const float* a, const float* b, int width, float* out);
-  void (*add_bias)(const float* bias, int num_tokens, float* sums);  // To a panel's.
+  void (*add_bias)(const float* bias, int num_tokens, float* sums);  // To a panel's sums.
   void (*rotate)(const float* x, const float* cos_sin, int half_width, float* out);
   void (*multiply)(const float* a, const float* b, int width, float* out);
   void (*activate)(Nonlinearity kind, const float* x, const float* up, int width, float* out);
@@ -145,7 +147,7 @@ struct Kernels {
   void (*add_scaled)(const float* x, float factor, const float* base, int width, float* out);
   void (*cap)(const float* x, float limit, int width, float* out);
 
-  LoraFormat terms[3];  // Of adapters, by LoraDtype.
+  LoraFormat lora_formats[3];  // By LoraDtype.
 
   // Attention.
   CacheFormat caches[2];  // FP16, and 8 bits.
@@ -166,7 +168,7 @@ struct Kernels {
   void (*keep_allowed)(float* x, int count, const uint8_t* bits);
   float (*sum_above)(const float* x, int count, float floor);
   void (*exponentiate)(const float* x, int count, float shift, float scale, float* out);
-  int (*race)(const float* weights, int count, float floor, uint64_t noise_key);
+  int (*gumbel_max)(const float* weights, int count, float floor, uint64_t noise_key);
 };
 
 }  // namespace sapwood

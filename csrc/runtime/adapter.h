@@ -1,4 +1,4 @@
-// Low-rank terms that are added to products: x * A^T * B^T, with each token's own A and B.
+// LoRA: adds x * A^T * B^T to a product, with the A and B of each token's own adapter.
 #pragma once
 
 #include <span>
@@ -9,8 +9,10 @@
 
 namespace sapwood {
 
+// One LoRA adapter's A and B for each matrix that it changes, packed for the kernels.
 class Adapter {
  public:
+  // One matrix's A and B, as a file stores them.
   struct Source {
     MatrixRef matrix;
     LoraDtype type;
@@ -36,13 +38,13 @@ class Adapter {
 
  private:
   Region memory_;
-  std::unordered_map<const Matrix*, LoraWeights> terms_;
+  std::unordered_map<const Matrix*, LoraWeights> weights_;
   int max_rank_ = 0;
   size_t largest_a_bytes_ = 0;
 };
 
 // An activation's rows, grouped by adapter.
-struct Grouping {
+struct RowsByAdapter {
   struct Group {
     const Adapter* adapter;
     std::vector<int> rows;
@@ -52,19 +54,20 @@ struct Grouping {
   void add_row(const Adapter* adapter);
 
   std::vector<Group> groups;
-  size_t num_rows = 0;  // With those that have no adapter.
+  size_t num_rows = 0;  // Includes the rows that have no adapter.
 };
 
-// The terms of one op: `shrink` before its products, and `expand` on each panel of theirs.
-class LowRank {
+// The LoRA part of one op. `shrink` multiplies by A before the op's base products, and `expand`
+// multiplies by B and adds the result to each of their panels.
+class LoraProducts {
  public:
   static constexpr int kMaxPrefetches = 128;
 
-  explicit LowRank(Device& device) : device_(device) {}
+  explicit LoraProducts(Device& device) : device_(device) {}
 
-  void shrink(const Grouping& grouping, const float* x, size_t stride,
+  void shrink(const RowsByAdapter& by_adapter, const float* x, size_t stride,
               std::span<const MatrixRef> matrices);
-  // What the base's product should fetch while it computes a panel. False if there is nothing.
+  // Lists what the base product should prefetch while it computes a panel. False if nothing.
   bool list_prefetches(int which, int panel, uintptr_t* prefetch_list) const;
   // sums: [token][kPanelRows], of matrices[which].
   void expand(int which, int panel, int first_token, int num_tokens, float* sums) const;
@@ -77,8 +80,8 @@ class LowRank {
   float* shrunk(int which, int row) const;
 
   Device& device_;
-  const Grouping* grouping_ = nullptr;
-  std::vector<const Adapter::LoraWeights*> terms_;  // [matrix][group]
+  const RowsByAdapter* by_adapter_ = nullptr;
+  std::vector<const Adapter::LoraWeights*> weights_;  // [matrix][group]
   std::vector<Item> items_;
   int max_rank_ = 0;
   Region shrunk_;

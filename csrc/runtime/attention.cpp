@@ -13,16 +13,16 @@ namespace {
 constexpr int kGroupQueries = 48;
 // With fewer tasks than this for each thread, spans are shared out too.
 constexpr int kMinTasksPerThread = 4;
-// Unless their partial results would take more than this.
+// Spans are not shared out if their partial results would take more than this.
 constexpr size_t kMaxPartialBytes = 64 << 20;
 
 int first_key(const AttentionLayer& layer, int position) {
   return layer.window > 0 ? std::max(0, position - layer.window + 1) : 0;
 }
 
-int last_key(const AttentionLayer& layer, int position, int reach) {
-  const bool is_limited = layer.is_two_sided && layer.window > 0;
-  return is_limited ? std::min(reach, position + layer.window - 1) : reach;
+int last_key(const AttentionLayer& layer, int position, int last_visible) {
+  const bool is_limited = layer.is_bidirectional && layer.window > 0;
+  return is_limited ? std::min(last_visible, position + layer.window - 1) : last_visible;
 }
 
 int group_tokens(const AttentionLayer& layer) {
@@ -51,7 +51,8 @@ class Attention::Task {
       : group(owner.groups_[index % owner.groups_.size()]),
         owner_(owner),
         layer_(layer),
-        tokens_(std::span(owner.members_[layer.kv.group]).subspan(group.first, group.num_tokens)),
+        tokens_(
+            std::span(owner.query_tokens_[layer.kv.group]).subspan(group.first, group.num_tokens)),
         head_(int(index / owner.groups_.size())),
         num_queries_(group.num_tokens * layer.group_size),
         record_(record_floats(layer)),
@@ -74,7 +75,7 @@ class Attention::Task {
     for (int first = 0, end; first < group.num_tokens; first = end) {
       end = first + 1;
       if (!sees(first, span_index)) continue;
-      // The keys that they see must leave no gap, whose pages might be gone.
+      // The keys that these tokens see must leave no gap, whose pages might be gone.
       auto [low, high] = seen_keys(first, span_index);
       for (; end < group.num_tokens && tokens_[end].shared_spans > span_index; ++end) {
         const auto [begin, stop] = seen_keys(end, span_index);
@@ -125,7 +126,7 @@ class Attention::Task {
   std::pair<int, int> seen_keys(int t, int span_index) const {
     const int position = tokens_[t].position, base = span_index * kSpanTokens;
     return {std::max(0, first_key(layer_, position) - base),
-            std::min(kSpanTokens, last_key(layer_, position, tokens_[t].reach) + 1 - base)};
+            std::min(kSpanTokens, last_key(layer_, position, tokens_[t].last_visible) + 1 - base)};
   }
 
   bool sees(int t, int span_index) const {
@@ -136,19 +137,19 @@ class Attention::Task {
   // A guess at what this thread reads next: this span for the group's next token, or else the
   // group's next span, or else the next task's first.
   void find_next_pages(int span_index, int end_token, const uint8_t** pages) const {
-    const Member* token = &tokens_[end_token % group.num_tokens];
+    const QueryToken* token = &tokens_[end_token % group.num_tokens];
     int head = head_;
     if (end_token == group.num_tokens && ++span_index == group.end_span) {
       const bool wraps = &group == &owner_.groups_.back();
       const Group& next = wraps ? owner_.groups_[0] : (&group)[1];
       head = (head + wraps) % layer_.kv.num_heads;
-      token = &owner_.members_[layer_.kv.group][next.first];
+      token = &owner_.query_tokens_[layer_.kv.group][next.first];
       span_index = next.first_span;
     }
     const int first_page = first_key(layer_, token->position) / kPageTokens;
     for (int i = 0; i < kSpanPages; ++i) {
       const int index =
-          std::clamp(span_index * kSpanPages + i, first_page, token->reach / kPageTokens);
+          std::clamp(span_index * kSpanPages + i, first_page, token->last_visible / kPageTokens);
       pages[i] = owner_.cache_.head(token->page_ids[index], layer_.kv, head);
     }
   }
@@ -157,16 +158,16 @@ class Attention::Task {
     const KvLayer& kv = layer_.kv;
     const int size = layer_.group_size, first = first_token * size;
     int *begins = bounds_, *ends = bounds_ + num_queries_;
-    Span span{.pages = {},
-              .next_pages = {},
-              .dim = kv.dim,
-              .padded_dim = kv.padded_dim,
-              .soft_cap = layer_.soft_cap * std::numbers::log2e_v<float>,
-              .num_queries = end_token * size - first,
-              .queries = queries_ + first * kv.dim,
-              .begins = begins + first,
-              .ends = ends + first,
-              .partials = partials + first * record_};
+    KeySpan span{.pages = {},
+                 .next_pages = {},
+                 .dim = kv.dim,
+                 .padded_dim = kv.padded_dim,
+                 .soft_cap = layer_.soft_cap * std::numbers::log2e_v<float>,
+                 .num_queries = end_token * size - first,
+                 .queries = queries_ + first * kv.dim,
+                 .begins = begins + first,
+                 .ends = ends + first,
+                 .partials = partials + first * record_};
     for (int t = first_token; t < end_token; ++t) {
       const auto [begin, end] = seen_keys(t, span_index);
       std::fill_n(begins + t * size, size, begin);
@@ -182,7 +183,7 @@ class Attention::Task {
 
   const Attention& owner_;
   const AttentionLayer& layer_;
-  const std::span<const Member> tokens_;
+  const std::span<const QueryToken> tokens_;
   const int head_, num_queries_;
   const size_t record_;
   float *const totals_, *const partials_, *const queries_;
@@ -198,8 +199,8 @@ void Attention::begin_step(const Batch& batch, std::span<const Token> tokens) {
   }
   std::ranges::stable_sort(chunks, std::ranges::lexicographical_compare,
                            [](auto entry) { return entry.first->table(0); });
-  members_.resize(cache_.num_groups());
-  for (std::vector<Member>& members : members_) members.clear();
+  query_tokens_.resize(cache_.num_groups());
+  for (std::vector<QueryToken>& sorted : query_tokens_) sorted.clear();
   const Chunk* before = nullptr;
   for (const auto& [chunk, first_row] : chunks) {
     const size_t prefix_pages = before ? count_shared_pages(chunk->table(0), before->table(0)) : 0;
@@ -211,8 +212,8 @@ void Attention::begin_step(const Batch& batch, std::span<const Token> tokens) {
       }
       for (int row = first_row; row < first_row + chunk->num_tokens(); ++row) {
         const int shared = row == first_row ? int(num_pages / kSpanPages) : INT_MAX;
-        members_[group].push_back(
-            {row, tokens[row].position, tokens[row].reach, own.data(), shared});
+        query_tokens_[group].push_back(
+            {row, tokens[row].position, tokens[row].last_visible, own.data(), shared});
       }
     }
     before = chunk;
@@ -220,9 +221,9 @@ void Attention::begin_step(const Batch& batch, std::span<const Token> tokens) {
 }
 
 void Attention::store(const KvLayer& kv, const float* keys, const float* values) {
-  const std::vector<Member>& members = members_[kv.group];
-  device_.for_rows(int(members.size()), [&](int index) {
-    const Member& token = members[index];
+  const std::vector<QueryToken>& sorted = query_tokens_[kv.group];
+  device_.for_rows(int(sorted.size()), [&](int index) {
+    const QueryToken& token = sorted[index];
     const int page_id = token.page_ids[token.position / kPageTokens];
     for (int head = 0; head < kv.num_heads; ++head) {
       const size_t at = (size_t(token.row) * kv.num_heads + head) * kv.dim;
@@ -234,9 +235,9 @@ void Attention::store(const KvLayer& kv, const float* keys, const float* values)
 
 void Attention::form_groups(const AttentionLayer& layer) {
   groups_.clear();
-  const std::vector<Member>& members = members_[layer.kv.group];
-  for (int index = 0; index < int(members.size()); ++index) {
-    const Member& token = members[index];
+  const std::vector<QueryToken>& sorted = query_tokens_[layer.kv.group];
+  for (int index = 0; index < int(sorted.size()); ++index) {
+    const QueryToken& token = sorted[index];
     const int first_span = first_key(layer, token.position) / kSpanTokens;
     if (token.shared_spans <= first_span || groups_.back().num_tokens == group_tokens(layer)) {
       groups_.push_back({index, 0, first_span, 0});
@@ -244,13 +245,13 @@ void Attention::form_groups(const AttentionLayer& layer) {
     Group& group = groups_.back();
     ++group.num_tokens;
     group.first_span = std::min(group.first_span, first_span);
-    group.end_span = std::max(group.end_span, token.reach / kSpanTokens + 1);
+    group.end_span = std::max(group.end_span, token.last_visible / kSpanTokens + 1);
   }
 }
 
 // Tasks are ordered by head, so that a thread finds a shared prefix's keys still in its cache.
 void Attention::attend(const AttentionLayer& layer, const float* queries, float* out) {
-  Pool& pool = device_.pool;
+  ThreadPool& pool = device_.pool;
   form_groups(layer);
   scratch_.reserve<float>(pool.num_threads() * Task::scratch_floats(layer));
   const int num_tasks = int(groups_.size()) * layer.kv.num_heads;

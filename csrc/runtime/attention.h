@@ -7,7 +7,7 @@
 
 #include "runtime/batch.h"
 #include "runtime/device.h"
-#include "runtime/kv_cache.h"
+#include "runtime/paged_cache.h"
 
 namespace sapwood {
 
@@ -16,12 +16,12 @@ struct AttentionLayer {
   int group_size;         // Query heads per KV head.
   float scale, soft_cap;  // 0 for no cap.
   int window;             // A token sees this many keys, its own included; 0 for all.
-  bool is_two_sided;      // The window also limits the keys after a token, as in an encoder.
+  bool is_bidirectional;  // The window also limits the keys after a token, as in an encoder.
 };
 
 class Attention {
  public:
-  Attention(Device& device, const KvCache& cache) : device_(device), cache_(cache) {}
+  Attention(Device& device, const PagedCache& cache) : device_(device), cache_(cache) {}
 
   // `batch` must last until the step ends.
   void begin_step(const Batch& batch, std::span<const Token> tokens);
@@ -30,12 +30,12 @@ class Attention {
 
  private:
   // A token, in an order that puts sequences with the same beginning side by side.
-  struct Member {
-    int row, position, reach;
+  struct QueryToken {
+    int row, position, last_visible;
     const int* page_ids;
-    int shared_spans;  // How many of the first spans have the same pages as the member before.
+    int shared_spans;  // How many of the first spans have the same pages as the token before.
   };
-  // Neighbours that one thread takes through their keys.
+  // Neighbouring query tokens, which one thread takes through their keys together.
   struct Group {
     int first, num_tokens, first_span, end_span;
   };
@@ -44,8 +44,8 @@ class Attention {
   void form_groups(const AttentionLayer& layer);
 
   Device& device_;
-  const KvCache& cache_;
-  std::vector<std::vector<Member>> members_;  // For each of the cache's groups of layers.
+  const PagedCache& cache_;
+  std::vector<std::vector<QueryToken>> query_tokens_;  // For each of the cache's groups of layers.
   std::vector<Group> groups_;
   Region scratch_, partials_;
 };

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "runtime/kv_cache.h"
+#include "runtime/paged_cache.h"
 
 namespace sapwood {
 namespace {
 
-void check_tables(const Chunk& chunk, const KvCache& cache) {
+void check_tables(const Chunk& chunk, const PagedCache& cache) {
   const size_t end = size_t(chunk.start) + chunk.token_ids.size();
   require(chunk.window_page_ids.size() + 1 == size_t(cache.num_groups()),
           "a chunk needs a page table for each group of window layers");
@@ -24,7 +24,7 @@ void check_tables(const Chunk& chunk, const KvCache& cache) {
   }
 }
 
-void check_states(const Chunk& chunk, const KvCache& cache) {
+void check_states(const Chunk& chunk, const PagedCache& cache) {
   const auto check_state = [&](std::span<const int> page_ids) {
     require(page_ids.size() == size_t(cache.state_pages()),
             "a state has the wrong number of pages");
@@ -46,7 +46,7 @@ void check_states(const Chunk& chunk, const KvCache& cache) {
 }
 
 // Chunks run side by side, so none may write a state's page that any reads or writes.
-void check_no_aliases(const Batch& batch, const KvCache& cache) {
+void check_no_aliases(const Batch& batch, const PagedCache& cache) {
   std::vector<bool> is_used(cache.num_pages());
   for (const Chunk& chunk : batch) {
     for (int id : chunk.state_in) is_used[id] = true;
@@ -63,7 +63,7 @@ void check_no_aliases(const Batch& batch, const KvCache& cache) {
 
 }  // namespace
 
-void check_pages(const Batch& batch, const KvCache& cache) {
+void check_pages(const Batch& batch, const PagedCache& cache) {
   for (const Chunk& chunk : batch) {
     check_tables(chunk, cache);
     check_states(chunk, cache);

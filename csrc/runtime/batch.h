@@ -7,12 +7,12 @@
 
 namespace sapwood {
 
-class KvCache;
+class PagedCache;
 
 // A recurrent state can carry the inputs of this many tokens that it has not folded in.
 constexpr int kMaxPending = 16;
 
-// Rows that a caller brings for some of a chunk's tokens.
+// Embeddings that replace those of some of a chunk's tokens, such as an image's.
 struct InputEmbeddings {
   int position;
   size_t count, width;
@@ -31,9 +31,9 @@ struct Chunk {
   int start = 0;              // The position of the first token.
   std::vector<int> page_ids;  // From position 0 to at least the last token.
   int num_outputs = 0;        // This many of the last tokens need outputs.
-  int adapter = -1;           // Its slot, if there is one.
+  int adapter = -1;           // The adapter's slot, or -1.
   std::vector<InputEmbeddings> input_embeddings;
-  std::vector<std::pair<int, int>> spans;  // Of positions that see each other both ways.
+  std::vector<std::pair<int, int>> spans;  // Positions that attend both ways.
   std::vector<std::vector<int>> window_page_ids;
   std::vector<int> state_in;
   int num_replayed = 0;
@@ -48,13 +48,13 @@ struct Chunk {
 using Batch = std::vector<Chunk>;
 
 // Throws unless every page that the batch would read or write is one of the cache's.
-void check_pages(const Batch& batch, const KvCache& cache);
+void check_pages(const Batch& batch, const PagedCache& cache);
 
 // A token of a batch. Activations have a row for each, in the batch's order.
 struct Token {
   int id, position;
-  int reach;                      // The last position that it sees.
-  const float* input_embeddings;  // Or null.
+  int last_visible;               // The last position that this token attends to.
+  const float* input_embeddings;  // Null unless the caller supplied this token's.
 };
 
 }  // namespace sapwood

@@ -65,8 +65,8 @@ class CausalConv::Slice {
   const StridedRows x_;
 };
 
-CausalConv::CausalConv(Device& device, KvCache& cache, std::span<const float> weights, int num_taps,
-                       std::optional<Nonlinearity> nonlinearity)
+CausalConv::CausalConv(Device& device, PagedCache& cache, std::span<const float> weights,
+                       int num_taps, std::optional<Nonlinearity> nonlinearity)
     : device_(device),
       cache_(cache),
       num_taps_(num_taps),

@@ -152,7 +152,7 @@ class DeltaRule::Task {
   float *const tokens_, *const strips_;
 };
 
-DeltaRule::DeltaRule(Device& device, KvCache& cache, DeltaRuleSpec spec)
+DeltaRule::DeltaRule(Device& device, PagedCache& cache, DeltaRuleSpec spec)
     : device_(device),
       cache_(cache),
       spec_(std::move(spec)),
@@ -170,7 +170,7 @@ DeltaRule::DeltaRule(Device& device, KvCache& cache, DeltaRuleSpec spec)
 void DeltaRule::run(const Batch& batch, const Inputs& inputs, StridedRows out,
                     Region& scratch) const {
   if (batch.empty()) return;
-  Pool& pool = device_.pool;
+  ThreadPool& pool = device_.pool;
   // A head is shared out only if threads would be idle: each part prepares every token again.
   const int num_parts =
       std::min(num_strips_, ceil_div(pool.num_threads(), num_heads() * int(batch.size())));

@@ -6,8 +6,8 @@
 #include "kernels/table.h"
 #include "runtime/fair_mutex.h"
 #include "runtime/memory.h"
-#include "runtime/pool.h"
 #include "runtime/processor.h"
+#include "runtime/thread_pool.h"
 
 namespace sapwood {
 
@@ -25,7 +25,7 @@ struct Device {
   }
 
   const Kernels& kernels;
-  Pool pool;
+  ThreadPool pool;
   Arena arena;
   FairMutex mutex;
 };

@@ -24,7 +24,7 @@ class FairMutex {
     passed_.notify_all();
   }
 
-  // The holder lets those who wait go first, once it has had its share.
+  // Called by the holder: once it has had kShare of time, lets waiting threads go first.
   void pass_if_due() {
     if (num_tickets_.load(std::memory_order_relaxed) == serving_ + 1) return;
     if (Clock::now() - taken_at_ < kShare) return;

@@ -27,10 +27,10 @@ class Matrix {
 
   // Packs rows. Both ends must fall on a panel's edge or the matrix's.
   void fill(int first_row, const StoredRows& rows);
-  // In place of that: keeps them, to pack each panel as it is used. Row i is rows[order[i]].
+  // In place of `fill`: keeps the rows, to pack each panel as it is used. Row i is rows[order[i]].
   void map(StoredRows rows, std::vector<uint32_t> order);
 
-  // A factor of every weight, which the stored rows leave out.
+  // Sets a factor of every weight, which the stored rows leave out.
   void set_scale(float scale) { scale_ = scale; }
 
   // out: [token][kPanelRows], bias included.

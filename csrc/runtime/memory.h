@@ -7,6 +7,7 @@
 
 namespace sapwood {
 
+// A shared piece of an anonymous mapping, aligned to a cache line at least.
 class Region {
  public:
   Region() = default;

@@ -17,9 +17,10 @@ void Program::check_input(const MatrixRef& matrix, int width) const {
 
 void Program::check_mlps(const Mlps& mlps, int width) const {
   const size_t count = mlps.downs.size();
-  require(count > 0 && (mlps.widening.size() == count || mlps.widening.size() == 2 * count),
-          "each MLP needs a gate and a down, and all or none an up");
-  for (const MatrixRef& matrix : mlps.widening) {
+  require(
+      count > 0 && (mlps.gates_and_ups.size() == count || mlps.gates_and_ups.size() == 2 * count),
+      "each MLP needs a gate and a down, and all or none an up");
+  for (const MatrixRef& matrix : mlps.gates_and_ups) {
     check_input(matrix, width);
     check_input(mlps.downs[0], matrix->num_rows());
   }
@@ -56,9 +57,9 @@ Value Program::embed(MatrixRef table, bool by_position) {
 }
 
 Value Program::input_embeddings(int total, Value otherwise) {
-  require(total > 0 && input_width_ == 0, "a program is given one kind of row");
+  require(total > 0 && input_width_ == 0, "a program takes one kind of input embeddings");
   require(otherwise < 0 || (width(otherwise) == total && !per_output(otherwise)),
-          "given rows differ in shape from those that they replace");
+          "input embeddings differ in shape from those that they replace");
   input_width_ = total;
   const Value out = define(total, false);
   record_rows(std::vector<Value>(otherwise >= 0, otherwise), out, [=, this](int i) {

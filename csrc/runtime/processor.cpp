@@ -21,7 +21,7 @@ namespace portable { extern const Kernels kKernels; }
 
 namespace {
 
-// Older compilers' built-ins know neither of these.
+// Older compilers' built-ins know neither F16C nor AVX-VNNI.
 bool has_f16c() {
   unsigned a, b, c, d;
   return __get_cpuid(1, &a, &b, &c, &d) && c >> 29 & 1;

@@ -7,7 +7,7 @@
 
 namespace sapwood {
 
-// The kernel sets that it can run, fastest first.
+// The kernel sets that this processor can run, fastest first.
 std::vector<const Kernels*> supported_kernels();
 
 }  // namespace sapwood

@@ -12,7 +12,7 @@ constexpr int kMinTileTokens = 36, kMaxTileTokens = 96;
 
 }  // namespace
 
-void Staged::reset(std::span<const MatrixRef> matrices, std::span<const int> group_sizes) {
+void StagedInputs::reset(std::span<const MatrixRef> matrices, std::span<const int> group_sizes) {
   has_quantized_ = has_floats_ = false;
   for (const MatrixRef& m : matrices) (m->quantized() ? has_quantized_ : has_floats_) = true;
   num_blocks_ = ceil_div(matrices[0]->num_columns(), kBlock);
@@ -32,12 +32,13 @@ void Staged::reset(std::span<const MatrixRef> matrices, std::span<const int> gro
   if (has_floats_) floats_.reserve<float>(count * kBlock);
 }
 
-size_t Staged::place(int token, int block) const {
+size_t StagedInputs::place(int token, int block) const {
   const Tile& tile = tiles_[tile_of_[token]];
   return size_t(tile.first) * num_blocks_ + size_t(block) * tile.count + (token - tile.first);
 }
 
-void Staged::put_block(const Kernels& kernels, int first, int count, int block, const float* x) {
+void StagedInputs::put_block(const Kernels& kernels, int first, int count, int block,
+                             const float* x) {
   for (int token = first, end; token < first + count; token = end) {
     const Tile& tile = tiles_[tile_of_[token]];
     end = std::min(first + count, tile.first + tile.count);
@@ -45,11 +46,12 @@ void Staged::put_block(const Kernels& kernels, int first, int count, int block, 
   }
 }
 
-void Staged::put_token(const Kernels& kernels, int token, const float* x, int width) {
+void StagedInputs::put_token(const Kernels& kernels, int token, const float* x, int width) {
   put(kernels, x, width, place(token, 0), tiles_[tile_of_[token]].count);
 }
 
-void Staged::put(const Kernels& kernels, const float* x, int width, size_t at, size_t stride) {
+void StagedInputs::put(const Kernels& kernels, const float* x, int width, size_t at,
+                       size_t stride) {
   if (has_quantized_) kernels.quantize(x, width, quantized_.data<QuantizedBlock>() + at, stride);
   if (!has_floats_) return;
   for (int i = 0; i < width; i += kBlock, at += stride) {
@@ -62,7 +64,7 @@ void Staged::put(const Kernels& kernels, const float* x, int width, size_t at, s
   }
 }
 
-const void* Staged::inputs(const Matrix& matrix, const Tile& tile) const {
+const void* StagedInputs::inputs(const Matrix& matrix, const Tile& tile) const {
   const size_t at = size_t(tile.first) * num_blocks_;
   if (matrix.quantized()) return quantized_.data<QuantizedBlock>() + at;
   return floats_.data<float>() + at * kBlock;
@@ -78,18 +80,17 @@ void Products::stage(const float* x, std::span<const int> rows, std::span<const 
   });
 }
 
-void Products::sum_panel(const Staged& staged, const Staged::Tile& tile, const Matrix& matrix,
-                         int which, int panel, float* sums) const {
-  uintptr_t prefetch_list[LowRank::kMaxPrefetches + 1];
-  const bool has_prefetches =
-      tile.first == 0 && low_rank_.list_prefetches(which, panel, prefetch_list);
+void Products::sum_panel(const StagedInputs& staged, const StagedInputs::Tile& tile,
+                         const Matrix& matrix, int which, int panel, float* sums) const {
+  uintptr_t prefetch_list[LoraProducts::kMaxPrefetches + 1];
+  const bool has_prefetches = tile.first == 0 && lora_.list_prefetches(which, panel, prefetch_list);
   matrix.multiply(panel, staged.inputs(matrix, tile), tile.count,
                   has_prefetches ? prefetch_list : nullptr, sums);
-  low_rank_.expand(which, panel, tile.first, tile.count, sums);
+  lora_.expand(which, panel, tile.first, tile.count, sums);
 }
 
-void Products::multiply(const Staged& staged, const Staged::Tile& tile, const Matrix& matrix,
-                        int which, int panel, float* out) const {
+void Products::multiply(const StagedInputs& staged, const StagedInputs::Tile& tile,
+                        const Matrix& matrix, int which, int panel, float* out) const {
   alignas(64) float sums[kMaxTileTokens][kPanelRows];
   sum_panel(staged, tile, matrix, which, panel, sums[0]);
   const size_t width = matrix.num_rows(), first_row = panel * kPanelRows;
@@ -106,9 +107,9 @@ void Products::multiply(const Staged& staged, const Staged::Tile& tile, const Ma
 }
 
 void Products::linear(const float* x, int num_tokens, std::span<const MatrixRef> matrices,
-                      std::span<float* const> outs, const Grouping& adapters) {
+                      std::span<float* const> outs, const RowsByAdapter& adapters) {
   stage(x, {}, {&num_tokens, 1}, matrices);
-  low_rank_.shrink(adapters, x, matrices[0]->num_columns(), matrices);
+  lora_.shrink(adapters, x, matrices[0]->num_columns(), matrices);
   int num_panels = 0;
   for (const MatrixRef& matrix : matrices) num_panels += matrix->num_panels();
   device_.pool.run(int(input_.tiles().size()) * num_panels, [&](int item, int) {
@@ -121,21 +122,21 @@ void Products::linear(const float* x, int num_tokens, std::span<const MatrixRef>
 
 // The hidden activations go from the L1 cache straight into the form that `down` reads.
 void Products::mlps(const float* x, std::span<const int> rows, std::span<const int> group_sizes,
-                    const Mlps& mlps, float* out, const Grouping& adapters) {
+                    const Mlps& mlps, float* out, const RowsByAdapter& adapters) {
   const size_t count = mlps.downs.size();
-  const bool is_gated = mlps.widening.size() > count;
-  const int wide = mlps.widening[0]->num_panels(), narrow = mlps.downs[0]->num_panels();
-  stage(x, rows, group_sizes, mlps.widening);
+  const bool is_gated = mlps.gates_and_ups.size() > count;
+  const int wide = mlps.gates_and_ups[0]->num_panels(), narrow = mlps.downs[0]->num_panels();
+  stage(x, rows, group_sizes, mlps.gates_and_ups);
   hidden_.reset(mlps.downs, group_sizes);
-  low_rank_.shrink(adapters, x, mlps.widening[0]->num_columns(), mlps.widening);
+  lora_.shrink(adapters, x, mlps.gates_and_ups[0]->num_columns(), mlps.gates_and_ups);
   const size_t stride = wide * kPanelRows;
   const bool is_adapted = !adapters.groups.empty();
   float* plain = is_adapted ? plain_hidden_.reserve<float>(input_.num_tokens() * stride) : nullptr;
   device_.pool.run(int(input_.tiles().size()) * wide, [&](int item, int) {
-    const Staged::Tile& tile = input_.tiles()[item / wide];
+    const StagedInputs::Tile& tile = input_.tiles()[item / wide];
     alignas(64) float sums[2][kMaxTileTokens * kPanelRows];
     for (int i = 0; i <= is_gated; ++i) {
-      const Matrix& matrix = *mlps.widening[i * count + tile.group];
+      const Matrix& matrix = *mlps.gates_and_ups[i * count + tile.group];
       sum_panel(input_, tile, matrix, i, item % wide, sums[i]);
     }
     device_.kernels.activate(mlps.nonlinearity, sums[0], is_gated ? sums[1] : nullptr,
@@ -146,9 +147,9 @@ void Products::mlps(const float* x, std::span<const int> rows, std::span<const i
                   plain + (tile.first + t) * stride + item % wide * kBlock);
     }
   });
-  low_rank_.shrink(adapters, plain, stride, mlps.downs);
+  lora_.shrink(adapters, plain, stride, mlps.downs);
   device_.pool.run(int(hidden_.tiles().size()) * narrow, [&](int item, int) {
-    const Staged::Tile& tile = hidden_.tiles()[item / narrow];
+    const StagedInputs::Tile& tile = hidden_.tiles()[item / narrow];
     multiply(hidden_, tile, *mlps.downs[tile.group], 0, item % narrow, out);
   });
 }

@@ -8,7 +8,7 @@
 namespace sapwood {
 
 // Activations in the form and order that a product reads them: [tile][block][token].
-class Staged {
+class StagedInputs {
  public:
   struct Tile {
     int first, count, group;
@@ -18,7 +18,7 @@ class Staged {
   // of these sizes, and no tile spans two.
   void reset(std::span<const MatrixRef> matrices, std::span<const int> group_sizes);
   void put_token(const Kernels& kernels, int token, const float* x, int width);
-  // One block of `count` tokens, as a product yields it.
+  // Stores one block of `count` tokens, as a product yields it.
   void put_block(const Kernels& kernels, int first, int count, int block, const float* x);
   const void* inputs(const Matrix& matrix, const Tile& tile) const;
 
@@ -38,35 +38,35 @@ class Staged {
 
 // MLPs of one shape: down(f(gate(x)) * up(x)), or down(f(gate(x))) if there are no ups.
 struct Mlps {
-  std::vector<MatrixRef> widening;  // The gates, then the ups.
+  std::vector<MatrixRef> gates_and_ups;  // The gates, then the ups.
   std::vector<MatrixRef> downs;
   Nonlinearity nonlinearity;
 };
 
 class Products {
  public:
-  explicit Products(Device& device) : device_(device), low_rank_(device) {}
+  explicit Products(Device& device) : device_(device), lora_(device) {}
 
   // outs[i] = x * matrices[i]^T, with x staged once for all.
   void linear(const float* x, int num_tokens, std::span<const MatrixRef> matrices,
-              std::span<float* const> outs, const Grouping& adapters);
+              std::span<float* const> outs, const RowsByAdapter& adapters);
   // The next group_sizes[i] tokens go through MLP i. Token t is row rows[t] of x, or else row t.
   // Only a lone MLP may have adapters.
   void mlps(const float* x, std::span<const int> rows, std::span<const int> group_sizes,
-            const Mlps& mlps, float* out, const Grouping& adapters);
+            const Mlps& mlps, float* out, const RowsByAdapter& adapters);
 
  private:
   void stage(const float* x, std::span<const int> rows, std::span<const int> group_sizes,
              std::span<const MatrixRef> matrices);
-  void sum_panel(const Staged& staged, const Staged::Tile& tile, const Matrix& matrix, int which,
-                 int panel, float* sums) const;
-  void multiply(const Staged& staged, const Staged::Tile& tile, const Matrix& matrix, int which,
-                int panel, float* out) const;
+  void sum_panel(const StagedInputs& staged, const StagedInputs::Tile& tile, const Matrix& matrix,
+                 int which, int panel, float* sums) const;
+  void multiply(const StagedInputs& staged, const StagedInputs::Tile& tile, const Matrix& matrix,
+                int which, int panel, float* out) const;
 
   Device& device_;
-  Staged input_, hidden_;
-  LowRank low_rank_;
-  Region plain_hidden_;  // For adapters, which take no rounded input.
+  StagedInputs input_, hidden_;
+  LoraProducts lora_;
+  Region plain_hidden_;  // The hidden activations in FP32, which adapters read.
 };
 
 }  // namespace sapwood

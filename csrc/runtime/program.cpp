@@ -86,7 +86,7 @@ void Program::check(const Chunk& chunk) const {
   for (const InputEmbeddings& rows : chunk.input_embeddings) {
     require(rows.width == input_width_ && rows.position >= chunk.start &&
                 rows.position + rows.count <= end,
-            "given rows do not fit their chunk");
+            "input embeddings do not fit their chunk");
   }
   for (const auto& [first, stop] : chunk.spans) {
     require(first >= chunk.start && first <= stop && size_t(stop) <= end,
@@ -100,17 +100,17 @@ void Program::accept(const Batch& batch) {
   batch_ = &batch;
   tokens_.clear();
   output_rows_.clear();
-  for (Grouping& grouping : groupings_) grouping.clear();
+  for (RowsByAdapter& by_adapter : rows_by_adapter_) by_adapter.clear();
   for (const Chunk& chunk : batch) {
     const int count = int(chunk.token_ids.size());
     const Adapter* adapter = chunk.adapter < 0 ? nullptr : adapters_[chunk.adapter].get();
     for (int i = 0; i < count; ++i) {
       if (i >= count - chunk.num_outputs) {
         output_rows_.push_back(int(tokens_.size()));
-        groupings_[1].add_row(adapter);
+        rows_by_adapter_[1].add_row(adapter);
       }
       tokens_.push_back({chunk.token_ids[i], chunk.start + i, chunk.start + i, {}});
-      groupings_[0].add_row(adapter);
+      rows_by_adapter_[0].add_row(adapter);
     }
     const std::span<Token> own = std::span(tokens_).last(count);
     for (const InputEmbeddings& rows : chunk.input_embeddings) {
@@ -119,7 +119,8 @@ void Program::accept(const Batch& batch) {
       }
     }
     for (const auto& [first, stop] : chunk.spans) {
-      for (Token& token : own.subspan(first - chunk.start, stop - first)) token.reach = stop - 1;
+      for (Token& token : own.subspan(first - chunk.start, stop - first))
+        token.last_visible = stop - 1;
     }
   }
   attention_.begin_step(batch, tokens_);
@@ -158,7 +159,7 @@ std::span<const float> Program::run(const Batch& batch) {
 }
 
 std::span<const float> Program::read_hidden_states() const {
-  require(hidden_states_ >= 0 && result_ >= 0, "the program exposes nothing");
+  require(hidden_states_ >= 0 && result_ >= 0, "the program keeps no hidden states");
   return {row(hidden_states_), size_t(num_rows(hidden_states_)) * width(hidden_states_)};
 }
 
@@ -169,7 +170,7 @@ void Program::set_adapter(int slot, std::shared_ptr<Adapter> adapter) {
 }
 
 std::vector<SampledToken> Program::sample(std::span<const SampleSpec> specs) {
-  require(specs.size() == output_rows_.size(), "each output needs one spec");
+  require(specs.size() == output_rows_.size(), "each output needs one sample spec");
   return sampler_.sample(row(result_), result_width(), specs);
 }
 

@@ -24,7 +24,7 @@ class Program {
 
   // The ops are in ops.cpp and stateful_ops.cpp. sapwood.core.ops says what each computes.
   Value embed(MatrixRef table, bool by_position);
-  Value input_embeddings(int width, Value otherwise);  // -1 for zeros.
+  Value input_embeddings(int width, Value otherwise);  // `otherwise` is -1 for zeros.
   Value concatenate(std::vector<Value> parts);
   void hidden_states(Value x);
   Value layer_norm(Value x, std::vector<float> weight, std::vector<float> bias, float eps);
@@ -53,7 +53,7 @@ class Program {
   // Ends the recording. `result` must have a row for each output.
   void finish(Value result);
 
-  KvCache& cache() { return cache_; }
+  PagedCache& cache() { return cache_; }
   Device& device() { return *device_; }
   int hidden_states_width() const { return width(hidden_states_); }
   int result_width() const { return width(result_); }
@@ -67,13 +67,14 @@ class Program {
   std::mutex mutex;
 
  private:
+  // A value's shape, lifetime and place in memory.
   struct Activation {
     int width;
     bool per_output;
     int last_use;
-    Value owner;  // Whose rows hold it: itself, unless it is a part of a split.
+    Value owner;  // The value whose rows hold this one: itself, unless it was split off.
     int first_column = 0;
-    int num_experts = 0;  // If it is a routing.
+    int num_experts = 0;  // Positive only for the result of `route`.
     int slot = -1;
   };
   struct Op {
@@ -101,12 +102,12 @@ class Program {
   int width(Value value) const { return lookup(value).width; }
   bool per_output(Value value) const { return lookup(value).per_output; }
   int num_rows(Value value) const;
-  const Grouping& adapters(Value value) const { return groupings_[per_output(value)]; }
+  const RowsByAdapter& adapters(Value value) const { return rows_by_adapter_[per_output(value)]; }
   float* row(Value value, int index = 0) const;
   StridedRows rows(Value value) const { return {row(value), size_t(width(lookup(value).owner))}; }
 
   std::shared_ptr<Device> device_;
-  KvCache cache_;
+  PagedCache cache_;
   Products products_;
   Experts experts_;
   Attention attention_;
@@ -125,7 +126,7 @@ class Program {
   const Batch* batch_ = nullptr;  // During a run.
   std::vector<Token> tokens_;
   std::vector<int> output_rows_;
-  Grouping groupings_[2];  // Of the tokens, and of the outputs.
+  RowsByAdapter rows_by_adapter_[2];  // For the tokens' rows, and for the outputs'.
 };
 
 }  // namespace sapwood

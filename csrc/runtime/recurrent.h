@@ -8,7 +8,7 @@
 
 #include "runtime/batch.h"
 #include "runtime/device.h"
-#include "runtime/kv_cache.h"
+#include "runtime/paged_cache.h"
 
 namespace sapwood {
 
@@ -27,7 +27,7 @@ class CausalConv {
   static constexpr int kMaxTaps = 64;
 
   // weights: [channel][tap], with the token's own tap last.
-  CausalConv(Device& device, KvCache& cache, std::span<const float> weights, int num_taps,
+  CausalConv(Device& device, PagedCache& cache, std::span<const float> weights, int num_taps,
              std::optional<Nonlinearity> nonlinearity);
 
   void run(const Batch& batch, StridedRows x, StridedRows out) const;
@@ -36,7 +36,7 @@ class CausalConv {
   class Slice;
 
   Device& device_;
-  const KvCache& cache_;
+  const PagedCache& cache_;
   int num_taps_, num_channels_, num_slices_, first_history_cell_, first_pending_cell_;
   std::optional<Nonlinearity> nonlinearity_;
   std::vector<float> weights_;  // [slice][tap][kConvChannels]
@@ -56,7 +56,7 @@ class DeltaRule {
     StridedRows queries, keys, values, a, b;
   };
 
-  DeltaRule(Device& device, KvCache& cache, DeltaRuleSpec spec);
+  DeltaRule(Device& device, PagedCache& cache, DeltaRuleSpec spec);
 
   void run(const Batch& batch, const Inputs& inputs, StridedRows out, Region& scratch) const;
 
@@ -67,7 +67,7 @@ class DeltaRule {
   size_t strip_floats() const { return size_t(spec_.key_dim) * kStripColumns; }
 
   Device& device_;
-  const KvCache& cache_;
+  const PagedCache& cache_;
   DeltaRuleSpec spec_;
   int num_strips_;  // Of one head.
   DeltaToken layout_;

@@ -23,12 +23,13 @@ void SampleSpec::check(int vocab_size) const {
   require((given_token == -1 || known(given_token)) && std::ranges::all_of(history, known) &&
               std::ranges::all_of(banned, known) &&
               std::ranges::all_of(bias, known, &std::pair<int, float>::first),
-          "a spec names a token outside the vocabulary");
+          "a sample spec names a token outside the vocabulary");
   require(allowed.empty() || allowed.size() * 8 >= size_t(vocab_size),
           "a token mask is shorter than the vocabulary");
   require(temperature >= 0, "a temperature must not be negative");
 }
 
+// Samples from one row of logits.
 class Sampler::Row {
  public:
   Row(const Kernels& kernels, Scratch& scratch, const float* logits, int size,
@@ -56,15 +57,15 @@ class Sampler::Row {
       const auto best = select_best(weights, spec_.top_k, floor);
       if (int(best.size()) == spec_.top_k) floor = just_below(best.back().second);
     }
-    int winner = kernels_.race(weights, size_, floor, spec_.noise_key);
+    int winner = kernels_.gumbel_max(weights, size_, floor, spec_.noise_key);
     if (spec_.top_p >= 1) return winner;
 
-    // A winner inside the nucleus has also won the nucleus's race. One outside it rules out all
-    // that weigh no more, and the rest race again under the same noise.
+    // For top-p, a winner inside the nucleus is also the nucleus's own winner. One outside it rules
+    // out all that weigh no more, and the rest are sampled again under the same noise.
     const float nucleus = spec_.top_p * kernels_.sum_above(weights, size_, floor);
     while (winner >= 0 && weights[winner] < 1 &&
            kernels_.sum_above(weights, size_, weights[winner]) >= nucleus) {
-      winner = kernels_.race(weights, size_, weights[winner], spec_.noise_key);
+      winner = kernels_.gumbel_max(weights, size_, weights[winner], spec_.noise_key);
     }
     return winner;
   }

@@ -45,7 +45,7 @@ class Sampler {
  private:
   struct Scratch {
     std::vector<float> row;
-    std::vector<int> counts;  // All zero between specs.
+    std::vector<int> counts;  // All zero between rows.
     std::vector<std::pair<int, float>> best;
   };
   class Row;

@@ -13,7 +13,7 @@ Value Program::attention(Value queries, Value keys, Value values, int head_dim, 
               width(keys) == width(values) && width(queries) % width(keys) == 0 &&
               !per_output(queries) && !per_output(keys) && !per_output(values),
           "attention's inputs do not form whole groups of heads");
-  require(group == 0 || (group > 0 && group < 1 << 10 && window > 0 && cache_.lasts()),
+  require(group == 0 || (group > 0 && group < 1 << 10 && window > 0 && cache_.is_persistent()),
           "only a decoder's window layers may be in a group other than 0");
   queries = contiguous(queries), keys = contiguous(keys), values = contiguous(values);
   const Value out = define(width(queries), false);
@@ -22,7 +22,7 @@ Value Program::attention(Value queries, Value keys, Value values, int head_dim, 
                              scale,
                              soft_cap,
                              window,
-                             !cache_.lasts()};
+                             !cache_.is_persistent()};
   record({queries, keys, values}, {out}, [=, this] {
     attention_.store(layer.kv, row(keys), row(values));
     attention_.attend(layer, row(queries), row(out));

@@ -62,5 +62,5 @@ def test_rows_and_spans_outside_a_chunk_are_refused():
         {"input_embeddings": [(0, rows[:, :4].copy())]},
         {"spans": [(1, 4)]},
     ):
-        with pytest.raises(ValueError, match=r"given|span"):
+        with pytest.raises(ValueError, match=r"input embeddings|span"):
             program.forward([replace(chunk(range(3)), **change)])

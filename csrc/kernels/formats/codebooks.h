@@ -7,7 +7,7 @@ namespace sapwood::SAPWOOD_ISA {
 
 using Bytes = Vector<int8_t>;
 
-// Sixteen values, for nibbles.
+// A codebook of sixteen values, which nibbles index.
 template <class U>
 struct NibbleCoded : U {
   static constexpr int kCodebookWords = 4;

@@ -7,7 +7,7 @@
 
 namespace sapwood::SAPWOOD_ISA {
 
-// With AVX2 on Zen 3, Q5_K decodes 15% faster without, and Q6_K 30%.
+// With AVX2 on Zen 3, Q5_K decodes 15% faster without unrolling, and Q6_K 30%.
 constexpr bool kUnrollsLongLoops = kLanes > 8;
 
 // Four words of nibble pairs (multiplier, count), then 16 words of bit pairs in two runs of 4

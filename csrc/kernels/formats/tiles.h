@@ -123,7 +123,8 @@ struct TwoScaleTile {
   }
 };
 
-// Pairs take a multiplier for nothing as they widen. Quads never widen.
+// Sets that multiply bytes in pairs apply a multiplier for free as they widen their sums to 32
+// bits. Sets with quads have no such step.
 template <int kZero>
 using HalvedTile = std::conditional_t<kHasQuads, TwoScaleTile<kZero>, TwoMultiplierTile<kZero>>;
 

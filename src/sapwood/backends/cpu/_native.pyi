@@ -11,17 +11,17 @@ PAGE_TOKENS: int
 MAX_PENDING: int
 PANEL_ROWS: int
 
-_Drawn = tuple[int, float, int, list[tuple[int, float]]]
+_SampledToken = tuple[int, float, int, list[tuple[int, float]]]
 
 def instruction_sets() -> list[str]:
-    """Those that this processor can run, fastest first."""
+    """The instruction sets that this processor can run, fastest first."""
 
 class Device:
     instruction_set: str
     def __init__(self, instruction_set: str, num_threads: int, /) -> None: ...
     def sample(
         self, logits: NDArray[np.float32], samples: Sequence[SampleSpec], /
-    ) -> list[_Drawn]: ...
+    ) -> list[_SampledToken]: ...
 
 class Matrix:
     def __init__(
@@ -50,11 +50,11 @@ class LoraDtype(Enum):
     BF16 = 2
 
 class Adapter:
-    def __init__(self, terms: list[tuple[Matrix, LoraDtype, float, Bytes, Bytes]], /) -> None: ...
+    def __init__(self, weights: list[tuple[Matrix, LoraDtype, float, Bytes, Bytes]], /) -> None: ...
 
 class Mlps:
     def __init__(
-        self, widening: list[Matrix], downs: list[Matrix], kind: Nonlinearity, /
+        self, gates_and_ups: list[Matrix], downs: list[Matrix], kind: Nonlinearity, /
     ) -> None: ...
 
 class Program:
@@ -120,5 +120,5 @@ class Program:
     def set_adapter(self, slot: int, adapter: Adapter, /) -> None: ...
     def read_hidden_states(self) -> Floats: ...
     def forward(self, batch: Sequence[Chunk], /) -> Floats:
-        """The result's rows in FP32, one for each draw, without sampling."""
-    def step(self, batch: Sequence[Chunk], /) -> list[_Drawn]: ...
+        """The result's rows in FP32, one for each sample, without sampling."""
+    def step(self, batch: Sequence[Chunk], /) -> list[_SampledToken]: ...

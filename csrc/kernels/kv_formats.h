@@ -6,32 +6,34 @@
 
 namespace sapwood::SAPWOOD_ISA {
 
-struct HalfCells {
-  using Cell = uint16_t;
+struct Fp16Kv {
+  using Element = uint16_t;
   static constexpr bool kIsScaled = false;
 
-  static SAPWOOD_INLINE F32 load(const Cell* cells) { return load_halves(cells); }
+  static SAPWOOD_INLINE F32 load(const Element* elements) { return load_halves(elements); }
   // Saturates, since an infinity in the cache would turn every later token into NaN.
-  static SAPWOOD_INLINE void store(Cell* cells, F32 value) {
-    store_halves(cells, min(splat(65504), max(splat(-65504), value)));
+  static SAPWOOD_INLINE void store(Element* elements, F32 value) {
+    store_halves(elements, min(splat(65504), max(splat(-65504), value)));
   }
 };
 
 // -127..127, times a scale for each token's key and each token's value.
-struct ByteCells {
-  using Cell = int8_t;
+struct Int8Kv {
+  using Element = int8_t;
   static constexpr bool kIsScaled = true;
 
-  static SAPWOOD_INLINE F32 load(const Cell* cells) { return to_float(load_signed_bytes(cells)); }
-  static SAPWOOD_INLINE void store(Cell* cells, F32 value) {
+  static SAPWOOD_INLINE F32 load(const Element* elements) {
+    return to_float(load_signed_bytes(elements));
+  }
+  static SAPWOOD_INLINE void store(Element* elements, F32 value) {
     const U32 codes = U32(value + kRounder);
-    SAPWOOD_ISA::store(cells, __builtin_convertvector(codes, Vector<uint8_t, kLanes>));
+    SAPWOOD_ISA::store(elements, __builtin_convertvector(codes, Vector<uint8_t, kLanes>));
   }
 };
 
-template <class Cell>
+template <class Element>
 SAPWOOD_INLINE size_t scale_offset(int dim, int padded_dim, int which, size_t slot) {
-  return ((dim + padded_dim) * sizeof(Cell) + which * sizeof(float)) * kPageTokens +
+  return ((dim + padded_dim) * sizeof(Element) + which * sizeof(float)) * kPageTokens +
          slot * sizeof(float);
 }
 
@@ -46,24 +48,24 @@ inline float store_scale(const float* x, int dim, uint8_t* target) {
   return limit > 0x1p-100f ? 127 / limit : 0;
 }
 
-template <class Cells>
+template <class Kv>
 void store_kv(const float* key, const float* value, int dim, int padded_dim, int slot,
               uint8_t* page) {
-  using Cell = typename Cells::Cell;
+  using Element = typename Kv::Element;
   float factors[2] = {1, 1};
-  for (int which = 0; Cells::kIsScaled && which < 2; ++which) {
-    uint8_t* scale = page + scale_offset<Cell>(dim, padded_dim, which, slot);
+  for (int which = 0; Kv::kIsScaled && which < 2; ++which) {
+    uint8_t* scale = page + scale_offset<Element>(dim, padded_dim, which, slot);
     factors[which] = store_scale(which == 0 ? key : value, dim, scale);
   }
-  Cell* keys = reinterpret_cast<Cell*>(page);
+  Element* keys = reinterpret_cast<Element*>(page);
   for (int d = 0; d < dim; d += kLanes) {
-    Cell cells[kLanes];
-    Cells::store(cells, load_up_to(key + d, dim - d) * factors[0]);
-    for (int i = 0; i < min(kLanes, dim - d); ++i) keys[(d + i) * kPageTokens + slot] = cells[i];
+    Element elements[kLanes];
+    Kv::store(elements, load_up_to(key + d, dim - d) * factors[0]);
+    for (int i = 0; i < min(kLanes, dim - d); ++i) keys[(d + i) * kPageTokens + slot] = elements[i];
   }
-  Cell* row = keys + dim * kPageTokens + slot * padded_dim;
+  Element* row = keys + dim * kPageTokens + slot * padded_dim;
   for (int d = 0; d < padded_dim; d += kLanes) {
-    Cells::store(row + d, d < dim ? load_up_to(value + d, dim - d) * factors[1] : F32{});
+    Kv::store(row + d, d < dim ? load_up_to(value + d, dim - d) * factors[1] : F32{});
   }
 }
 

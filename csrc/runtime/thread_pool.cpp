@@ -1,11 +1,11 @@
-#include "runtime/pool.h"
+#include "runtime/thread_pool.h"
 
 #include <chrono>
 
 namespace sapwood {
 namespace {
 
-// Long enough to bridge the Python between two steps.
+// An idle thread spins long enough to bridge the Python between two steps.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
 // Spins briefly, then offers the core to whoever else wants it, such as the HTTP thread.
@@ -31,10 +31,10 @@ int claim(std::atomic<uint64_t>& bounds, bool first) {
 
 }  // namespace
 
-Pool::Pool(int num_threads) : runs_(num_threads) {
+ThreadPool::ThreadPool(int num_threads) : runs_(num_threads) {
   try {
     for (int thread = 1; thread < num_threads; ++thread) {
-      workers_.emplace_back(&Pool::work, this, thread);
+      workers_.emplace_back(&ThreadPool::work, this, thread);
     }
   } catch (...) {
     stop();
@@ -42,9 +42,9 @@ Pool::Pool(int num_threads) : runs_(num_threads) {
   }
 }
 
-Pool::~Pool() { stop(); }
+ThreadPool::~ThreadPool() { stop(); }
 
-void Pool::stop() {
+void ThreadPool::stop() {
   {
     std::lock_guard lock(sleep_mutex_);
     stopping_ = true;
@@ -54,7 +54,7 @@ void Pool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Pool::share(int num_items) {
+void ThreadPool::share(int num_items) {
   num_unfinished_.store(num_items, std::memory_order_relaxed);
   const uint64_t count = num_items, parts = runs_.size();
   for (uint64_t i = 0; i < parts; ++i) {
@@ -74,7 +74,7 @@ void Pool::share(int num_items) {
 
 // The body is read only while an item is held, and a phase cannot end before its items, so a
 // thread that arrives late simply joins whichever phase is current.
-void Pool::drain(int thread) {
+void ThreadPool::drain(int thread) {
   int num_done = 0;
   for (int i = 0; i < num_threads(); ++i) {
     std::atomic<uint64_t>& bounds = runs_[(thread + i) % num_threads()].bounds;
@@ -83,7 +83,7 @@ void Pool::drain(int thread) {
   if (num_done > 0) num_unfinished_.fetch_sub(num_done, std::memory_order_release);
 }
 
-void Pool::work(int thread) {
+void ThreadPool::work(int thread) {
   for (uint64_t seen = 0; !stopping_;) {
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     for (int attempt = 0; phase_ == seen; ++attempt) {

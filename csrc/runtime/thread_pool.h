@@ -13,10 +13,10 @@ namespace sapwood {
 // Each thread works through its own run of items, which keeps its reads sequential, and then takes
 // items from the far end of the others' runs. A phase ends when its items do: it never waits for a
 // thread that is asleep or has lost its core, unless that thread holds an item.
-class Pool {
+class ThreadPool {
  public:
-  explicit Pool(int num_threads);
-  ~Pool();
+  explicit ThreadPool(int num_threads);
+  ~ThreadPool();
 
   int num_threads() const { return int(runs_.size()); }
 

@@ -19,18 +19,19 @@ struct KvLayer {
   size_t offset, head_bytes;
 };
 
-class KvCache {
+class PagedCache {
  public:
-  // Unless it `lasts` beyond a layer, as an encoder's need not, every layer has the same place.
-  KvCache(const CacheFormat& format, bool lasts) : format(format), lasts_(lasts) {}
+  // An encoder's cache is not persistent: no keys outlive their layer, so all layers share a place.
+  PagedCache(const CacheFormat& format, bool is_persistent)
+      : format(format), is_persistent_(is_persistent) {}
 
   // Group 0 keeps every token. The others keep only what their widest window sees.
   KvLayer add_layer(int group, int num_heads, int dim, int window) {
     groups_.resize(std::max<size_t>(groups_.size(), group + 1));
     Group& own = groups_[group];
     const int padded_dim = round_up(dim, kMaxLanes);
-    const size_t token_bytes = size_t(dim + padded_dim) * format.cell_bytes + format.scale_bytes;
-    const size_t offset = lasts_ ? own.bytes : 0, head_bytes = token_bytes * kPageTokens;
+    const size_t token_bytes = size_t(dim + padded_dim) * format.element_bytes + format.scale_bytes;
+    const size_t offset = is_persistent_ ? own.bytes : 0, head_bytes = token_bytes * kPageTokens;
     own = {offset + num_heads * head_bytes, std::max(own.window, window)};
     least_page_bytes_ = std::max(least_page_bytes_, own.bytes);
     return {group, num_heads, dim, padded_dim, offset, head_bytes};
@@ -45,7 +46,7 @@ class KvCache {
   }
 
   // Packs the cells into pages. Call it after the last layer is added, which fixes a page's size.
-  // Those for pending tokens come last, where they take no memory unless something is drafted.
+  // Cells for pending tokens come last, where they take no memory unless something is drafted.
   void place_cells() {
     size_t used = 0;
     state_pages_ = !cells_.empty();
@@ -67,7 +68,7 @@ class KvCache {
   int num_groups() const { return int(groups_.size()); }
   int window(int group) const { return groups_[group].window; }
   int num_pages() const { return num_pages_; }
-  bool lasts() const { return lasts_; }
+  bool is_persistent() const { return is_persistent_; }
   bool has_page(int page_id) const { return page_id >= 0 && page_id < num_pages_; }
 
   void allocate(int num_pages) {
@@ -101,13 +102,14 @@ class KvCache {
     size_t bytes = 0;
     int window = 0;
   };
+  // A piece of the recurrent state that lies within one page.
   struct Cell {
     size_t bytes, offset = 0;
     int page = 0;  // An index into a state's pages.
     bool is_for_pending;
   };
 
-  const bool lasts_;
+  const bool is_persistent_;
   bool is_laid_out_ = false;
   std::vector<Group> groups_{1};
   std::vector<Cell> cells_;
