@@ -3,17 +3,15 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from sapwood.backends import sizing
+from sapwood.backends.registry import BackendSpec, Device, all_backends
 from sapwood.core.errors import LoadError
 from sapwood.core.ops import Executor, Model
 from sapwood.core.options import EngineOptions
-
-if TYPE_CHECKING:
-    from sapwood.backends.cpu.executor import Cpu
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +24,11 @@ class Backend:
 
     def __init__(self, options: EngineOptions) -> None:
         self.options = resolve(options)
-        self._cpu: Cpu | None = None
-        self._gpu_matrices: dict[Any, Any] = {}
+
+    @cached_property
+    def _device(self) -> Device:
+        """Started by the first model, so that what is quick to refuse comes before it."""
+        return all_backends()[self.options.backend].start(self.options)
 
     def open(
         self,
@@ -43,12 +44,7 @@ class Backend:
         With `window_groups`, sliding-window layers have page tables of their own.
         """
         options = replace(self.options, **changes)
-        window_groups = window_groups and not model.is_encoder
-        if options.tensor_parallel_size > 1:
-            from sapwood.backends.gpu.ranks import RanksExecutor
-
-            return RanksExecutor(model, reopen, options, window_groups)
-        return self._open(model, options, None, window_groups)
+        return self._device.open(model, options, reopen, window_groups and not model.is_encoder)
 
     def open_beside(self, model: Model, cache_tokens: int, step_tokens: int | None) -> Executor:
         """A model that is not split between ranks, with a cache of at most `cache_tokens`."""
@@ -62,54 +58,38 @@ class Backend:
             max_num_batched_tokens=step_tokens,
             max_model_len=None,
         )
-        return self._open(model, options, cache_tokens, window_groups=False)
-
-    def _open(
-        self, model: Model, options: EngineOptions, cache_tokens: int | None, window_groups: bool
-    ) -> Executor:
-        if options.backend == "native":
-            from sapwood.backends.cpu.executor import Cpu, CpuExecutor
-
-            self._cpu = self._cpu or Cpu(options)
-            return CpuExecutor(model, options, self._cpu, cache_tokens, window_groups)
-        from sapwood.backends.gpu.executor import GpuExecutor
-
-        executor = GpuExecutor(model, options, window_groups, shared_matrices=self._gpu_matrices)
-        num_pages = executor.measure_capacity()
-        if cache_tokens is not None:
-            num_pages = sizing.pages_beside(cache_tokens, executor.page_tokens, num_pages)
-        executor.allocate(num_pages)
-        return executor
+        return self._device.open_beside(model, options, cache_tokens)
 
 
 def resolve(options: EngineOptions) -> EngineOptions:
     """Replaces `auto`, and refuses or reports the options that the choice cannot honour."""
-    device, backend = options.device, options.backend
+    device, backends = options.device, all_backends()
     if device == "auto":
-        device = "cuda" if backend != "native" and _has_usable_gpu() else "cpu"
-    if backend == "auto":
-        backend = "triton" if device == "cuda" else "native"
+        takes_gpu = options.backend == "auto" or "cuda" in backends[options.backend].devices
+        device = "cuda" if takes_gpu and _has_usable_gpu() else "cpu"
+    spec = _default_backend(device) if options.backend == "auto" else backends[options.backend]
+    backend = spec.name
 
-    if backend == "native" and device == "cuda":
-        raise LoadError("--backend native runs only with --device cpu")
-    if backend == "native" and options.tensor_parallel_size > 1:
+    if device not in spec.devices:
+        raise LoadError(f"--backend {backend} runs only with --device {' or '.join(spec.devices)}")
+    if options.tensor_parallel_size > 1 and not spec.has_tensor_parallelism:
         raise LoadError(
             "--tensor-parallel-size needs GPUs, or --backend torch; a CPU has --threads"
         )
-    if backend == "torch" and options.deterministic:
-        raise LoadError("--deterministic needs the triton or native backend, not --backend torch")
-    if backend != "native" and (missing := _missing_package(backend)):
+    if options.deterministic and not spec.can_be_deterministic:
+        able = " or ".join(sorted(x.name for x in backends.values() if x.can_be_deterministic))
+        raise LoadError(f"--deterministic needs the {able} backend, not --backend {backend}")
+    if missing := _missing_package(spec):
         raise LoadError(f"the {backend} backend needs {missing}: {INSTALL}")
     if device == "cuda" and (count := _count_gpus()) < options.tensor_parallel_size:
         raise LoadError(f"PyTorch sees {count} GPUs, and {options.tensor_parallel_size} are needed")
 
-    unused = ["threads"] if device == "cuda" else ["gpu_memory_utilization"]
-    unused += ["dtype", "enforce_eager"] if backend == "native" else ["instruction_set"]
+    unused = ["threads" if device == "cuda" else "gpu_memory_utilization", *spec.unused_options]
     for name in unused:
         if getattr(options, name) != getattr(EngineOptions, name):
             flag = name.replace("_", "-")
             logger.warning("--%s has no effect with the %s backend on %s", flag, backend, device)
-    if backend != "native" and options.load_format == "mmap":
+    if options.load_format == "mmap" and not spec.can_map_weights:
         logger.warning("--load-format mmap has no effect with the %s backend", backend)
     if (kv_type := options.kv_cache_dtype) not in ("auto", "int8"):
         logger.warning("--kv-cache-dtype %s is kept as int8, with a scale for each head", kv_type)
@@ -120,7 +100,7 @@ def resolve(options: EngineOptions) -> EngineOptions:
 def _has_usable_gpu() -> bool:
     if not any(Path(file).exists() for file in GPU_DEVICE_FILES):
         return False
-    if missing := _missing_package("triton"):
+    if missing := _missing_package(_default_backend("cuda")):
         logger.warning("using the CPU: there is a GPU, but no %s; %s", missing, INSTALL)
     elif _count_gpus() == 0:
         logger.warning("using the CPU: there is a GPU, but this build of PyTorch sees none")
@@ -129,8 +109,12 @@ def _has_usable_gpu() -> bool:
     return False
 
 
-def _missing_package(backend: str) -> str | None:
-    return next((name for name in ("torch", backend) if find_spec(name) is None), None)
+def _default_backend(device: str) -> BackendSpec:
+    return next(spec for spec in all_backends().values() if spec.default_for == device)
+
+
+def _missing_package(spec: BackendSpec) -> str | None:
+    return next((name for name in spec.packages if find_spec(name) is None), None)
 
 
 def _count_gpus() -> int:

@@ -19,14 +19,6 @@ from sapwood.core.weight import Floats
 logger = logging.getLogger(__name__)
 
 
-class Cpu:
-    """What the models of one engine share."""
-
-    def __init__(self, options: EngineOptions) -> None:
-        self.device = _open_device(options)
-        self.matrices: Matrices = {}
-
-
 class CpuExecutor:
     page_tokens = _native.PAGE_TOKENS
     is_in_host_memory = True
@@ -38,9 +30,11 @@ class CpuExecutor:
         self,
         model: Model,
         options: EngineOptions,
-        cpu: Cpu,
-        cache_tokens: int | None,
-        window_groups: bool,
+        device: _native.Device,
+        shared_matrices: Matrices,
+        *,
+        cache_tokens: int | None = None,
+        window_groups: bool = False,
     ) -> None:
         self.step_tokens = options.max_num_batched_tokens or sizing.CPU_STEP_TOKENS
         maps = options.load_format == "mmap" or not sizing.fits_in_memory(model.weight_bytes)
@@ -48,10 +42,10 @@ class CpuExecutor:
         cache_bytes = sizing.host_cache_bytes(held_bytes, options.kv_cache_memory_bytes)
         if maps and options.load_format != "mmap":
             logger.warning("the weights do not fit in memory, and will run from their file, slowly")
-        self.numerics = f"native {cpu.device.instruction_set} {options.kv_cache_dtype}"
-        graph, weights = trace(model), MatrixLoader(cpu.device, cpu.matrices, maps=maps)
+        self.numerics = f"native {device.instruction_set} {options.kv_cache_dtype}"
+        graph, weights = trace(model), MatrixLoader(device, shared_matrices, maps=maps)
         is_int8 = options.kv_cache_dtype == "int8"
-        self._program = _native.Program(cpu.device, is_int8, model.is_encoder)
+        self._program = _native.Program(device, is_int8, model.is_encoder)
         self._sites = weights.lora_targets
         groups = assign_groups(graph, model.context_length) if window_groups else StateGroups()
         self.ungrouped_page = ungrouped_page(graph, groups, is_int8)
@@ -131,20 +125,3 @@ def _count_slots(graph: Graph, options: EngineOptions) -> int:
     slot_bytes = 4 * sides * (options.max_lora_rank or sizing.USUAL_MAX_RANK)
     spare = machine.available_bytes()
     return sizing.count_adapter_slots(options.max_loras_per_batch, slot_bytes, spare)
-
-
-def _open_device(options: EngineOptions) -> _native.Device:
-    name = options.instruction_set
-    if name == "auto":
-        name = _native.instruction_sets()[0]
-    num_threads = options.threads or machine.default_threads()
-    if num_threads > (most := len(machine.allowed_cpus())):
-        logger.warning(
-            "--threads %d is more than the %d processors here, which is slow", num_threads, most
-        )
-    try:
-        device = _native.Device(name, num_threads)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise LoadError(f"cannot start {num_threads} threads of {name} kernels: {error}") from None
-    logger.info("CPU: %s kernels, %d threads", name, num_threads)
-    return device

@@ -1,1 +1,30 @@
 """The GPU backend: PyTorch for memory and dense products, Triton for the rest."""
+
+from dataclasses import replace
+
+from sapwood.backends.registry import BackendSpec, Device, register
+from sapwood.core.options import EngineOptions
+
+
+def _start(options: EngineOptions) -> Device:
+    from sapwood.backends.gpu.device import GpuDevice
+
+    return GpuDevice()
+
+
+_TRITON = BackendSpec(
+    "triton",
+    _start,
+    devices=("cuda", "cpu"),
+    default_for="cuda",
+    packages=("torch", "triton"),
+    unused_options=("instruction_set",),
+    has_tensor_parallelism=True,
+    can_be_deterministic=True,
+)
+register(_TRITON)
+register(
+    replace(
+        _TRITON, name="torch", default_for=None, packages=("torch",), can_be_deterministic=False
+    )
+)

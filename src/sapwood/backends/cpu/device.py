@@ -1,0 +1,47 @@
+"""Starts the CPU's threads, and opens models on them."""
+
+import logging
+from collections.abc import Callable
+
+from sapwood.backends import machine
+from sapwood.backends.cpu import _native
+from sapwood.backends.cpu.executor import CpuExecutor
+from sapwood.backends.cpu.matrices import Matrices
+from sapwood.core.errors import LoadError
+from sapwood.core.ops import Executor, Model
+from sapwood.core.options import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+
+class CpuDevice:
+    def __init__(self, options: EngineOptions) -> None:
+        self._device = _start_threads(options)
+        self._matrices: Matrices = {}
+
+    def open(
+        self, model: Model, options: EngineOptions, reopen: Callable[[], Model], window_groups: bool
+    ) -> Executor:
+        return CpuExecutor(
+            model, options, self._device, self._matrices, window_groups=window_groups
+        )
+
+    def open_beside(self, model: Model, options: EngineOptions, cache_tokens: int) -> Executor:
+        return CpuExecutor(model, options, self._device, self._matrices, cache_tokens=cache_tokens)
+
+
+def _start_threads(options: EngineOptions) -> _native.Device:
+    name = options.instruction_set
+    if name == "auto":
+        name = _native.instruction_sets()[0]
+    num_threads = options.threads or machine.default_threads()
+    if num_threads > (most := len(machine.allowed_cpus())):
+        logger.warning(
+            "--threads %d is more than the %d processors here, which is slow", num_threads, most
+        )
+    try:
+        device = _native.Device(name, num_threads)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise LoadError(f"cannot start {num_threads} threads of {name} kernels: {error}") from None
+    logger.info("CPU: %s kernels, %d threads", name, num_threads)
+    return device

@@ -1,0 +1,30 @@
+"""Opens models on a GPU, or on a rank for each of several."""
+
+from collections.abc import Callable
+
+from sapwood.backends import sizing
+from sapwood.backends.gpu.executor import GpuExecutor
+from sapwood.backends.gpu.ranks import RanksExecutor
+from sapwood.backends.gpu.weights import Matrices
+from sapwood.core.ops import Executor, Model
+from sapwood.core.options import EngineOptions
+
+
+class GpuDevice:
+    def __init__(self) -> None:
+        self._matrices: Matrices = {}
+
+    def open(
+        self, model: Model, options: EngineOptions, reopen: Callable[[], Model], window_groups: bool
+    ) -> Executor:
+        if options.tensor_parallel_size > 1:
+            return RanksExecutor(model, reopen, options, window_groups)
+        executor = GpuExecutor(model, options, window_groups, shared_matrices=self._matrices)
+        executor.allocate(executor.measure_capacity())
+        return executor
+
+    def open_beside(self, model: Model, options: EngineOptions, cache_tokens: int) -> Executor:
+        executor = GpuExecutor(model, options, shared_matrices=self._matrices)
+        capacity = executor.measure_capacity()
+        executor.allocate(sizing.pages_beside(cache_tokens, executor.page_tokens, capacity))
+        return executor
