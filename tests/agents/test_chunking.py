@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from sapwood.chat.calls.base import Call
 from sapwood.chat.capabilities import FORMATS
 from sapwood.chat.parser import ReplyFormat, ReplyParser
+from sapwood.chat.token_marks import strip_marks
 from sapwood.chat.tools import ToolChoice, callable_tools
 from sapwood.core.constraints import Thinking
 from tests.support.calls import CALLS, SCRIPTS, TOOLS
@@ -53,8 +54,9 @@ def test_any_chunking_of_any_calls(form, thought, preamble, notes, data):
     notes = [note.replace("</parameter>", "") for note in notes]
     calls = [Call("weather_note", {"text": note, "tags": [note, {note: 1}]}) for note in notes]
     preamble = preamble if FORMATS[form].marker else ""
-    text = f"<think>{thought.replace('>', '')}</think>{preamble}{FORMATS[form].write(calls)}"
-    cuts = sorted(data.sample_spec(st.lists(st.integers(0, len(text)), max_size=40)))
+    written = strip_marks(FORMATS[form].write(calls))
+    text = f"<think>{thought.replace('>', '')}</think>{preamble}{written}"
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=40)))
     pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
     whole = read(form, [text])
     assert read(form, pieces) == whole

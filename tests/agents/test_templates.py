@@ -8,6 +8,7 @@ from sapwood.chat.calls.in_json import Hermes
 from sapwood.chat.conversation import Conversation
 from sapwood.chat.processor import ChatProcessor
 from sapwood.chat.template import ChatTemplate
+from sapwood.chat.token_marks import strip_marks
 from sapwood.chat.tool_prompt import spell_out
 from sapwood.core.options import EngineOptions
 from sapwood.server.anthropic.bodies import CountBody
@@ -84,15 +85,16 @@ def test_a_bad_override_is_refused_at_start_up(tokenizer, override):
 def history(call_id="a1b2c3d4e", arguments=json.dumps):
     function = {"name": "weather", "arguments": arguments({"city": "Zürich <b>", "days": 2})}
     call = {"id": call_id, "type": "function", "function": function}
+    thought = {"reasoning": "Hm.", "reasoning_content": "Hm."}  # Templates read either.
     return [
         USER,
-        {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
+        {"role": "assistant", "content": "", "tool_calls": [call], **thought},
         {"role": "tool", "tool_call_id": call_id, "content": "sunny"},
     ]
 
 
 # The format of calls, whether the template lists tools, and how a reply's thinking begins.
-HABITS = {
+CAPABILITIES = {
     "SmolLM3": ("hermes", False, "may open"),
     "Qwen2.5": ("hermes", True, None),
     "Qwen3-0.6B": ("hermes", True, "may open"),
@@ -102,18 +104,53 @@ HABITS = {
     "Llama-3.1": ("llama3_json", True, None),
     "Phi-3.5": ("hermes", False, None),
     "Mistral-Nemo": ("mistral", True, None),
+    "Seed-OSS": ("qwen3_coder", True, None),
+    "GLM-4.7": ("hermes", False, "open"),
+    "Kimi-K2-Thinking": ("hermes", False, "may open"),
+    "LFM2.5": ("hermes", False, "may open"),
+    "MiniMax-M2": ("hermes", False, "always open"),
+    "Nemotron-3-Nano": ("qwen3_coder", True, "open"),
+    "Qwen3.5": ("qwen3_coder", True, "open"),
+    "DeepSeek-V3.1": ("hermes", False, "open"),
+    "DeepSeek-V4": ("hermes", False, "open"),
+    "gemma-4": ("hermes", False, None),
+    "granite-4.1": ("hermes", True, None),
+    "Ministral-3": ("mistral", True, "may open"),
+    "muse-glimmer": ("hermes", False, None),
+    "gpt-oss": ("hermes", False, None),
+    "Laguna": ("hermes", False, "open"),
+    "Hy3": ("hermes", False, None),
 }
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        pytest.param(*file.values, expected, marks=file.marks, id=name)
+        for name, expected in CAPABILITIES.items()
+        for file in public_files(f"chat-templates/*{name}*.jinja")
+    ],
+)
+def test_what_is_found_in_known_templates(tokenizer, path, expected):
+    chat = ChatProcessor(tokenizer, EngineOptions("m", chat_template=str(path)))
+    form, is_native, thinking = expected
+    assert chat.capabilities.format_name == form
+    assert chat.capabilities.template_has_tools == is_native
+    assert chat.capabilities.takes_parallel_calls == (form != "llama3_json")
+    assert chat.capabilities.has_system_role == ("gemma-2" not in path.name)
+    for is_on in (True, False):
+        conversation = Conversation([USER], variables={"enable_thinking": is_on})
+        found = chat.turn(conversation, SamplingParams()).layout.thinking
+        if thinking == "always open":
+            assert found.is_open and found.budget == (None if is_on else 0)
+        else:
+            state = found and ("open" if found.is_open else "may open")
+            assert state == (thinking if is_on else None)
 
 
 @pytest.mark.parametrize("path", public_files("chat-templates/*.jinja"))
 def test_tools_results_and_reasoning_in_published_templates(tiny, tokenizer, path):
     chat = ChatProcessor(tokenizer, EngineOptions("m", chat_template=str(path)))
-    form, is_native, thinking = next(value for key, value in HABITS.items() if key in path.name)
-    assert (chat.capabilities.format_name, chat.capabilities.template_has_tools) == (
-        form,
-        is_native,
-    )
-    assert chat.capabilities.takes_parallel_calls == (form != "llama3_json")
 
     def reference(messages, **options):
         return transformers.AutoTokenizer.from_pretrained(tiny).apply_chat_template(
@@ -125,13 +162,14 @@ def test_tools_results_and_reasoning_in_published_templates(tiny, tokenizer, pat
         )
 
     prompt = chat.prompt(Conversation(history(), TOOLS))
-    if is_native:
+    if chat.capabilities.template_has_tools:
         assert prompt == reference(history(arguments=dict), tools=TOOLS)
         assert "sunny" in chat.prompt(Conversation(history("call_from_elsewhere"), TOOLS))
     else:
-        has_system = "gemma" not in path.name
+        has_system = chat.capabilities.has_system_role
         messages = Conversation(history()).messages
-        assert prompt == reference(spell_out(messages, TOOLS, Hermes(), has_system_role=has_system))
+        spelled = spell_out(messages, TOOLS, Hermes(), has_system_role=has_system)
+        assert prompt == strip_marks(reference(spelled))
         for text in (
             "The forecast.",
             '"arguments": {"city": "Zürich <b>"',
@@ -141,13 +179,6 @@ def test_tools_results_and_reasoning_in_published_templates(tiny, tokenizer, pat
         if has_system:  # The template by itself, too.
             raw = chat.template.render(Conversation(history(), TOOLS))
             assert raw == reference(history(arguments=dict), tools=TOOLS)
-
-    for is_on in (True, False):
-        conversation = Conversation([USER], variables={"enable_thinking": is_on})
-        found = chat.turn(conversation, SamplingParams()).layout.thinking
-        assert (found and ("open" if found.is_open else "may open")) == (
-            thinking if is_on else None
-        )
 
 
 def test_a_pythonic_template_is_recognised_and_an_unknown_one_gets_the_generic_prompt(tokenizer):

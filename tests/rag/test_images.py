@@ -140,14 +140,18 @@ def test_all_dialects_take_the_same_images(gemma):
         )
         count = server.anthropic.messages.count_tokens(model="m", messages=given).input_tokens
         explained = call(server.port, "/cache/explain", {"messages": asking("ho", *urls)})[1]
-        status, refusal = call(
-            server.port, "/v1/chat/completions", {"messages": asking(MARKER, urls[0])}
+        typed, plain = (
+            call(server.port, "/tokenize", {"messages": asking(text, urls[0])})[1]["tokens"]
+            for text in (f"{MARKER}<image_soft_token><end_of_image>", "hi")
         )
+        control_ids = server.service.models.tokenizer.control_ids
+        body = {"messages": asking(MARKER, urls[0]), "max_tokens": 1}
+        assert call(server.port, "/v1/chat/completions", body)[0] == 200
     assert chat.choices[0].message.content == response.output_text == message.content[0].text
     assert chat.usage.prompt_tokens == response.usage.input_tokens == count > 32
     assert message.usage.cache_read_input_tokens == count - 1
     assert 32 < explained["cached_tokens"]["device"] < count
-    assert (status, "image tokens" in refusal["error"]["message"]) == (400, True)
+    assert [i for i in typed if i in control_ids] == [i for i in plain if i in control_ids]
 
 
 def test_text_does_not_queue_behind_images(gemma):

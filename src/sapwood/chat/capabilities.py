@@ -9,7 +9,7 @@ from sapwood.chat.calls.in_json import Hermes, Llama3, Mistral
 from sapwood.chat.calls.pythonic import Pythonic
 from sapwood.chat.calls.qwen_coder import Qwen3Coder
 from sapwood.chat.conversation import Conversation
-from sapwood.chat.template import ChatTemplate
+from sapwood.chat.template import THINKING_MARKERS, ChatTemplate
 from sapwood.core.errors import RequestError
 
 # In the order that they are tried.
@@ -23,11 +23,6 @@ FORMATS: dict[str, CallFormat] = {
         "pythonic": Pythonic(),
     }.items()
     for name in names.split()
-}
-THINKING_MARKERS = {
-    "qwen3": ("<think>", "</think>"),
-    "deepseek_r1": ("<think>", "</think>"),
-    "mistral": ("[THINK]", "[/THINK]"),
 }
 
 _USER = {"role": "user", "content": "probe_question"}

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from sapwood.chat.capabilities import FORMATS, THINKING_MARKERS, TemplateCapabilities
+from sapwood.chat.capabilities import FORMATS, TemplateCapabilities
 from sapwood.chat.conversation import Conversation, Message
 from sapwood.chat.grammar import reply_grammar
 from sapwood.chat.parser import ReplyFormat
-from sapwood.chat.template import ChatTemplate
+from sapwood.chat.template import THINKING_MARKERS, ChatTemplate
 from sapwood.chat.tool_prompt import spell_out
 from sapwood.chat.tools import ToolChoice, callable_tools
 from sapwood.core.constraints import Constraint, Thinking
@@ -31,7 +31,12 @@ class PreparedChat:
 class ChatProcessor:
     def __init__(self, tokenizer: Tokenizer, options: EngineOptions, *, sees: bool = False) -> None:
         self._sees = sees
-        self.template = ChatTemplate(tokenizer, options.chat_template)
+        self.template = ChatTemplate(
+            tokenizer,
+            options.chat_template,
+            options.default_chat_template_kwargs,
+            allow_control_tokens=options.allow_control_tokens_in_chat,
+        )
         self.capabilities = TemplateCapabilities.of(
             self.template, options.tool_call_parser, options.reasoning_parser
         )
@@ -67,20 +72,15 @@ class ChatProcessor:
     def _render(self, conversation: Conversation) -> str:
         if conversation.images and not self._sees:
             raise RequestError(TEXT_ONLY, "messages")
-        tools = conversation.tools
+        messages, tools = self.template.mark_replies(conversation.messages), conversation.tools
         if self.capabilities.template_has_tools:
-            messages = [self._with_accepted_ids(message) for message in conversation.messages]
+            messages = [self._with_accepted_ids(message) for message in messages]
         else:
             offered = () if conversation.tool_choice.mode == "none" else tools or ()
             has_system = self.capabilities.has_system_role
-            messages = spell_out(
-                conversation.messages, offered, self._format, has_system_role=has_system
-            )
+            messages = spell_out(messages, offered, self._format, has_system_role=has_system)
             tools = None
-        variables = self._variables | dict(conversation.variables)
-        return self.template.render(
-            replace(conversation, messages=messages, tools=tools, variables=variables)
-        )
+        return self.template.render_with(conversation, messages, tools)
 
     def _with_accepted_ids(self, message: Message) -> Message:
         def fixed(item: Message, key: str) -> Message:

@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+import secrets
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -13,29 +16,50 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sapwood.chat.conversation import IMAGE, Conversation, Message
+from sapwood.chat.token_marks import TokenMarks, strip_marks
 from sapwood.core.errors import LoadError, RequestError, first_line
 from sapwood.text.tokenizer import Tokenizer
 
 # Marks where a message that is to be continued ends, whatever the template puts after it.
-CUT = "\ue000sapwood-continues-here\ue000"
+CUT = f"\ue000continues-{secrets.token_hex(8)}\ue000"
+THINKING_MARKERS = {
+    "qwen3": ("<think>", "</think>"),
+    "deepseek_r1": ("<think>", "</think>"),
+    "mistral": ("[THINK]", "[/THINK]"),
+}
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, override: str | None = None) -> None:
-        """`override` is a template, or the path of one."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        override: str | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        *,
+        allow_control_tokens: bool = False,
+    ) -> None:
+        """`override` is a template, or the path of one. `defaults` are variables for it."""
         source = tokenizer.chat_template if override is None else _read_override(override)
-        self._named_tokens = tokenizer.named_tokens
         self.source = source or ""
         self._knows_developer = "developer" in self.source
         self._template: jinja2.Template | None = None
+        self._marks: TokenMarks | None = None
         # A model whose own template is unusable can still complete text.
         self._problem = "this model has no chat template"
         try:
-            self._template = _environment().from_string(source) if source else None
+            tree = (environment := _environment()).parse(self.source)
+            if not allow_control_tokens:
+                reply_tokens = _reply_tokens(self.source, tokenizer)
+                self._marks = TokenMarks(tokenizer.control_tokens, tree, reply_tokens)
+            self._template = environment.from_string(tree) if source else None
         except jinja2.TemplateSyntaxError as error:
             self._problem = f"the chat template is invalid at line {error.lineno}: {error.message}"
             if override is not None:
                 raise LoadError(self._problem) from None
+        self._variables = {
+            name: self._marks.in_own_text(x) if self._marks and isinstance(x, str) else x
+            for name, x in {**tokenizer.named_tokens, "documents": None, **(defaults or {})}.items()
+        }
         # Some templates for images take only lists of parts, and silently drop a string.
         self._needs_parts = False
         with suppress(RequestError):
@@ -45,27 +69,46 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation) -> str:
         """The result has its special tokens, so encode it without adding any."""
+        messages = self.mark_replies(conversation.messages)
+        return self.render_with(conversation, messages, conversation.tools)
+
+    def mark_replies(self, messages: list[Message]) -> list[Message]:
+        """Keeps the markers of thinking in past replies as control tokens."""
+        return [
+            x | {"content": self._marks.in_reply(x["content"])}
+            if self._marks and x["role"] == "assistant"
+            else x
+            for x in messages
+        ]
+
+    def render_with(
+        self,
+        conversation: Conversation,
+        messages: list[Message],
+        tools: Sequence[Mapping[str, Any]] | None,
+    ) -> str:
+        """Renders other messages and tools, made from the result of `mark_replies`."""
         if self._template is None:
             raise RequestError(f"{self._problem}; give one with --chat-template", "messages")
-        messages = [self._adapt(message) for message in conversation.messages]
+        messages = [self._adapt(message) for message in messages]
         if conversation.continue_final_message:
             messages[-1] = {**messages[-1], "content": messages[-1]["content"] + CUT}
         variables = {
-            **self._named_tokens,
-            "documents": None,
+            **self._variables,
             **conversation.variables,
-            "tools": conversation.tools,
+            "tools": tools,
             "add_generation_prompt": conversation.add_generation_prompt,
         }
         try:
             text = _run(self._template, variables | {"messages": self._in_parts(messages)})
         except RequestError:  # Many templates take one system message, and roles that alternate.
             text = _run(self._template, variables | {"messages": self._in_parts(_merged(messages))})
-        if not conversation.continue_final_message:
-            return text
-        if CUT not in text:
-            raise RequestError("the chat template drops the last message", "continue_final_message")
-        return text[: text.rindex(CUT)]
+        if conversation.continue_final_message:
+            text, is_kept, _ = text.rpartition(CUT)
+            if not is_kept:
+                problem = "the chat template drops the last message"
+                raise RequestError(problem, "continue_final_message")
+        return self._marks.read(text) if self._marks else strip_marks(text)
 
     def _in_parts(self, messages: list[Message]) -> list[Message]:
         return [
@@ -81,11 +124,22 @@ class ChatTemplate:
         return message
 
 
+def _reply_tokens(source: str, tokenizer: Tokenizer) -> set[str]:
+    """What may mark the thinking in a past reply: the usual tokens, and those that it is split on.
+
+    As text, they would hide the thinking from the template, and miss the reply's cached tokens.
+    """
+    tokens = {x for pair in THINKING_MARKERS.values() for x in pair}
+    tokens |= set(re.findall(r"""split\(\s*['"](.+?)['"]""", source))
+    return {x for x in tokens if tokenizer.control_tokens.ids.get(x) not in tokenizer.end_token_ids}
+
+
 def _run(template: jinja2.Template, variables: dict[str, Any]) -> str:
     try:
         return template.render(variables)
     except Exception as error:  # A template is a program, and can fail in any way.
-        raise RequestError(f"the chat template refused: {first_line(error)}", "messages") from None
+        problem = first_line(strip_marks(str(error)).strip() or error)
+        raise RequestError(f"the chat template refused: {problem}", "messages") from None
 
 
 def _parts(content: str) -> list[Message]:

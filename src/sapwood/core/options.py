@@ -124,6 +124,9 @@ class EngineOptions(Options):
     default_chat_template_kwargs: Mapping[str, Any] | None = option(
         None, "JSON object of template variables, which a request's own replace", parse=json_object
     )
+    allow_control_tokens_in_chat: bool = option(
+        False, "let the text of messages and tools become control tokens, as a raw prompt's does"
+    )
     tool_call_parser: str = option(
         "auto",
         "how the model writes tool calls; auto reads it from the chat template",

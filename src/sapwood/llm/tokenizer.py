@@ -39,4 +39,4 @@ class PublicTokenizer:
         text = self._template.render(
             Conversation(messages, tools, add_generation_prompt, continue_final_message, variables)
         )
-        return self.encode(text, add_special_tokens=False) if tokenize else text
+        return self.encode(text, add_special_tokens=False) if tokenize else str(text)

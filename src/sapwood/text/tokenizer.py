@@ -4,15 +4,14 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING
+
+import tokenizers
 
 from sapwood.core.batch import SampledToken
 from sapwood.core.errors import RequestError
 from sapwood.core.outputs import Logprob
+from sapwood.text.control_tokens import ControlTokens, RenderedPrompt
 from sapwood.text.token_bytes import choose_spelling
-
-if TYPE_CHECKING:
-    import tokenizers
 
 # These may be special tokens, but they are a reply's own syntax, so grammars and readers see text.
 MARKERS = {
@@ -28,7 +27,7 @@ _one_long_text = threading.Lock()
 class Tokenizer:
     def __init__(
         self,
-        backend: "tokenizers.Tokenizer",
+        backend: tokenizers.Tokenizer,
         *,
         named_tokens: Mapping[str, str] | None = None,
         end_token_ids: Iterable[int] = (),
@@ -45,15 +44,27 @@ class Tokenizer:
         self.control_ids = frozenset(
             i for i in self.special_ids if self._added[i].content not in MARKERS
         )
+        self.control_tokens = ControlTokens(backend, self._added, self.end_token_ids)
         self._spell = choose_spelling(backend)
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool, param: str = "prompt") -> list[int]:
+        """In a `RenderedPrompt`, only what the template wrote can become a control token."""
         check_text(text, param)
         # The batch call is the one that releases the GIL.
         encode = self._backend.encode_batch_fast
         with _one_long_text if len(text) > LONG_CHARS else nullcontext():
-            return list(encode([text], add_special_tokens=add_special_tokens)[0].ids)
+            if not isinstance(text, RenderedPrompt):
+                return list(encode([text], add_special_tokens=add_special_tokens)[0].ids)
+            ids: list[int] = encode([text], add_special_tokens=False)[0].ids
+            if not self.control_tokens.are_all_from_template(ids, text):
+                ids = self.control_tokens.encode(text)
+        return self._with_special_tokens(ids) if add_special_tokens else ids
+
+    def _with_special_tokens(self, ids: list[int]) -> list[int]:
+        probe = self._backend.encode("a")
+        own = [i for i, is_added in enumerate(probe.special_tokens_mask) if not is_added]
+        return [*probe.ids[: own[0]], *ids, *probe.ids[own[-1] + 1 :]]
 
     def encode_passages(
         self, texts: Sequence[str | tuple[str, str]], most_tokens: int | None
@@ -65,7 +76,7 @@ class Tokenizer:
                 encodings[index] = self._cut([text] if isinstance(text, str) else text, most_tokens)
         return [(encoding.ids, encoding.type_ids) for encoding in encodings]
 
-    def _cut(self, texts: Sequence[str], most_tokens: int) -> "tokenizers.Encoding":
+    def _cut(self, texts: Sequence[str], most_tokens: int) -> tokenizers.Encoding:
         """Of a pair, the longer gives way first."""
         parts = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         room = max(
@@ -87,9 +98,15 @@ class Tokenizer:
 
     def offset_from_end(self, text: str, num_tokens: int, last_id: int) -> int:
         """Where a text's last tokens begin. Its `last_id` may have been added to it."""
-        [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
-        index = len(encoding) - num_tokens + (encoding.ids[-1:] != [last_id])
-        return int(encoding.offsets[max(0, index)][0]) if 0 < len(encoding) > index else len(text)
+        with _one_long_text if len(text) > LONG_CHARS else nullcontext():
+            [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
+            ids, starts = encoding.ids, [int(start) for start, _ in encoding.offsets]
+            del encoding
+            control = self.control_tokens
+            if isinstance(text, RenderedPrompt) and not control.are_all_from_template(ids, text):
+                ids, starts = control.encode(text), control.token_starts(text)
+        index = len(ids) - num_tokens + (ids[-1:] != [last_id])
+        return starts[max(0, index)] if 0 < len(ids) > index else len(text)
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._backend.token_to_id(token)
@@ -133,6 +150,7 @@ class NoTokenizer(Tokenizer):
     def __init__(self) -> None:
         self.named_tokens, self.chat_template = {}, None
         self.end_token_ids = self.special_ids = self.control_ids = frozenset()
+        self.control_tokens = ControlTokens(tokenizers.Tokenizer(tokenizers.models.BPE()), {}, ())
 
     def encode(self, text: str, *, add_special_tokens: bool, param: str = "prompt") -> list[int]:
         raise RequestError("this model has no tokenizer: send token ids", param)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sapwood.chat.scanner import Reading, Scanner
+from sapwood.chat.token_marks import mark
 from sapwood.chat.tools import Tool
 from sapwood.text.lark import Lark, literal
 
@@ -34,7 +35,7 @@ class CallFormat(ABC):
 
     @abstractmethod
     def write(self, calls: Sequence[Call]) -> str:
-        """For a model whose template cannot."""
+        """Writes calls for a template that cannot, with the format's control tokens marked."""
 
     def read_arguments(self, scanner: Scanner, tool: Tool) -> Reading[bool]:
         """False if the text ends first."""
@@ -55,6 +56,10 @@ class CallFormat(ABC):
     def marked(self, rest: str) -> list[Entry]:
         assert self.marker is not None
         return [Entry(literal(self.marker), re.escape(self.marker), rest)]
+
+
+def in_tool_call_tags(text: str) -> str:
+    return f"{mark('<tool_call>')}\n{text}\n{mark('</tool_call>')}"
 
 
 def more(separator: str, call: str, max_calls: int) -> str:

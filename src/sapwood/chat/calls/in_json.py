@@ -6,7 +6,16 @@ import re
 import uuid
 from collections.abc import Sequence
 
-from sapwood.chat.calls.base import Call, CallFormat, Entry, any_name, more, more_lines
+from sapwood.chat.calls.base import (
+    Call,
+    CallFormat,
+    Entry,
+    any_name,
+    in_tool_call_tags,
+    more,
+    more_lines,
+)
+from sapwood.chat.token_marks import mark
 from sapwood.chat.tools import NAME, Tool
 from sapwood.text.lark import ITEM_SEPARATOR, KEY_SEPARATOR, Lark, literal, one_of
 
@@ -41,7 +50,7 @@ class Hermes(CallFormat):
         return self.marked(f"{call} {more_lines(call, max_calls)}")
 
     def write(self, calls: Sequence[Call]) -> str:
-        return "\n".join(f"<tool_call>\n{_object(call)}\n</tool_call>" for call in calls)
+        return "\n".join(in_tool_call_tags(_object(call)) for call in calls)
 
 
 class Llama3(CallFormat):
@@ -99,7 +108,7 @@ class Mistral(CallFormat):
         )
 
     def write(self, calls: Sequence[Call]) -> str:
-        return f"[TOOL_CALLS][{', '.join(map(_object, calls))}]"
+        return f"{mark(self.marker)}[{', '.join(map(_object, calls))}]"
 
     def new_id(self) -> str:
         return uuid.uuid4().hex[:9]

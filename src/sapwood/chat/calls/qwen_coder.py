@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from sapwood.chat.calls.base import Call, CallFormat, Entry, more_lines
+from sapwood.chat.calls.base import Call, CallFormat, Entry, in_tool_call_tags, more_lines
 from sapwood.chat.calls.parameters import (
     Parameter,
     add_value,
@@ -71,9 +71,7 @@ class Qwen3Coder(CallFormat):
                 f"<parameter={k}>\n{v if isinstance(v, str) else json.dumps(v)}{END}"
                 for k, v in call.arguments.items()
             )
-            return (
-                f"<tool_call>\n<function={call.name}>\n{''.join(values)}</function>\n</tool_call>"
-            )
+            return in_tool_call_tags(f"<function={call.name}>\n{''.join(values)}</function>")
 
         return "\n".join(map(one, calls))
 

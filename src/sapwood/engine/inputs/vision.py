@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from sapwood.core.weight import Floats
 from sapwood.engine.inputs.prompt import ImageSpan, Prompt
 from sapwood.models.base import Architecture
 from sapwood.models.siglip import build_vision, vision_family
+from sapwood.text.control_tokens import RenderedPrompt
 from sapwood.text.tokenizer import Tokenizer
 from sapwood.weights.files import read_json
 from sapwood.weights.gguf import GgufFile
@@ -56,6 +58,7 @@ class VisionEncoder:
         if (filler := tokenizer.token_id(self._layout.filler)) is None:
             raise LoadError(f"the tokenizer lacks the image token {self._layout.filler}")
         self._filler_id, hosts = filler, options.allowed_media_domains or ()
+        self._control_tokens = tokenizer.control_tokens
         self._hosts = [hosts] if isinstance(hosts, str) else hosts
         self._executors = [_open(backend, part) for part in (self._tower, self._connector)]
         self._encoding, self._caching = threading.Lock(), threading.Lock()
@@ -69,18 +72,23 @@ class VisionEncoder:
             raise RequestError(
                 f"there are {len(images)} images; the limit is {MAX_IMAGES}", "messages"
             )
-        first, *rest = text.split(self._layout.marker)
-        if len(rest) != len(images) or self._layout.filler in "".join((first, *rest)):
+        marker, filler = self._layout.marker, self._layout.filler
+        if isinstance(text, RenderedPrompt):
+            prompt = text
+        else:
+            prompt = RenderedPrompt.of(re.split(f"({re.escape(marker)}|{re.escape(filler)})", text))
+        tokens = prompt.pieces[1::2]
+        num_markers = tokens.count(marker)
+        if num_markers != len(images) or filler in {*tokens} - {marker}:
             raise RequestError(
-                f"the prompt has {len(images)} images and {len(rest)} of {self._layout.marker}; "
+                f"the prompt has {len(images)} images and {num_markers} of {marker}; "
                 "its text must not hold the model's image tokens",
                 "messages",
             )
         pictures = [ImageInput(image, self._hosts) for image in images]
-        pieces = (
-            self._layout.text(x.size) + after for x, after in zip(pictures, rest, strict=True)
-        )
-        return first + "".join(pieces), pictures
+        written = (self._control_tokens.split(self._layout.text(x.size)) for x in pictures)
+        prompt = prompt.expand(marker, written)
+        return prompt if isinstance(text, RenderedPrompt) else str(prompt), pictures
 
     def fill(self, prompt: Prompt, pictures: Sequence["ImageInput"], salt: str | None) -> Prompt:
         places = np.flatnonzero(np.array(prompt.token_ids) == self._filler_id)
