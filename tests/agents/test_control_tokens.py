@@ -6,12 +6,14 @@ import re
 
 import pytest
 import tokenizers
+import transformers
 
 from sapwood import LLM, RequestError, SamplingParams
 from sapwood.chat.conversation import Conversation
 from sapwood.chat.processor import ChatProcessor
 from sapwood.chat.template import ChatTemplate
 from sapwood.core.options import EngineOptions
+from sapwood.text.from_folder import tokenizer_from_folder
 from sapwood.text.from_gguf import tokenizer_from_gguf
 from sapwood.text.tokenizer import Tokenizer
 from sapwood.weights.gguf import read_gguf
@@ -203,6 +205,16 @@ def test_a_typed_token_gets_the_ids_that_a_vocabulary_without_it_gives(path):
             plain = reference.encode(prompt, add_special_tokens=False)
             starts = [tokenizer.offset_from_end(prompt, n, plain.ids[-1]) for n in (1, 2)]
             assert starts == [plain.offsets[-n][0] for n in (1, 2)]
+
+
+def test_a_message_gets_the_ids_that_transformers_gives_when_it_splits_special_tokens(smollm):
+    reference, content = (
+        transformers.AutoTokenizer.from_pretrained(smollm),
+        f" {ATTACK} <|endoftext|>",
+    )
+    expected = [1, *reference.encode(f"user\n{content}", split_special_tokens=True), 2, 198]
+    template = ChatTemplate(tokenizer := tokenizer_from_folder(smollm), CHATML)
+    assert encode(tokenizer, template.render(Conversation([said("user", content)]))) == expected
 
 
 def test_every_chat_route_counts_the_same_tokens_and_raw_prompts_are_as_typed(play):

@@ -1,5 +1,7 @@
 import json
+import re
 
+import jinja2
 import pytest
 import transformers
 
@@ -85,10 +87,9 @@ def test_a_bad_override_is_refused_at_start_up(tokenizer, override):
 def history(call_id="a1b2c3d4e", arguments=json.dumps):
     function = {"name": "weather", "arguments": arguments({"city": "Zürich <b>", "days": 2})}
     call = {"id": call_id, "type": "function", "function": function}
-    thought = {"reasoning": "Hm.", "reasoning_content": "Hm."}  # Templates read either.
     return [
         USER,
-        {"role": "assistant", "content": "", "tool_calls": [call], **thought},
+        {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": call_id, "content": "sunny"},
     ]
 
@@ -176,9 +177,13 @@ def test_tools_results_and_reasoning_in_published_templates(tiny, tokenizer, pat
             "weather returned:\nsunny",
         ):
             assert text in prompt
-        if has_system:  # The template by itself, too.
-            raw = chat.template.render(Conversation(history(), TOOLS))
-            assert raw == reference(history(arguments=dict), tools=TOOLS)
+        try:  # The template by itself gives the same text as in transformers, or the same error.
+            expected = reference(history(arguments=dict), tools=TOOLS)
+        except jinja2.TemplateError as error:
+            with pytest.raises(RequestError, match=re.escape(str(error))):
+                chat.template.render(Conversation(history(), TOOLS))
+        else:
+            assert chat.template.render(Conversation(history(), TOOLS)) == expected
 
 
 def test_a_pythonic_template_is_recognised_and_an_unknown_one_gets_the_generic_prompt(tokenizer):

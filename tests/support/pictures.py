@@ -29,7 +29,7 @@ PARTS = (
 def shape(kind="ellipse", colour="red", size=(320, 240)):
     image = Image.new("RGB", size, "white")
     x, y = size[0] // 2, size[1] // 2
-    getattr(ImageDraw.SampleSpec(image), kind)((x - 80, y - 80, x + 80, y + 80), colour)
+    getattr(ImageDraw.Draw(image), kind)((x - 80, y - 80, x + 80, y + 80), colour)
     return image
 
 

@@ -52,6 +52,7 @@ def _message(given: Any, where: str, images: list[object]) -> Message:
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         reasoning = _text(reasoning, f"{where}.reasoning")
         message["reasoning"] = message["reasoning_content"] = reasoning
+        message.setdefault("thinking", reasoning)  # The name that gpt-oss's template reads.
     return message
 
 
