@@ -29,7 +29,7 @@ def test_each_row_gets_its_own_term_and_the_same_bits_alone(isa):
         term = matrices[site], _native.LoraDtype[name], 0.7, a, b
         program.set_adapter(slot, _native.Adapter([term]))
         wholes[slot] = base + 0.7 * as_floats(b, name) @ as_floats(a, name)
-        with pytest.raises(ValueError, match="does not match"):
+        with pytest.raises(ValueError, match="do not match"):
             _native.Adapter([(*term[:4], b[1:])])
 
     batch = [replace(chunk(range(count)), adapter=slot) for slot, count in RUNS]
