@@ -11,8 +11,6 @@ from tests.support.jobs import random_job, results
 from tests.support.native import INSTRUCTION_SETS
 from tests.support.tiny import save_model
 
-PAGE_BYTES = 4096  # Of the tiny models.
-
 
 @pytest.fixture(scope="module", params=["float", "quantised", "window"])
 def model(request, tiny, tiny_gguf, tmp_path_factory):
@@ -24,9 +22,12 @@ def model(request, tiny, tiny_gguf, tmp_path_factory):
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 def test_same_bits(model, isa):
     def start(num_pages, **options):
-        size = num_pages * PAGE_BYTES
         options = EngineOptions(
-            str(model), device="cpu", instruction_set=isa, kv_cache_memory_bytes=size, **options
+            str(model),
+            device="cpu",
+            instruction_set=isa,
+            max_total_tokens=num_pages * 16,
+            **options,
         )
         return Driver(*load(options))
 

@@ -10,11 +10,13 @@ from typing import NamedTuple
 from sapwood.cache.group_keys import GroupKeys
 from sapwood.cache.page_table import Hit
 from sapwood.cache.tier import Tier
+from sapwood.cache.ungrouped import UngroupedRecords
 
 MAX_WAIT_S = 1.0  # For any one answer from a store.
 MIN_WAIT_S = 0.05
 MAX_STALLS = 3  # In a row, of any length.
 MAX_BATCHES = 8  # Read, and not yet taken to the device.
+MAX_CHECKPOINTS_TRIED = 3  # An earlier one may do in place of one that is damaged.
 
 
 class Arrival(NamedTuple):
@@ -23,6 +25,7 @@ class Arrival(NamedTuple):
     tier: Tier
     pages: list[memoryview]
     checkpoint: int = 0
+    is_ungrouped: bool = False  # The tier has these bytes, but not under these pages' keys.
 
 
 class Fetch:
@@ -68,7 +71,7 @@ class Fetch:
     def _read(self, first: int) -> None:
         try:
             if self._group_keys:
-                self._read_checkpoint(self._group_keys, first)
+                self._read_to_checkpoint(self._group_keys, first)
             else:
                 self._read_pages(first, len(self._chain) - 1)
         finally:
@@ -81,41 +84,56 @@ class Fetch:
                 if not self._hand_over(Arrival(tier, pages)):
                     return first
                 first += len(pages)
-            if not self.is_over:
-                tier.num_stalls = 0
         return first
 
-    def _read_checkpoint(self, group_keys: GroupKeys, first: int) -> None:
+    def _read_to_checkpoint(self, group_keys: GroupKeys, first: int) -> None:
         """Reads only as far as the last position that a sequence can resume from."""
-        end = first
+        size, end = self._page_tokens, first
         for tier in self._each_tier():
             end += tier.count_leading(self._chain[end + 1 :])
-        position, tier = self._last_stored(group_keys, end)
-        end = position // self._page_tokens
-        if position and (reached := self._read_pages(first, end)) < end:
-            position, tier = self._last_stored(group_keys, reached)
-        if not position:
+        position, tier = self._last_stored(group_keys, (end + 1) * size - 1)
+        if group_keys.ungrouped and self._read_ungrouped(group_keys.ungrouped, first, position):
             return
-        keys = group_keys.needed_at(self._chain, self.tokens, position)
-        pages: list[memoryview] = []
-        saved_s = self._page_s * (position - self.start) / self._page_tokens
-        self._tier = tier
-        # Part of a checkpoint is of no use, so a batch is weighed against all that it saves.
-        while not self.is_over and len(pages) < len(keys):
-            batch = keys[len(pages) : len(pages) + tier.batch_pages]
-            found = [x for some in tier.read(batch, saved_s / len(batch)) for x in some]
-            pages += found
-            self._heard_at = time.monotonic()
-            if len(found) < len(batch):
+        for _ in range(MAX_CHECKPOINTS_TRIED):
+            if not position or self.is_over:
                 return
-        self._hand_over(Arrival(tier, pages, position))
+            first = self._read_pages(first, position // size)
+            if first >= position // size and self._read_checkpoint(group_keys, tier, position):
+                return
+            position, tier = self._last_stored(group_keys, min(position, (first + 1) * size) - 1)
 
-    def _last_stored(self, group_keys: GroupKeys, num_pages: int) -> tuple[int, Tier]:
-        """The nearest tier wins a tie."""
-        best, chain = (0, self._tiers[0]), self._chain[: num_pages + 1]
+    def _read_checkpoint(self, group_keys: GroupKeys, tier: Tier, position: int) -> bool:
+        """Part of one is of no use, so each batch's time is weighed against all that it saves."""
+        keys = group_keys.needed_at(self._chain, self.tokens, position)
+        saved_s = self._page_s * (position - self.start) / self._page_tokens
+        self._tier, pages = tier, list[memoryview]()
+        for first in range(0, len(keys), tier.batch_pages):
+            batch = keys[first : first + tier.batch_pages]
+            pages += [page for some in tier.read(batch, saved_s / len(batch)) for page in some]
+            self._heard_at = time.monotonic()
+            if self.is_over or len(pages) < first + len(batch):
+                return False
+        return self._hand_over(Arrival(tier, pages, position))
+
+    def _read_ungrouped(self, ungrouped: UngroupedRecords, first: int, to_beat: int) -> bool:
+        """False if no tier's ungrouped records reach past the position `to_beat`."""
         for tier in self._each_tier():
-            after = max(self.start, best[0])
-            if position := group_keys.last_stored(tier.has, chain, self.tokens, after):
+            keys = ungrouped.stored_keys(tier, self.partition, self.tokens)
+            if len(keys) * self._page_tokens > max(self.start, to_beat):
+                for pages, position in ungrouped.read(tier, keys, first, self._page_s):
+                    if not self._hand_over(Arrival(tier, pages, position, is_ungrouped=True)):
+                        break
+                return True
+        return False
+
+    def _last_stored(self, group_keys: GroupKeys, limit: int) -> tuple[int, Tier]:
+        """The last stored checkpoint up to `limit`, or 0. The nearest tier wins a tie."""
+        chain, tokens = self._chain[: limit // self._page_tokens + 1], self.tokens[:limit]
+        best = 0, self._tiers[0]
+        for tier in self._each_tier():
+            if position := group_keys.last_stored(
+                tier.has, chain, tokens, max(self.start, best[0])
+            ):
                 best = position, tier
         return best
 
@@ -124,6 +142,8 @@ class Fetch:
         for tier in self._tiers:
             self._tier, self._heard_at = tier, time.monotonic()
             yield tier
+            if not self.is_over:
+                tier.num_stalls = 0
 
     def _hand_over(self, arrival: Arrival) -> bool:
         while not self.is_over:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from sapwood.cache.records import Records
 from sapwood.cache.sizes import StateSizes
+from sapwood.cache.ungrouped import UngroupedRecords
 
 Has = Callable[[Sequence[bytes]], list[bool]]  # Which of these keys a tier holds.
 
@@ -12,8 +13,8 @@ Has = Callable[[Sequence[bytes]], list[bool]]  # Which of these keys a tier hold
 class GroupKeys:
     """`chain[i]` is the key of a prompt's full-attention page that ends after i pages."""
 
-    def __init__(self, sizes: StateSizes) -> None:
-        self._sizes = sizes
+    def __init__(self, sizes: StateSizes, ungrouped: UngroupedRecords | None) -> None:
+        self._sizes, self.ungrouped = sizes, ungrouped
 
     def row(self, page_key: bytes) -> list[bytes]:
         return [_key(page_key, f"window {group + 1}") for group in range(self._sizes.row_pages)]

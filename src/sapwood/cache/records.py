@@ -26,6 +26,12 @@ class Records:
             return hashlib.sha256(previous + json.dumps([None, *tokens]).encode()).digest()
         return hashlib.sha256(previous + struct.pack(f"<{len(tokens)}I", *tokens)).digest()
 
+    def extend(self, chain: list[bytes], tokens: Sequence[int], page_tokens: int) -> list[bytes]:
+        """Adds the keys of the remaining whole pages to a root's key and its first pages' keys."""
+        for end in range(len(chain) * page_tokens, len(tokens) + 1, page_tokens):
+            chain.append(self.next_key(chain[-1], tokens[end - page_tokens : end]))
+        return chain
+
     def write(self, key: bytes, page: memoryview) -> bytes:
         return b"".join((self._header(key, page), page))
 

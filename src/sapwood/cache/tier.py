@@ -82,20 +82,22 @@ class Tier:
             self.reads.fail(first_line(error))
         return [False] * len(keys)
 
-    def read(self, keys: Sequence[bytes], compute_s: float) -> Iterator[list[memoryview]]:
+    def read(
+        self, keys: Sequence[bytes], compute_s: float, records: Records | None = None
+    ) -> Iterator[list[memoryview]]:
         """The leading pages, in batches, while they come quicker than `compute_s` each."""
-        keys = keys[: self.count_leading(keys)]
+        keys, unpack = keys[: self.count_leading(keys)], (records or self._records).read
         for first in range(0, len(keys), self.batch_pages):
             batch, began = keys[first : first + self.batch_pages], time.monotonic()
             try:
-                found = list(map(self._records.read, batch, records := self.store.get(batch)))
+                found = list(map(unpack, batch, stored := self.store.get(batch)))
             except OSError as error:
                 return self.reads.fail(first_line(error))
             is_slow = time.monotonic() - began > compute_s * len(batch)
             count = found.index(None) if None in found else len(found)
             yield [page for page in found[:count] if page is not None]
             if count < len(batch):
-                return self._note_damage() if records[count] is not None else None
+                return self._note_damage() if stored[count] is not None else None
             if is_slow:
                 # One short read may just have met a busy moment.
                 is_full = len(batch) == self.batch_pages

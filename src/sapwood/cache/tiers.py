@@ -18,6 +18,7 @@ from sapwood.cache.stores.base import Store
 from sapwood.cache.stores.memory import MemoryStore
 from sapwood.cache.tier import PageBytes, Tier
 from sapwood.cache.tree import Attachment, Node, Page
+from sapwood.cache.ungrouped import UngroupedRecords
 
 MAX_FETCHES = 8
 QUICK_ANSWER_S = 0.002  # Most look-ups miss within this, and their request loses no step.
@@ -43,12 +44,15 @@ class Tiers:
         records: Records,
         stores: dict[str, Store],
         seconds_per_token: Callable[[], float],
+        ungrouped: UngroupedRecords | None = None,
     ) -> None:
         """`stores` are by name, nearest first."""
         self.tiers = [Tier(name, store, records) for name, store in stores.items()]
         self.seconds_per_token = seconds_per_token
         self._cache, self._device, self._records = cache, device, records
-        self._group_keys = GroupKeys(cache.sizes) if isinstance(cache, HybridCache) else None
+        self._group_keys: GroupKeys | None = None
+        if isinstance(cache, HybridCache):
+            self._group_keys = GroupKeys(cache.sizes, ungrouped)
         self._fetches: list[Fetch] = []
         cache.on_evict = self._rescue
 
@@ -87,7 +91,7 @@ class Tiers:
         key = self._records.next_key(chain[first], tokens[first * size : (first + 1) * size])
         if len(self._fetches) >= MAX_FETCHES or any(key in each.keys for each in self._fetches):
             return None
-        chain, token_s = self._extend(chain, tokens), self.seconds_per_token()
+        chain, token_s = self._records.extend(chain, tokens, size), self.seconds_per_token()
         fetch = Fetch(self.tiers, self._group_keys, partition, tokens, chain, hit, size, token_s)
         if fetch.is_read.wait(QUICK_ANSWER_S) and fetch.arrived.empty():
             fetch.is_over = True
@@ -109,12 +113,15 @@ class Tiers:
 
     def count(self, partition: Hashable, tokens: Sequence[int]) -> dict[str, CachedTokens]:
         """How many of the first tokens each tier holds. For any thread."""
-        chain, counts = self._extend([self._records.root_key(partition)], tokens), {}
+        size, counts = self._cache.page_tokens, {}
+        chain = self._records.extend([self._records.root_key(partition)], tokens, size)
         for tier in self.tiers:
             num_pages = tier.count_leading(chain[1:])
-            usable = matched = num_pages * self._cache.page_tokens
+            usable = matched = num_pages * size
             if self._group_keys:
                 usable = self._group_keys.last_stored(tier.has, chain[: num_pages + 1], tokens, 0)
+                if ungrouped := self._group_keys.ungrouped:
+                    usable = max(usable, len(ungrouped.stored_keys(tier, partition, tokens)) * size)
             counts[tier.name] = CachedTokens(usable, max(usable, matched))
         return counts
 
@@ -134,7 +141,7 @@ class Tiers:
             tier.close(deadline)
 
     def _restore(self, fetch: Fetch, arrival: Arrival) -> bool:
-        tier, pages, checkpoint = arrival
+        tier, pages, checkpoint, is_ungrouped = arrival
         cache, write = self._cache, self._device.write_pages
         if checkpoint:
             assert isinstance(cache, HybridCache)
@@ -155,7 +162,7 @@ class Tiers:
             restored = list(nodes)
             if nodes and not self._group_keys:
                 fetch.num_restored[tier.name] += len(nodes) * cache.page_tokens
-        for page in restored:
+        for page in () if is_ungrouped else restored:
             page.stamps[tier.name] = 0  # The tier has it already, and it is due for renewal.
         return True
 
@@ -188,11 +195,4 @@ class Tiers:
         for node in path:
             node.key = node.key or self._records.next_key(chain[-1], node.tokens)
             chain.append(node.key)
-        return chain
-
-    def _extend(self, chain: list[bytes], tokens: Sequence[int]) -> list[bytes]:
-        """Adds the keys of the remaining whole pages of `tokens`."""
-        size = self._cache.page_tokens
-        for start in range((len(chain) - 1) * size, len(tokens) - size + 1, size):
-            chain.append(self._records.next_key(chain[-1], tokens[start : start + size]))
         return chain

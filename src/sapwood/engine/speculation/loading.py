@@ -4,6 +4,8 @@ import logging
 
 from sapwood.backends.choice import Backend
 from sapwood.core.errors import LoadError
+from sapwood.core.graph import Attention
+from sapwood.core.ops import trace
 from sapwood.core.options import EngineOptions
 from sapwood.engine.speculation.drafts import Drafter
 from sapwood.engine.speculation.lookup import LookupDrafter
@@ -45,6 +47,10 @@ def build_draft(
     if is_head(checkpoint):
         return build_head(checkpoint, target)
     model = build_model(checkpoint)
+    if any(x.keeps_state and not isinstance(x, Attention) for x in trace(model).nodes):
+        raise LoadError(
+            "a draft model with recurrent layers is not supported; the suffix method is"
+        )
     check_size("vocabulary", model.vocab_size, target.vocab_size)
     has_one = isinstance(source, GgufFile) or (source / "tokenizer.json").exists()
     if has_one and tokenizer and not options.tokenizer and not isinstance(tokenizer, NoTokenizer):

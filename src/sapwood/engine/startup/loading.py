@@ -49,9 +49,8 @@ def load(
     with _phase("loaded the weights"):
         vision = open_vision_encoder(source, model, tokenizer, backend)
         drafter = open_drafter(speculation, draft, backend)
-        executor = backend.open(
-            model, partial(_open_model, options), **backend_changes(adapters, options)
-        )
+        reopen, changes = partial(_open_model, options), backend_changes(adapters, options)
+        executor = backend.open(model, reopen, window_groups=True, **changes)
 
     inherited = checkpoint.generation_config if options.generation_config == "auto" else {}
     sizes = measure_state(executor, vision.span_tokens if vision else 0)

@@ -9,14 +9,13 @@ from sapwood.cache.sizes import StateSizes
 from sapwood.core.errors import LoadError
 from sapwood.core.ops import Executor
 from sapwood.core.options import EngineOptions
-from sapwood.core.state import StateLayout
 
 logger = logging.getLogger(__name__)
 
 
 def measure_state(executor: Executor, span_tokens: int = 0) -> StateSizes:
     return StateSizes(
-        getattr(executor, "state_layout", StateLayout()),
+        executor.state_layout,
         executor.page_tokens,
         executor.step_tokens,
         runs_ahead=executor.runs_ahead,

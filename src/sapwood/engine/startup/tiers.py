@@ -1,5 +1,7 @@
 """Opens the tiers that the options ask for."""
 
+import hashlib
+import json
 import logging
 import os
 from importlib.util import find_spec
@@ -11,10 +13,12 @@ from sapwood.cache.stores.base import Store
 from sapwood.cache.stores.folder import FolderStore
 from sapwood.cache.stores.memory import MemoryStore
 from sapwood.cache.tiers import Tiers
+from sapwood.cache.ungrouped import UngroupedRecords
 from sapwood.core.errors import LoadError, first_line
 from sapwood.core.ops import Executor, Model
 from sapwood.core.options import EngineOptions
 from sapwood.engine.core import EngineCore
+from sapwood.engine.startup.prefix_cache import measure_state
 
 logger = logging.getLogger(__name__)
 
@@ -32,16 +36,26 @@ def add_tiers(core: EngineCore, model: Model, options: EngineOptions) -> None:
 
     from sapwood.engine.startup.fingerprint import fingerprint
 
-    records = Records(fingerprint(model, executor), executor.page_bytes)
+    digest, ungrouped = fingerprint(model, executor), None
+    if (layout := executor.state_layout).windows:
+        if not layout.state_pages:
+            page = executor.ungrouped_page
+            ungrouped = UngroupedRecords(digest, page, executor.page_bytes, measure_state(executor))
+        # The fingerprint does not depend on the groups, and the pages do.
+        digest = hashlib.sha256(digest + json.dumps(layout.windows).encode()).digest()
+    records = Records(digest, executor.page_bytes)
     stores: dict[str, Store] = {}
     if host_bytes:
         stores["host"] = MemoryStore(host_bytes)
         logger.info("host cache: up to %s", sizing.size(host_bytes))
     if place is not None:
-        stores["storage"] = _open_storage(place, options.cache_storage_size, records.record_bytes)
+        if (size := options.cache_storage_size) < records.record_bytes:
+            raise LoadError(f"--cache-storage-size {size} is under a page ({records.record_bytes})")
+        longest = max(records.record_bytes, ungrouped.records.record_bytes if ungrouped else 0)
+        stores["storage"] = _open_storage(place, size, longest)
         logger.info("cache storage: up to %s", sizing.size(options.cache_storage_size))
     scheduler.tiers = Tiers(
-        scheduler.cache, executor, records, stores, core.token_budget.seconds_per_token
+        scheduler.cache, executor, records, stores, core.token_budget.seconds_per_token, ungrouped
     )
 
 
@@ -73,8 +87,6 @@ def _host_bytes(executor: Executor, options: EngineOptions) -> int:
 
 def _open_storage(place: str, max_bytes: int, record_bytes: int) -> Store:
     """A URL may hold a password, so no message repeats one."""
-    if max_bytes < record_bytes:
-        raise LoadError(f"--cache-storage-size {max_bytes} is under a page ({record_bytes})")
     if place.startswith(REDIS_SCHEMES):
         if find_spec("redis") is None:
             raise LoadError(
