@@ -200,7 +200,7 @@ def _read_head(checkpoint: Checkpoint | None, target: CausalLM) -> DraftHead:
             lambda x: x.replace(prefix, f"{LAYER}.") if x.startswith(prefix) else None
         )
         if not own.weights:
-            raise LoadError("the model has no multi-token prediction layer; MiMo's has one")
+            raise LoadError("the model has no multi-token prediction layer like MiMo's")
         return MimoPredictor(own, target)
     repack_if_quantized(checkpoint)
     checkpoint = checkpoint.renamed(
