@@ -77,7 +77,7 @@ def check_draft_logits(head, model, config, backend):
     guess, launch = drafter.guess, drafter.executor.launch
 
     def noting_guess(drafts):
-        seen.append([list(drafts[0].request.tokens), list(drafts[0].token_ids)])
+        seen.append([list(drafts[0].sequence.tokens), list(drafts[0].token_ids)])
         return guess(drafts)
 
     def noting_launch(batch):
