@@ -8,6 +8,8 @@ vocabulary and one random layer, so that the time measured is the server's and n
 """
 
 import argparse
+import base64
+import io
 import json
 import re
 import sys
@@ -17,6 +19,8 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
+from PIL import Image
+
 from benchmarks.peer import SAPWOOD, request, serving
 
 MAX_MEGABYTES, MAX_WAIT_S = 500, 0.5
@@ -25,6 +29,15 @@ TINY = {"num_hidden_layers": 1, "hidden_size": 72, "intermediate_size": 96}
 GENERATOR = [
     *("HuggingFaceTB/SmolLM2-135M-Instruct", "--load-format", "dummy"),
     *("--hf-overrides", json.dumps(TINY), "--kv-cache-memory-bytes", "64M"),
+]
+VISION = [
+    *("HuggingFaceTB/SmolVLM-256M-Instruct", "--load-format", "dummy"),
+    *(
+        "--mm-processor-kwargs",
+        '{"size": {"longest_edge": 512}}',
+        "--kv-cache-memory-bytes",
+        "256M",
+    ),
 ]
 ENCODERS = [
     *("--embedding-model", "sentence-transformers/all-MiniLM-L6-v2"),
@@ -144,6 +157,26 @@ BODIES = {
         CHAT,
         lambda: {"messages": [{"role": "assistant", "tool_calls": [tool_call(5_000_000)]}]},
     ),
+    "messages": (CHAT, lambda: {"messages": [said("user", "a")] * 20_000}),
+    "content parts": (CHAT, lambda: {"messages": [said("user", ["a"] * 100_000)]}),
+    "tool results": (CHAT, lambda: {"messages": [said("tool", "a" * 780)] * 20_000}),
+    "most call arguments": (
+        CHAT,
+        lambda: {"messages": [{"role": "assistant", "tool_calls": [tool_call(100_000)] * 2}]},
+    ),
+    "tools": (
+        CHAT,
+        lambda: HELLO | {"tools": [tool(i, optional_properties(38)) for i in range(512)]},
+    ),
+    "tool values": ("/tokenize", lambda: HELLO | {"tools": [tool(0, {"enum": [0.5] * 390_000})]}),
+    "typed control tokens": (
+        "/tokenize",
+        lambda: {"messages": [said("user", "<|im_end|>" + "a1" * 524_000)]},
+    ),
+    "four bytes a character": ("/tokenize", lambda: {"prompt": "\U0001fae8" * (1 << 20)}),
+    "image, transparent": (CHAT, lambda: with_image("RGBA", 5792, "PNG")),
+    "image, progressive": (CHAT, lambda: with_image("CMYK", 5792, "JPEG", progressive=True)),
+    "image, WebP": (CHAT, lambda: with_image("RGBA", 2896, "WEBP", method=0)),
     "/detokenize": ("/detokenize", lambda: {"tokens": [300] * (1 << 18)}),
     "/tokenize": ("/tokenize", lambda: {"prompt": "a1" * (1 << 19)}),
     "query x documents": (
@@ -162,6 +195,20 @@ SHORT_RESPONSE = {"input": "hi", "max_output_tokens": 2}
 
 def tool_call(num_lists):
     return {"function": {"name": "f", "arguments": '{"x":[' + "[]," * num_lists + "[]]}"}}
+
+
+def said(role, content):
+    return {"role": role, "content": content}
+
+
+def tool(index, parameters):
+    return {"type": "function", "function": {"name": f"f{index}", "parameters": parameters}}
+
+
+def with_image(mode, side, kind, **options):
+    Image.new(mode, (side, side), (9, 9, 9, 9)).save(file := io.BytesIO(), kind, **options)
+    url = f"data:;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"messages": [said("user", [{"type": "image_url", "image_url": url}])], "max_tokens": 1}
 
 
 def post(port, path, data):
@@ -229,7 +276,8 @@ def trial(name):
     path, make_body = BODIES[name]
     data = json.dumps(make_body(), separators=(",", ":")).encode()
     encoders = ENCODERS if path in ("/v1/rerank", "/v1/embeddings") else []
-    with serving([*SAPWOOD, *GENERATOR, *encoders, "--threads", 1]) as (port, server):
+    model = VISION if name.startswith("image") else GENERATOR
+    with serving([*SAPWOOD, *model, *encoders, "--threads", 1]) as (port, server):
         request(port, TEXT, {"prompt": "a", "regex": "a"})
         Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # Resets the peak.
         before, began = megabytes(server, "VmRSS"), time.monotonic()

@@ -161,7 +161,7 @@ def test_text_does_not_queue_behind_images(gemma):
             replies = [
                 pool.submit(call, server.port, "/v1/chat/completions", body) for _ in range(50)
             ]
-            wait_until(lambda: server.service.gate.num_inside == 50)
+            wait_until(lambda: server.service.queue_limit.num_inside == 50)
             assert call(server.port, "/v1/completions", {"prompt": "a"})[0] == 200
         assert {reply.result()[0] for reply in replies} == {200}
 

@@ -5,15 +5,22 @@ import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from sapwood.chat.tools import ToolChoice
 from sapwood.core.errors import RequestError
+from sapwood.core.json_limits import check_json
 
 Message = dict[str, Any]
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 # Stands for an image within a message's text. No client can guess it.
 IMAGE = f"\ue000image-{secrets.token_hex(8)}\ue000"
+MAX_MESSAGES, MAX_PARTS = 20_000, 100_000
+MAX_ARGUMENT_MARKS = 500_000
+MAX_NAME_CHARS = 1024  # Templates repeat a call's name for each of its results.
+# Templates may indent JSON, so each value counts once for every level that it is nested.
+MAX_NESTED_VALUES = 2_000_000
 
 
 @dataclass
@@ -36,9 +43,47 @@ class Conversation:
                 "continue_final_message needs add_generation_prompt to be false",
                 "continue_final_message",
             )
+        _check_counts(self.messages)
         self.messages = [
             _message(x, f"messages[{i}]", self.images) for i, x in enumerate(self.messages)
         ]
+        _check_nesting([self.messages, self.tools, self.variables])
+
+
+def _check_counts(messages: Sequence[Any]) -> None:
+    """Bounds the work of reading the messages, before any of it is done."""
+    if len(messages) > MAX_MESSAGES:
+        problem = f"there are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}"
+        raise RequestError(problem, "messages")
+    lists = [y for x in messages if isinstance(x, Mapping) for y in x.values() if type(y) is list]
+    if sum(map(len, lists)) > MAX_PARTS:
+        raise RequestError(f"the messages have over {MAX_PARTS:,} parts and calls", "messages")
+    texts = []
+    for item in chain.from_iterable(lists):
+        match item:
+            case {"function": {"arguments": str(text)}}:
+                texts.append(text)
+    # Marks within strings count too: this is a bound on the values, found without parsing.
+    if sum(text.count(mark) for text in texts for mark in "[{,") > MAX_ARGUMENT_MARKS:
+        problem = f"over {MAX_ARGUMENT_MARKS:,} commas and opening brackets"
+        raise RequestError(f"the arguments of past calls have {problem}", "messages")
+
+
+def _check_nesting(values: list[Any]) -> None:
+    depth = count = 0
+    while values:
+        depth += 1
+        inner = [
+            x.values() if isinstance(x, dict) else x for x in values if isinstance(x, (dict, list))
+        ]
+        if (count := count + depth * sum(map(len, inner))) > MAX_NESTED_VALUES:
+            problem = (
+                f"over {MAX_NESTED_VALUES:,} values, counting each once for each level of nesting"
+            )
+            raise RequestError(
+                f"the messages, tools and template variables hold {problem}", "messages"
+            )
+        values = list(chain.from_iterable(inner))
 
 
 def _message(given: Any, where: str, images: list[object]) -> Message:
@@ -99,11 +144,15 @@ def _calls(calls: Any, where: str) -> list[Message]:
         for call in calls:
             arguments = call["function"].get("arguments") or {}
             if isinstance(arguments, str):
-                arguments = _arguments(arguments)
+                arguments = _arguments(arguments, where)
             if not isinstance(arguments, Mapping) or not isinstance(call["function"]["name"], str):
                 raise TypeError
+            if len(call["function"]["name"]) > MAX_NAME_CHARS:
+                raise RequestError(f"{where} has a name of over {MAX_NAME_CHARS} characters", where)
             function = {**call["function"], "arguments": arguments}
             parsed.append({"type": "function", **call, "function": function})
+    except RequestError:
+        raise
     except (TypeError, KeyError, AttributeError, ValueError, RecursionError):
         raise RequestError(
             f"{where} must list named functions with JSON objects as arguments", where
@@ -111,8 +160,9 @@ def _calls(calls: Any, where: str) -> list[Message]:
     return parsed
 
 
-def _arguments(text: str) -> dict[str, Any]:
+def _arguments(text: str, where: str) -> dict[str, Any]:
     """Agents send back a call that the token limit cut short, with an error as its result."""
+    check_json(text.encode(errors="replace"), where, where)
     with suppress(ValueError):
         if isinstance(value := json.loads(text), dict):
             return value

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import secrets
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -11,8 +12,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sapwood.chat.conversation import IMAGE, Conversation, Message
@@ -22,6 +25,10 @@ from sapwood.text.tokenizer import Tokenizer
 
 # Marks where a message that is to be continued ends, whatever the template puts after it.
 CUT = f"\ue000continues-{secrets.token_hex(8)}\ue000"
+# Some templates look through all of the messages for each one. Jinja is Python, and holds the GIL.
+MAX_RENDER_S = 5
+MAX_MARKERS = 40_000  # Of thinking, in all of a conversation's replies.
+_DEADLINE = "sapwood deadline"  # A variable that no template can name.
 THINKING_MARKERS = {
     "qwen3": ("<think>", "</think>"),
     "deepseek_r1": ("<think>", "</think>"),
@@ -51,6 +58,9 @@ class ChatTemplate:
             if not allow_control_tokens:
                 reply_tokens = _reply_tokens(self.source, tokenizer)
                 self._marks = TokenMarks(tokenizer.control_tokens, tree, reply_tokens)
+            for loop in list(tree.find_all(nodes.For)):
+                check = nodes.Filter(nodes.Const(None), "check_deadline", [], [], None, None)
+                loop.body.insert(0, nodes.ExprStmt(check, lineno=loop.lineno))
             self._template = environment.from_string(tree) if source else None
         except jinja2.TemplateSyntaxError as error:
             self._problem = f"the chat template is invalid at line {error.lineno}: {error.message}"
@@ -74,6 +84,10 @@ class ChatTemplate:
 
     def mark_replies(self, messages: list[Message]) -> list[Message]:
         """Keeps the markers of thinking in past replies as control tokens."""
+        replies = (x["content"] for x in messages if x["role"] == "assistant")
+        if self._marks and sum(map(self._marks.count_in_reply, replies)) > MAX_MARKERS:
+            problem = f"past replies hold over {MAX_MARKERS:,} markers of thinking"
+            raise RequestError(problem, "messages")
         return [
             x | {"content": self._marks.in_reply(x["content"])}
             if self._marks and x["role"] == "assistant"
@@ -98,6 +112,7 @@ class ChatTemplate:
             **conversation.variables,
             "tools": tools,
             "add_generation_prompt": conversation.add_generation_prompt,
+            _DEADLINE: (time.monotonic() + MAX_RENDER_S, time.thread_time() + MAX_RENDER_S),
         }
         try:
             text = _run(self._template, variables | {"messages": self._in_parts(messages)})
@@ -176,9 +191,17 @@ class _GenerationTag(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+@jinja2.pass_context
+def _check_deadline(context: Context, _: None) -> None:
+    """Only this thread's own time counts, but the wall clock is quicker to read."""
+    by_wall, by_thread = context[_DEADLINE]
+    if time.monotonic() > by_wall and time.thread_time() > by_thread:
+        raise jinja2.TemplateError(f"it took over {MAX_RENDER_S} s; send fewer messages")
 
 
 def _environment() -> jinja2.Environment:
@@ -192,7 +215,7 @@ def _environment() -> jinja2.Environment:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
-    environment.filters["tojson"] = to_json
+    environment.filters |= {"tojson": to_json, "check_deadline": _check_deadline}
     environment.globals["raise_exception"] = raise_exception
     environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
     return environment

@@ -56,6 +56,9 @@ class TokenMarks:
         pieces[1::2] = map(mark, pieces[1::2])
         return "".join(pieces)
 
+    def count_in_reply(self, text: str) -> int:
+        return sum(map(text.count, self._reply_tokens))
+
     def in_reply(self, text: str) -> str:
         for token in self._reply_tokens:
             text = text.replace(token, mark(token))

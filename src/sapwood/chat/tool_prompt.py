@@ -26,7 +26,7 @@ def spell_out(
     *,
     has_system_role: bool,
 ) -> list[Message]:
-    plain: list[Message] = []
+    runs: list[list[Message]] = []
     names: dict[str, str] = {}
     follows_result = False
     for message, following in zip(messages, [*messages[1:], {"role": "assistant"}], strict=True):
@@ -43,9 +43,11 @@ def spell_out(
             message = {key: value for key, value in message.items() if key != "tool_calls"}
             message["content"] = f"{text}\n{written}" if text else written
         if follows_result and message["role"] == "user":  # Some templates need turns to alternate.
-            message = {**message, "content": f"{plain.pop()['content']}\n{message['content']}"}
-        plain.append(message)
+            runs[-1].append(message)
+        else:
+            runs.append([message])
         follows_result = is_result
+    plain = [run[-1] | {"content": "\n".join(x["content"] for x in run)} for run in runs]
     return _instruct(plain, tools, form, has_system_role) if tools else plain
 
 

@@ -5,56 +5,92 @@ import io
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from sapwood.core.errors import first_line
-from sapwood.images.sources import read_url, refusal
+from sapwood.images.metadata import ORIENTATION_TAG, read_orientation, strip_jpeg
+from sapwood.images.sources import ImageBudget, read_url, refusal
 
-MAX_PIXELS, MAX_SIDE = 64_000_000, 65_535
+# Decoding takes up to 12 bytes for each pixel. WebP's decoder takes more, and holds the GIL.
+MAX_PIXELS, MAX_WEBP_PIXELS, MAX_SIDE = 1 << 25, 1 << 23, 65_535
+STRIP_PIXELS = 1 << 20
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+# What makes an image upright, for each EXIF orientation.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class ImageInput:
-    """Making one reads only its header."""
+    """One image of a request. Only its header is read until `rgb` is called."""
 
-    def __init__(self, source: object, hosts: Collection[str]) -> None:
-        if isinstance(source, Image.Image):
-            self._data, image = None, source
-        elif isinstance(source, str):
-            self._data = read_url(source, hosts)
-            with _reading():
-                image = Image.open(io.BytesIO(self._data), formats=FORMATS)
-        else:
+    def __init__(
+        self, source: object, hosts: Collection[str], budget: ImageBudget | None = None
+    ) -> None:
+        budget, exif = budget or ImageBudget(), b""
+        if isinstance(source, str):
+            source = read_url(source, hosts, budget)
+            budget.spend(len(source), 0)
+            if source.startswith(b"\xff\xd8"):
+                source, exif = strip_jpeg(source)
+        elif not isinstance(source, Image.Image):
             raise refusal("must be a URL or a PIL image")
-        width, height = image.size
-        if not 0 < width * height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
-            limits = f"{MAX_PIXELS:,}, and {MAX_SIDE:,} on a side"
-            raise refusal(f"has {width} by {height} pixels; the limit is {limits}")
+        self._source: bytes | Image.Image = source
         with _reading():
-            # Asking a PNG would decode it, and the rare one that is turned says so at its start.
-            is_known = image.format != "PNG" or "exif" in image.info or self._data is None
-            turn = image.getexif().get(ExifTags.Base.Orientation) if is_known else None
-        self._source, self._is_turned = image, turn in range(2, 9)
-        self.size = (height, width) if turn in (5, 6, 7, 8) else (width, height)
+            image = self._open()
+            if isinstance(source, bytes):
+                self._orientation = read_orientation(exif or image.info.get("exif", b""))
+            else:
+                self._orientation = image.getexif().get(ORIENTATION_TAG, 1)
+        width, height = image.size
+        limit = MAX_WEBP_PIXELS if image.format == "WEBP" else MAX_PIXELS
+        if not 0 < width * height <= limit or max(image.size) > MAX_SIDE:
+            limits = f"{limit:,}, and {MAX_SIDE:,} on a side"
+            raise refusal(f"has {width} by {height} pixels; the limit is {limits}")
+        budget.spend(0, width * height)
+        self.size = (height, width) if self._orientation in (5, 6, 7, 8) else (width, height)
 
     def digest(self) -> bytes:
-        return hashlib.sha256(
-            self._data or repr(self.size).encode() + self.rgb().tobytes()
-        ).digest()
+        data = self._source if isinstance(self._source, bytes) else self.rgb().tobytes()
+        digest = hashlib.sha256(repr((self.size, self._orientation)).encode())
+        digest.update(data)
+        return digest.digest()
 
     def rgb(self) -> Image.Image:
         with _reading():
-            # Opened anew, so that a request's images are not all held decoded at once.
-            image = (
-                Image.open(io.BytesIO(self._data), formats=FORMATS) if self._data else self._source
+            image = _to_rgb(self._open())
+            return (
+                image.transpose(TURNS[self._orientation]) if self._orientation in TURNS else image
             )
-            image = ImageOps.exif_transpose(image) if self._is_turned else image
-            if image.mode.startswith("I"):  # 16 bits of grey, which converting would clip.
-                image = image.convert("I").point(lambda level: level / 257).convert("L")
-            if image.has_transparency_data:
-                white = Image.new("RGBA", image.size, "white")
-                image = Image.alpha_composite(white, image.convert("RGBA"))
-            return image.convert("RGB")
+
+    def _open(self) -> Image.Image:
+        """Opens it anew each time, so that a request's images are never all held decoded."""
+        if isinstance(self._source, bytes):
+            return Image.open(io.BytesIO(self._source), formats=FORMATS)
+        return self._source
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    """Works in strips, so that no step copies the whole image or holds the GIL for long."""
+    image.load()
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    result, num_rows = Image.new("RGB", image.size, None), max(1, STRIP_PIXELS // image.width)
+    for top in range(0, image.height, num_rows):
+        strip = image.crop((0, top, image.width, min(image.height, top + num_rows)))
+        if strip.mode.startswith("I"):  # 16 bits of grey, which converting would clip.
+            strip = strip.convert("I").point(lambda level: level / 257).convert("L")
+        if strip.has_transparency_data:
+            white = Image.new("RGBA", strip.size, "white")
+            strip = Image.alpha_composite(white, strip.convert("RGBA"))
+        result.paste(strip.convert("RGB"), (0, top))
+    return result
 
 
 @contextmanager

@@ -3,10 +3,14 @@
 import ipaddress
 import logging
 import math
+import resource
 import socket
 import sys
 import threading
 import time
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -15,6 +19,7 @@ from sapwood.core.errors import EngineError, LoadError
 from sapwood.core.server_options import ServerOptions
 from sapwood.engine.engine import Engine
 from sapwood.server.app import create_app
+from sapwood.server.http_protocol import BoundedHttpProtocol
 from sapwood.server.middleware.limits import PATIENCE_S
 from sapwood.server.service import Service
 
@@ -22,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 SIGNAL_POLL_S = 0.2
 KEEP_ALIVE_S = 75  # Longer than clients keep an idle connection, so that they close it first.
+MAX_CONNECTIONS = 8192
 LAST_WORDS_S = 2  # For replies, and /health, to say that the engine has stopped.
 
 
@@ -53,8 +59,12 @@ def listen(bound: socket.socket, name: str) -> None:
 
 
 def create_server(app: ASGIApp, options: ServerOptions) -> uvicorn.Server:
+    protocol: Any = partial(
+        BoundedHttpProtocol, waiting={}, max_connections=_count_connections_allowed(options)
+    )
     config = uvicorn.Config(
         app,
+        http=protocol,
         log_config=None,
         log_level="warning",
         access_log=False,
@@ -64,6 +74,22 @@ def create_server(app: ASGIApp, options: ServerOptions) -> uvicorn.Server:
         timeout_graceful_shutdown=math.ceil(options.shutdown_timeout) + LAST_WORDS_S,
     )
     return uvicorn.Server(config)
+
+
+def _count_connections_allowed(options: ServerOptions) -> int:
+    """Raises the limit on open files if it can, and leaves a quarter of them for other uses."""
+    wanted = max(MAX_CONNECTIONS, 2 * options.max_num_queued_reqs)
+    soft, hard = (
+        4 * wanted if limit == resource.RLIM_INFINITY else limit
+        for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
+    )
+    if soft < (raised := min(4 * wanted, hard)):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (raised, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+            )
+            soft = raised
+    return min(wanted, soft * 3 // 4)
 
 
 def serve(service: Service, bound: socket.socket) -> None:

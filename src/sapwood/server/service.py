@@ -1,5 +1,6 @@
 """What every route works with."""
 
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -20,12 +21,13 @@ from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.engine.model_pool import ModelPool
 from sapwood.server.bodies import GenerationBody
 from sapwood.server.catalog import ModelCatalog
-from sapwood.server.middleware.auth import own_salt
+from sapwood.server.middleware.auth import own_salt, tenant
 from sapwood.server.middleware.capture import CaptureFile, capturing
 from sapwood.server.middleware.queue_limit import QueueLimit
 from sapwood.server.monitoring import log
 from sapwood.server.monitoring.metrics import Metrics
 from sapwood.server.replies.output_queue import OutputQueue
+from sapwood.text.tokenizer import LONG_CHARS
 
 
 class Service:
@@ -40,6 +42,7 @@ class Service:
         self.queue_limit = QueueLimit(options.max_num_queued_reqs, self._count_places)
         self.metrics = Metrics(models.generator, self.queue_limit, self.catalog.names[0])
         self.output_queue, self.created = OutputQueue(), int(time.time())
+        self._long_text_locks: dict[str, threading.Lock] = {}  # One for each API key.
 
     @property
     def engine(self) -> Engine:
@@ -68,7 +71,24 @@ class Service:
 
     def tokenize(self, conversation: Conversation, *, add_special_tokens: bool) -> list[int]:
         text, images = self.chat.prompt(conversation), conversation.images
-        return self.input_processor.encode(text, images, add_special_tokens=add_special_tokens)
+        with self.taking_turns(text, images):
+            return self.input_processor.encode(text, images, add_special_tokens=add_special_tokens)
+
+    @contextmanager
+    def taking_turns(
+        self, prompt: str | Sequence[int], images: Sequence[object] = ()
+    ) -> Iterator[None]:
+        """Surrounds work that may queue for the tokenizer, an image's host or the vision tower.
+
+        Each key brings one long text at a time, so none waits behind all of another key's.
+        """
+        is_long = isinstance(prompt, str) and len(prompt) > LONG_CHARS
+        own = self._long_text_locks.setdefault(tenant.get(), threading.Lock())
+        with (
+            _beside_the_pool() if is_long or images else nullcontext(),
+            own if is_long and not images else nullcontext(),
+        ):
+            yield
 
     def begin_turn(
         self,
@@ -92,7 +112,7 @@ class Service:
         images: Sequence[object] = (),
     ) -> list[RequestSpec]:
         add_special, priority = body.add_special_tokens, body.priority or 0
-        with _beside_the_pool() if images else nullcontext():
+        with self.taking_turns(prompt, images):
             return self.input_processor.add(
                 group,
                 prompt,
@@ -115,7 +135,7 @@ class Service:
 
 @contextmanager
 def _beside_the_pool() -> Iterator[None]:
-    """Adds a thread to the routes' pool, since this one may queue for the vision tower."""
+    """Adds a thread to the routes' pool, since this one may wait long for its turn."""
 
     def resize(change: int) -> None:
         anyio.to_thread.current_default_thread_limiter().total_tokens += change

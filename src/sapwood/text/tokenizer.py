@@ -1,9 +1,10 @@
 """A model's tokenizer, with the special tokens and chat template that came with it."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
+from itertools import accumulate
 
 import tokenizers
 
@@ -19,8 +20,9 @@ MARKERS = {
     *("[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
 }
 
-# Tokenising takes some 200 bytes for each character.
+# Tokenising takes some 300 bytes for each token, so long texts take turns.
 LONG_CHARS, ALWAYS_ALLOWED_CHARS, MAX_CHARS_PER_TOKEN = 1 << 17, 1 << 20, 16
+MAX_TOKENS = (1 << 20) + (1 << 16)
 _one_long_text = threading.Lock()
 
 
@@ -46,20 +48,34 @@ class Tokenizer:
         )
         self.control_tokens = ControlTokens(backend, self._added, self.end_token_ids)
         self._spell = choose_spelling(backend)
-        self._bytes: dict[int, bytes] = {}
+        self._bytes: dict[int, bytes] = {}  # At most one entry for each id of the model.
 
     def encode(self, text: str, *, add_special_tokens: bool, param: str = "prompt") -> list[int]:
         """In a `RenderedPrompt`, only what the template wrote can become a control token."""
         check_text(text, param)
         # The batch call is the one that releases the GIL.
         encode = self._backend.encode_batch_fast
-        with _one_long_text if len(text) > LONG_CHARS else nullcontext():
+        with self._room_for(text, param):
             if not isinstance(text, RenderedPrompt):
                 return list(encode([text], add_special_tokens=add_special_tokens)[0].ids)
             ids: list[int] = encode([text], add_special_tokens=False)[0].ids
             if not self.control_tokens.are_all_from_template(ids, text):
                 ids = self.control_tokens.encode(text)
         return self._with_special_tokens(ids) if add_special_tokens else ids
+
+    @contextmanager
+    def _room_for(self, text: str, param: str) -> Iterator[None]:
+        """Bounds the memory that tokenising takes. A text that may be too long is first counted."""
+        if len(text) <= LONG_CHARS:
+            yield
+            return
+        with _one_long_text:
+            if len(text.encode()) > MAX_TOKENS:
+                slices = (text[i : i + LONG_CHARS] for i in range(0, len(text), LONG_CHARS))
+                counts = (len(self._backend.encode_batch_fast([x])[0]) for x in slices)
+                if any(total > MAX_TOKENS for total in accumulate(counts)):
+                    raise RequestError(f"{param} has over {MAX_TOKENS:,} tokens", param)
+            yield
 
     def _with_special_tokens(self, ids: list[int]) -> list[int]:
         probe = self._backend.encode("a")
@@ -98,7 +114,7 @@ class Tokenizer:
 
     def offset_from_end(self, text: str, num_tokens: int, last_id: int) -> int:
         """Where a text's last tokens begin. Its `last_id` may have been added to it."""
-        with _one_long_text if len(text) > LONG_CHARS else nullcontext():
+        with self._room_for(text, "prompt"):
             [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
             ids, starts = encoding.ids, [int(start) for start, _ in encoding.offsets]
             del encoding

@@ -67,6 +67,7 @@ class VisionEncoder:
     def expand(self, text: str, images: Sequence[object]) -> tuple[str, list["ImageInput"]]:
         """Writes each image out in place of its marker. Nothing is decoded yet."""
         from sapwood.images.pictures import ImageInput
+        from sapwood.images.sources import ImageBudget
 
         if len(images) > MAX_IMAGES:
             raise RequestError(
@@ -85,7 +86,8 @@ class VisionEncoder:
                 "its text must not hold the model's image tokens",
                 "messages",
             )
-        pictures = [ImageInput(image, self._hosts) for image in images]
+        budget = ImageBudget()
+        pictures = [ImageInput(image, self._hosts, budget) for image in images]
         written = (self._control_tokens.split(self._layout.text(x.size)) for x in pictures)
         prompt = prompt.expand(marker, written)
         return prompt if isinstance(text, RenderedPrompt) else str(prompt), pictures

@@ -61,7 +61,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
         elif body.prompt is not None and body.messages is None:
             check_length(body.prompt, models.max_tokens, "prompt")
             adds = body.add_special_tokens is not False
-            ids = tokenizer.encode(body.prompt, add_special_tokens=adds)
+            with service.taking_turns(body.prompt):
+                ids = tokenizer.encode(body.prompt, add_special_tokens=adds)
         else:
             raise RequestError("send either prompt or messages", "prompt")
         return json_response({"tokens": ids, "count": len(ids), "max_model_len": models.max_tokens})

@@ -42,7 +42,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
             tokenizer = service.input_processor.tokenizer
             if isinstance(prompt, str):
                 num_after = len(ids) - index
-                text, at = prompt, tokenizer.offset_from_end(prompt, num_after, ids[-1])
+                with service.taking_turns(prompt):
+                    text, at = prompt, tokenizer.offset_from_end(prompt, num_after, ids[-1])
             else:
                 text, at = tokenizer.decode(ids), len(tokenizer.decode(ids[:index]))
             reply["divergence"] = {
