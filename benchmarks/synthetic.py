@@ -10,6 +10,7 @@ from sapwood.core.options import EngineOptions
 from sapwood.core.weight import Weight
 from sapwood.engine.inputs.processor import InputProcessor
 from sapwood.engine.startup.loading import make_core
+from sapwood.engine.startup.prefix_cache import measure_state
 from sapwood.models.registry import build_model
 from sapwood.text.tokenizer import NoTokenizer
 from sapwood.weights.checkpoint import Checkpoint
@@ -76,7 +77,7 @@ def limit_other_scales(data, dtype):
 class Q4KM(Checkpoint):
     """The mix of llama.cpp's Q4_K_M: Q6_K for the head and for half of v and down."""
 
-    def take(self, name, *shape):
+    def take(self, name, *shape, is_transposed=False):
         if len(shape) == 1:
             return super().take(name, *shape)
         is_sensitive = ("v_proj" in name or "down_proj" in name) and int(name.split(".")[2]) % 2
@@ -90,14 +91,15 @@ def make_model(config, quantized=False):
 
 
 def make_engine(config, quantized=False, **options):
-    """(intake, stepper)"""
+    """Returns an InputProcessor and an EngineCore."""
     reopen, options = partial(make_model, config, quantized), EngineOptions("random", **options)
-    executor = Backend(options).open(model := reopen(), reopen)
+    executor = Backend(options).open(model := reopen(), reopen, window_groups=True)
+    sizes = measure_state(executor)
     input_processor = InputProcessor(
         NoTokenizer(),
         vocab_size=model.vocab_size,
-        max_model_len=min(model.context_length, executor.num_pages * executor.page_tokens),
+        max_model_len=min(model.context_length, sizes.longest_sequence(executor.num_pages)),
         end_ids=frozenset(),
         defaults={},
     )
-    return input_processor, make_core(executor, options)
+    return input_processor, make_core(executor, sizes, options)

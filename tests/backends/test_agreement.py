@@ -13,7 +13,7 @@ from sapwood import SamplingParams
 from sapwood.backends.gpu import matrix
 from sapwood.core.batch import Chunk, SampleSpec
 from tests.gpu.test_engine import CONFIG
-from tests.support.architectures import CASES
+from tests.support.architectures import CASES, HYBRIDS
 from tests.support.gguf_writer import convert
 from tests.support.runs import logprob_errors, open_llm, random_ids, score
 from tests.support.tiny import reference_logprobs, reference_model, save_model
@@ -56,6 +56,7 @@ YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 
         (*CASES["mixtral"], 1),
         (*CASES["qwen3-moe"], 2),
         (*CASES["gpt2"], 2),
+        (*HYBRIDS["qwen3.5-moe"], 2),
     ],
 )
 def test_architectures_match_transformers(tmp_path, model_type, overrides, size):

@@ -78,23 +78,23 @@ def _plan(graph: Graph, size: int, block_size: BlockSize, *, spreads: bool = Tru
             elif isinstance(node, MlpNode):
                 plan.weight_rows[node] = _hidden_share(node.down, block_size(node.down), rank, size)
 
-        consumers: list[Product] | None = []
+        consumers: list[Product]
         if node is graph.result:
-            shares = [_vocabulary_share(node.width, rank, size) for rank in range(size)]
+            consumers, shares = [], [_vocabulary_share(node.width, i, size) for i in range(size)]
         elif isinstance(node, Headwise):
             consumers = _consumers(graph, node)
-            block = math.lcm(*(block_size(product.layer.weight) for product in consumers or ()))
-            shares = [_head_share(node, block, rank, size) for rank in range(size)]
+            block = math.lcm(*(block_size(product.layer.weight) for product in consumers))
+            shares = [_head_share(node, block, i, size) for i in range(size) if consumers]
         else:
             continue
-        if spreads and (consumers is None or not _split(graph, plans, node, consumers, shares)):
+        if spreads and not (shares and _split(graph, plans, node, consumers, shares)):
             for plan in plans:
                 plan.replicated.append(node)
     return plans
 
 
-def _consumers(graph: Graph, node: Node) -> list[Product] | None:
-    """The products that a node's columns reach unmoved, or None if they reach anything else."""
+def _consumers(graph: Graph, node: Node) -> list[Product]:
+    """The products that a node's columns reach unmoved, or none if they reach anything else."""
     products: list[Product] = []
     for user in graph.users[node]:
         keeps_columns = isinstance(user, Columnwise) and not isinstance(user, Headwise | Split)
@@ -103,7 +103,7 @@ def _consumers(graph: Graph, node: Node) -> list[Product] | None:
         elif keeps_columns and (further := _consumers(graph, user)):
             products += further
         else:
-            return None
+            return []
     return products
 
 
