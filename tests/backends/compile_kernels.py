@@ -16,9 +16,9 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from benchmarks.synthetic import random_quantized
 from sapwood.backends.gpu.adapters import StackedLora
-from sapwood.backends.gpu.inputs import Inputs
+from sapwood.backends.gpu.inputs import BatchInputs
 from sapwood.backends.gpu.kernels.fused import FusedKernels
-from sapwood.backends.gpu.kernels.plain import RopeTable, Settings
+from sapwood.backends.gpu.kernels.plain import RopeTable, SamplingSettings
 from sapwood.backends.gpu.kernels.plain_recurrent import DeltaRule
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import Pages
@@ -36,7 +36,7 @@ def launch_everything(dtype):
     fast.activate("gelu", x)
     fast.activate("sigmoid", x)
     slots = x.view(2, 32, 4096)
-    fast.add_term(x, x, StackedLora(slots, slots, torch.zeros(2).int()), torch.zeros(1, 17).int())
+    fast.add_lora(x, x, StackedLora(slots, slots, torch.zeros(2).int()), torch.zeros(1, 17).int())
     for kind in ("Q8_0", "Q5_1", "INT4_128", "Q2_K", "Q4_K", "Q6_K"):  # Every branch between them.
         stored = random_quantized(np.random.default_rng(0), kind, 64, 4096)
         fast.multiply(x[:1], matrix := Matrix.load([stored], dtype, x.device))
@@ -44,7 +44,7 @@ def launch_everything(dtype):
     fast.multiply_groups(x[:4], matrix, torch.tensor([1, 3]))
     invariant.multiply(x, Matrix(64, 4096, None, {"dense": x}))
 
-    for kernels, num_tokens, turns, cells in (
+    for kernels, num_tokens, rope, cells in (
         (fast, 1, RopeTable(weight[:64], 1.0), torch.int8),
         (invariant, 16, None, dtype),
     ):
@@ -53,10 +53,10 @@ def launch_everything(dtype):
         pages.allocate(4)
         [cache] = pages.layers
         packed = pack_batch([Chunk([0] * num_tokens, 0, [0])], num_tokens)
-        inputs = Inputs.from_views(packed.views(torch.from_numpy(packed.words)), num_tokens)
+        inputs = BatchInputs.from_views(packed.views(torch.from_numpy(packed.words)), num_tokens)
         inputs = replace(inputs, shared_tiles=inputs.tiles) if kernels is fast else inputs
         q = x[:num_tokens]
-        kernels.turn_and_store(q, q[:, :1024], q[:, :1024], turns, cache, inputs)
+        kernels.rope_and_store(q, q[:, :1024], q[:, :1024], rope, cache, inputs)
         kernels.attend(q, cache, inputs, 0.1, None, 50.0 if kernels is invariant else None)
 
     inputs = replace(inputs, chunks=inputs.tiles)
@@ -65,7 +65,9 @@ def launch_everything(dtype):
     fast.gated_delta_rule([x, x, x, x[:, :32], x[:, :32]], rule, pages.state(0), inputs)
 
     logits = torch.zeros(1, 128256)
-    fast.sample(logits, logits.clone(), Settings(torch.zeros(1, 5).int(), torch.zeros(1, 3)))
+    fast.sample(
+        logits, logits.clone(), SamplingSettings(torch.zeros(1, 5).int(), torch.zeros(1, 3))
+    )
 
 
 def main(family, architecture, dtype):

@@ -11,7 +11,7 @@ TARGETS = {
     "cuda 90 bfloat16": 227,
     "hip gfx942 bfloat16": 64,
 }
-KERNELS = {"rms_norm", "activate", "turn_and_store", "attend", "join_parts", "matmul", "sample"}
+KERNELS = {"rms_norm", "activate", "rope_and_store", "attend", "join_parts", "matmul", "sample"}
 KERNELS |= {"shrink", "expand", "causal_conv", "gated_delta_rule"}
 
 

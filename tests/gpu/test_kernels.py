@@ -10,9 +10,9 @@ from benchmarks.synthetic import random_quantized
 from sapwood.backends import sharing
 from sapwood.backends.gpu.adapters import StackedLora
 from sapwood.backends.gpu.formats import FORMATS
-from sapwood.backends.gpu.inputs import Inputs
+from sapwood.backends.gpu.inputs import BatchInputs
 from sapwood.backends.gpu.kernels.fused import FusedKernels
-from sapwood.backends.gpu.kernels.plain import PlainKernels, RopeTable, Settings
+from sapwood.backends.gpu.kernels.plain import PlainKernels, RopeTable, SamplingSettings
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import Pages
 from sapwood.backends.packing import PAGE_TOKENS, pack_batch, tile_tokens
@@ -60,10 +60,10 @@ def test_adapters_terms(rng, dtype):
         a[slot, rank:] = 0
     sizes = [(1, 2), (-1, 3), (0, 19), (1, 1)]
     packed = pack_batch([Chunk([0] * n, 0, [0, 0], adapter=x) for x, n in sizes], 1, 30, 0, True)
-    inputs = Inputs.from_views(packed.views(torch.from_numpy(packed.words).to(DEVICE)), 1)
+    inputs = BatchInputs.from_views(packed.views(torch.from_numpy(packed.words).to(DEVICE)), 1)
     x, base = randn(25, 600, dtype=dtype), randn(25, 200, dtype=dtype)
     got, expected = base.clone(), base.clone()
-    SPLITTING.add_term(x, got[:, 50:], StackedLora(a, b, ranks), inputs.adapter_tiles[0])
+    SPLITTING.add_lora(x, got[:, 50:], StackedLora(a, b, ranks), inputs.adapter_tiles[0])
     for row, slot in enumerate(x for x, n in sizes for _ in range(n)):
         if slot >= 0:
             expected[row, 50:] += x[row] @ a[slot].T @ b[slot]
@@ -128,7 +128,7 @@ class Sequences:
         self.widths = [heads * dim, kv_heads * dim, kv_heads * dim]
         self.tables = rng.permutation(40).reshape(4, 10).tolist()
         self.cache_shape = cells or dtype, kv_heads, dim
-        self.turns = RopeTable(torch.rand(dim // 2).to(DEVICE), 1.1)
+        self.rope = RopeTable(torch.rand(dim // 2).to(DEVICE), 1.1)
 
     def empty(self):
         return empty_cache(*self.cache_shape, 40)
@@ -138,14 +138,12 @@ class Sequences:
         batch = [Chunk([0] * (b - a), a, self.tables[i]) for i, (a, b) in enumerate(spans)]
         num_tokens = 1 if pad_to else tile_tokens(self.group)
         packed = pack_batch(batch, num_tokens, pad_to)
-        inputs = Inputs.from_views(
+        inputs = BatchInputs.from_views(
             packed.views(torch.from_numpy(packed.words).to(DEVICE)), num_tokens
         )
         rows = torch.cat([self.qkv[i][a:b] for i, (a, b) in enumerate(spans)])
         rows = torch.nn.functional.pad(rows, (0, 0, 0, len(inputs.slots) - len(rows)))
-        return kernels.turn_and_store(
-            *rows.split(self.widths, 1), self.turns, cache, inputs
-        ), inputs
+        return kernels.rope_and_store(*rows.split(self.widths, 1), self.rope, cache, inputs), inputs
 
 
 WHOLE = [(0, length) for length in Sequences.LENGTHS]
@@ -157,7 +155,7 @@ SHAPES = [(3, 1, 64, None), (2, 2, 128, 70), (14, 2, 20, 5)]  # Heads, KV heads,
 @pytest.mark.parametrize(("has_rope", "cells"), [(True, None), (False, None), (True, torch.int8)])
 def test_rope_and_cache_write(rng, dtype, has_rope, cells):
     data = Sequences(rng, dtype, 10, 2, 24, cells)
-    data.turns = data.turns if has_rope else None
+    data.rope = data.rope if has_rope else None
     ours, plain = data.empty(), data.empty()
     for spans, pad_to in ((MIXED, 0), (LAST[:3], 8)):
         got, expected = (
@@ -210,7 +208,9 @@ def test_attention_over_a_tree_of_shared_prefixes(rng, dtype, monkeypatch, windo
     ]
     num_tokens = 1 if window is None else tile_tokens(4)
     packed = pack_batch(batch, num_tokens, 8 * (window is None), tile_tokens(4))
-    inputs = Inputs.from_views(packed.views(torch.from_numpy(packed.words).to(DEVICE)), num_tokens)
+    inputs = BatchInputs.from_views(
+        packed.views(torch.from_numpy(packed.words).to(DEVICE)), num_tokens
+    )
     assert inputs.token_ids[inputs.output_rows][:7].tolist() == list(range(7))
     runs = {tuple(tile[3:]) for tile in inputs.shared_tiles.tolist() if tile[1]}
     assert runs == {(0, 48, 0), (48, 80, 1), (80, 128, 2)}
@@ -227,7 +227,9 @@ def settings_for(rng, rows):
     keys = rng.integers(-(2**31), 2**31, (len(rows), 2))
     integers = np.hstack([np.array(rows)[:, :3].astype(int), keys]).astype(np.int32)
     floats = np.array(rows, np.float32)[:, 3:].copy()
-    return Settings(torch.from_numpy(integers).to(DEVICE), torch.from_numpy(floats).to(DEVICE))
+    return SamplingSettings(
+        torch.from_numpy(integers).to(DEVICE), torch.from_numpy(floats).to(DEVICE)
+    )
 
 
 @pytest.mark.parametrize("size", [45, 9001])

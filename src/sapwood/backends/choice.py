@@ -10,7 +10,8 @@ from typing import Any
 
 from sapwood.backends.registry import BackendSpec, Device, all_backends
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Executor, Model
+from sapwood.core.executor import Executor
+from sapwood.core.ops import Model
 from sapwood.core.options import EngineOptions
 
 logger = logging.getLogger(__name__)
@@ -38,16 +39,16 @@ class Backend:
         window_groups: bool = False,
         **changes: Any,
     ) -> Executor:
-        """The main model, which comes last since its cache takes the memory that is left.
+        """Opens the main model. Call it last, since its cache takes the memory that is left.
 
-        `reopen` can be pickled, and gives it again in another process. `changes` are to options.
+        `reopen` is pickled, to build the model in another process. `changes` override options.
         With `window_groups`, sliding-window layers have page tables of their own.
         """
         options = replace(self.options, **changes)
         return self._device.open(model, options, reopen, window_groups and not model.is_encoder)
 
     def open_beside(self, model: Model, cache_tokens: int, step_tokens: int | None) -> Executor:
-        """A model that is not split between ranks, with a cache of at most `cache_tokens`."""
+        """Opens a draft model or an encoder, on one rank, with at most `cache_tokens` of cache."""
         options = replace(
             self.options,
             tensor_parallel_size=1,

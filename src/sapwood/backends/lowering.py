@@ -11,6 +11,8 @@ Result = TypeVar("Result")
 
 
 class LoweringTable(Generic[Builder, Result]):
+    """A rule takes the backend's builder and a node, and returns what computes that node."""
+
     def __init__(self, backend_name: str) -> None:
         self._backend_name = backend_name
         self._rules: dict[type[Node], Callable[[Builder, Any], Result]] = {}

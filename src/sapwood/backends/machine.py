@@ -16,13 +16,13 @@ def allowed_cpus() -> set[int]:
 
 
 def count_cores(root: Path = ROOT) -> int:
-    """Physical ones, within our affinity."""
+    """The physical cores that this process may run on."""
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     return len({read_setting(root / topology.format(cpu)) or cpu for cpu in allowed_cpus()})
 
 
 def default_threads(root: Path = ROOT) -> int:
-    """The least of those and the cgroup's quota."""
+    """The number of physical cores, or the cgroup's CPU quota if that is less."""
     limits = [count_cores(root)]
     for group in _cgroups(root, "cpu"):
         quota, _, period = read_setting(group / "cpu.max").partition(" ")
@@ -72,7 +72,7 @@ def _table(path: Path) -> dict[str, int]:
 
 
 def read_setting(path: Path) -> str:
-    """From one of the kernel's files. Empty if it is not there."""
+    """The text of one of the kernel's files, or an empty string if there is no such file."""
     try:
         return path.read_text().strip()
     except OSError:

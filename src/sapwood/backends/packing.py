@@ -35,14 +35,14 @@ def tile_tokens(group_size: int) -> int:
 
 
 @dataclass(frozen=True)
-class Packed:
-    """Sections of 32-bit words, end to end. Each is aligned, or Triton would compile it anew."""
+class PackedWords:
+    """Sections of 32-bit words, end to end. Triton recompiles for unaligned ones."""
 
     words: Ints
     lengths: tuple[int, ...]
 
     @classmethod
-    def of(cls, *sections: ArrayLike) -> "Packed":
+    def of(cls, *sections: ArrayLike) -> "PackedWords":
         arrays = [np.asarray(section, np.int32).ravel() for section in sections]
         lengths = tuple(map(len, arrays))
         starts = _starts(lengths)
@@ -72,8 +72,8 @@ def pack_batch(
     shared_tokens: int = 0,
     has_adapters: bool = False,
     layout: StateLayout = FULL_ONLY,
-) -> Packed:
-    """Makes the sections that `gpu.inputs.Inputs` describes.
+) -> PackedWords:
+    """Makes the sections that `gpu.inputs.BatchInputs` describes.
 
     A shared tile has up to `shared_tokens` rows; 0 shares nothing.
 
@@ -137,7 +137,7 @@ def pack_batch(
 
     slots, tiles = slots_and_tiles(tables[chunk], first_keys[chunk])
     most_shared = max_shared_tiles(pad_to) if shared else 0
-    return Packed.of(
+    return PackedWords.of(
         padded(token_ids),
         padded(positions),
         slots,

@@ -7,7 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Protocol
 
-from sapwood.core.ops import Executor, Model
+from sapwood.core.executor import Executor
+from sapwood.core.ops import Model
 from sapwood.core.options import EngineOptions
 
 

@@ -9,7 +9,7 @@ MIN_SHARED_PAGES = 16  # A shorter run is not worth its partial results.
 MAX_LEVELS = 3  # Of shared runs, one within another. Deeper ones are read by each sequence.
 
 
-class Run(NamedTuple):
+class SharedRun(NamedTuple):
     """Pages that some neighbouring sequences all have."""
 
     sequences: range
@@ -17,7 +17,7 @@ class Run(NamedTuple):
     level: int
 
 
-def shared_runs(tables: Sequence[Sequence[int]], num_past: Sequence[int]) -> list[Run]:
+def shared_runs(tables: Sequence[Sequence[int]], num_past: Sequence[int]) -> list[SharedRun]:
     """`tables` are sorted. Only each one's first `num_past` pages may be shared."""
     common = [
         _common_length(tables[i], tables[i + 1], min(num_past[i : i + 2]))
@@ -30,7 +30,7 @@ def shared_runs(tables: Sequence[Sequence[int]], num_past: Sequence[int]) -> lis
             continue
         end_page = min(common[sequences.start : sequences.stop - 1])
         if end_page - first_page >= MIN_SHARED_PAGES:
-            runs.append(Run(sequences, range(first_page, end_page), level))
+            runs.append(SharedRun(sequences, range(first_page, end_page), level))
             first_page, level = end_page, level + 1
         cuts = [i + 1 for i in sequences[:-1] if common[i] < first_page + MIN_SHARED_PAGES]
         edges = [sequences.start, *cuts, sequences.stop]

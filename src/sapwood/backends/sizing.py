@@ -18,7 +18,7 @@ def fits_in_memory(weight_bytes: int) -> bool:
 
 
 def host_cache_bytes(weight_bytes: int, asked: int | None) -> int:
-    """For a cache in main memory, beside weights that are yet to be loaded."""
+    """The size of a cache in main memory, beside weights that are yet to be loaded."""
     available, needed = machine.available_bytes(), weight_bytes + WORKING_BYTES
     if needed >= available:
         raise LoadError(
@@ -29,6 +29,7 @@ def host_cache_bytes(weight_bytes: int, asked: int | None) -> int:
 
 
 def granted(asked: int | None, spare: int) -> int | None:
+    """Returns the cache size that the user asked for, unless it is more than is spare."""
     if asked is not None and asked > spare:
         raise LoadError(
             f"--kv-cache-memory-bytes asks for {size(asked)}, "
@@ -53,10 +54,10 @@ def size(num_bytes: int) -> str:
 
 
 def count_adapter_slots(asked: int | None, slot_bytes: int, spare_bytes: int) -> int:
-    """They get a tenth of the memory that is spare."""
+    """Adapter slots get a tenth of the memory that is spare."""
     return asked or max(MIN_ADAPTER_SLOTS, min(MAX_ADAPTER_SLOTS, spare_bytes // 10 // slot_bytes))
 
 
 def pages_beside(num_tokens: int, page_tokens: int, capacity: int) -> int:
-    """For a model that serves beside the main one, which needs most of the memory."""
+    """The pages of a secondary model, which must leave most of the memory to the main one."""
     return max(1, min(-(-num_tokens // page_tokens), capacity // 4))

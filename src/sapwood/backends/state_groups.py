@@ -14,7 +14,7 @@ LAYERS_PER_FULL_LAYER = 8
 
 @dataclass(frozen=True)
 class StateGroups:
-    """By default, every layer is in the Full group."""
+    """Which page table each attention layer uses. By default, all use the Full group's."""
 
     windows: tuple[int, ...] = ()  # In tokens, for each group from 1 on.
     window_layers: dict[Attention, int] = field(default_factory=dict)  # The group of each.

@@ -259,4 +259,4 @@ class Graph:
         """The layers that a LoRA adapter may change. Experts are not among them."""
         layers: list[Linear | None] = [node.layer for node in self.of_type(Product)]
         layers += [x for node in self.of_type(FeedForward) for x in node.mlp[:3]]
-        return {layer.site: layer for layer in layers if layer and layer.site}
+        return {layer.lora_target: layer for layer in layers if layer and layer.lora_target}

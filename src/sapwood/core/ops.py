@@ -1,11 +1,10 @@
-"""`Ops`, in which models are written. A model's file needs only this module of `core`'s graph."""
+"""`Ops`, in which models are written. Model files import the ops' specs from here too."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Protocol
 
 from sapwood.core import graph
-from sapwood.core.batch import Chunk, SampledToken
 from sapwood.core.graph import Graph, Node
 from sapwood.core.specs import (
     Activation,
@@ -19,15 +18,13 @@ from sapwood.core.specs import (
     Rope,
     RouterSpec,
 )
-from sapwood.core.state import StateLayout, UngroupedPage
-from sapwood.core.weight import Floats, Weight
+from sapwood.core.weight import Weight
 
 __all__ = [
     "Activation",
     "AdapterWeights",
     "AttentionSpec",
     "DeltaRuleSpec",
-    "Executor",
     "Linear",
     "LoraTarget",
     "LoraWeights",
@@ -165,8 +162,10 @@ class Ops:
 
 
 class Model(Protocol):
+    """What a backend needs to know of a model."""
+
     overflows_float16: bool
-    is_encoder: bool  # It takes whole sequences, so no layer's keys outlast that layer.
+    is_encoder: bool  # An encoder takes whole sequences, so no keys outlast their layer.
     vocab_size: int
     context_length: int
 
@@ -175,55 +174,14 @@ class Model(Protocol):
 
     @property
     def converted_bytes(self) -> int:
-        """Of those weights, the ones that cannot be read in place from their file."""
+        """The bytes of the weights that cannot be read in place from their file."""
 
     def forward(self, ops: Ops) -> Node:
         """The logits of the output rows."""
 
 
 def trace(model: Model) -> Graph:
+    """Records a model's forward pass. No weight is loaded."""
     ops = Ops()
     result = model.forward(ops)
     return Graph(ops.nodes, result)
-
-
-class Executor(Protocol):
-    """A model that a backend has loaded, with its KV cache. Work happens in the order given."""
-
-    page_tokens: int
-    page_bytes: int
-    num_pages: int
-    state_layout: StateLayout
-    ungrouped_page: UngroupedPage
-    is_in_host_memory: bool
-    numerics: str  # Names all that decides its bits besides the model.
-    step_tokens: int  # The most in one batch.
-    runs_ahead: bool  # Whether it takes a batch, with placeholders, while the last one still runs.
-    num_adapter_slots: int
-    max_adapter_rank: int | None
-
-    def copy_page(self, source: int, target: int) -> None: ...
-
-    def read_pages(self, page_ids: Sequence[int]) -> Callable[[], Sequence[memoryview]]:
-        """Starts a copy, and returns a way for any thread to wait for it."""
-
-    def write_pages(self, page_ids: Sequence[int], pages: Sequence[memoryview]) -> None: ...
-
-    def launch(self, batch: Sequence[Chunk]) -> Callable[[], list[SampledToken]]:
-        """Returns a way to wait for each draw's result. Running a chunk twice is harmless."""
-
-    def logits(self, batch: Sequence[Chunk]) -> Floats:
-        """Runs a batch without sampling: the model's result, with a row for each draw."""
-
-    def hidden_states(self) -> Callable[[], Floats]:
-        """Returns a way to wait for what the model exposed in the last launch."""
-
-    def prepare_adapter(self, terms: AdapterWeights) -> Any:
-        """The slow part of loading one, which any thread may do at any time."""
-
-    def set_adapter(self, slot: int, prepared: Any) -> None: ...
-
-    def check(self) -> None:
-        """Raises BackendError if the backend can run nothing more."""
-
-    def close(self) -> None: ...

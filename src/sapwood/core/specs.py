@@ -20,7 +20,7 @@ class LoraTarget:
 
 
 class LoraWeights(NamedTuple):
-    """An adapter adds scale * x @ A.T @ B.T to a layer."""
+    """One layer's LoRA matrices. They add scale * x @ A.T @ B.T to its result."""
 
     a: Bytes  # [rank, input]
     b: Bytes  # [output, rank]
@@ -32,9 +32,11 @@ AdapterWeights = Mapping[LoraTarget, LoraWeights]
 
 
 class Linear(NamedTuple):
+    """x @ weight.T + bias, and the name under which a LoRA adapter may add to that."""
+
     weight: Weight  # [output, input]
     bias: Weight | None = None
-    site: LoraTarget | None = None
+    lora_target: LoraTarget | None = None
 
 
 class Mlp(NamedTuple):
@@ -48,10 +50,10 @@ class Mlp(NamedTuple):
 
 @dataclass(frozen=True)
 class Rope:
-    """Pairs dimension i of each head with dimension i + half, and turns them by position."""
+    """Pairs dimension i of each head with dimension i + half, and rotates them by position."""
 
     inverse_frequencies: tuple[float, ...]
-    magnitude: float = 1.0  # Of the pairs whose frequency is not 0.
+    magnitude: float = 1.0  # Scales the pairs whose frequency is not 0.
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from sapwood.cache.page_table import CachedTokens
 from sapwood.core.batch import Chunk, SampledToken
 from sapwood.core.errors import BackendError, EngineError, first_line
-from sapwood.core.ops import Executor
+from sapwood.core.executor import Executor
 from sapwood.core.weight import Floats
 from sapwood.engine.adapters.slots import LoraSlots
 from sapwood.engine.inputs.spec import RequestId, RequestSpec

@@ -109,7 +109,7 @@ class Eagle3(DraftHead):
         if config.get("use_aux_hidden_state", True):
             layers = self._target_layers(len(target.layers))
             merge = self.root.linear("model.fc", self.width, len(layers) * target.width)
-            self.source = HiddenStateSource(layers=layers, merge=merge._replace(site=None))
+            self.source = HiddenStateSource(layers=layers, merge=merge._replace(lora_target=None))
         else:
             check_size("hidden size", self.width, target.width)
             checkpoint.used.add("model.fc.weight")  # `fc` merges layers, and none are read.

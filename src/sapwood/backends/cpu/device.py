@@ -8,13 +8,16 @@ from sapwood.backends.cpu import _native
 from sapwood.backends.cpu.executor import CpuExecutor
 from sapwood.backends.cpu.matrices import Matrices
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Executor, Model
+from sapwood.core.executor import Executor
+from sapwood.core.ops import Model
 from sapwood.core.options import EngineOptions
 
 logger = logging.getLogger(__name__)
 
 
 class CpuDevice:
+    """The thread pool and the packed matrices that an engine's models share."""
+
     def __init__(self, options: EngineOptions) -> None:
         self._device = _start_threads(options)
         self._matrices: Matrices = {}

@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 
 class CpuExecutor:
+    """The `Executor` for the native kernels. A step is done when `launch` returns."""
+
     page_tokens = _native.PAGE_TOKENS
     is_in_host_memory = True
     runs_ahead = False  # Planning would only take a core from the kernels.
@@ -46,7 +48,7 @@ class CpuExecutor:
         graph, weights = trace(model), MatrixLoader(device, shared_matrices, maps=maps)
         is_int8 = options.kv_cache_dtype == "int8"
         self._program = _native.Program(device, is_int8, model.is_encoder)
-        self._sites = weights.lora_targets
+        self._lora_targets = weights.lora_targets
         groups = assign_groups(graph, model.context_length) if window_groups else StateGroups()
         self.ungrouped_page = ungrouped_page(graph, groups, is_int8)
         try:
@@ -92,9 +94,13 @@ class CpuExecutor:
         rows = self._program.read_hidden_states()
         return lambda: rows
 
-    def prepare_adapter(self, terms: AdapterWeights) -> _native.Adapter:
+    def prepare_adapter(self, weights: AdapterWeights) -> _native.Adapter:
         types = _native.LoraDtype
-        in_order = [(matrix, terms[site]) for site, matrix in self._sites.items() if site in terms]
+        in_order = [
+            (matrix, weights[target])
+            for target, matrix in self._lora_targets.items()
+            if target in weights
+        ]
         return _native.Adapter(
             [(matrix, types[x.dtype], x.scale, x.a, x.b) for matrix, x in in_order]
         )
@@ -110,7 +116,7 @@ class CpuExecutor:
         """The threads and the memory go with this object."""
 
     def _check_files(self) -> None:
-        """After a step that read from files, and before its pages or its tokens are used."""
+        """Fails the backend if a mapped file has changed, before the step's results are used."""
         try:
             for file in self._mapped_files:
                 file.check()
@@ -120,7 +126,7 @@ class CpuExecutor:
 
 
 def _count_slots(graph: Graph, options: EngineOptions) -> int:
-    """A slot takes memory only once it is used."""
+    """How many adapters may be loaded at once. A slot takes memory only once it is used."""
     sides = sum(sum(layer.weight.shape) for layer in graph.adaptable_layers().values())
     slot_bytes = 4 * sides * (options.max_lora_rank or sizing.USUAL_MAX_RANK)
     spare = machine.available_bytes()

@@ -37,8 +37,8 @@ class MatrixLoader:
             self._matrices[key] = self._load(*key)
         if layer.weight.file:
             self.files.add(layer.weight.file)
-        if layer.site:
-            self.lora_targets[layer.site] = self._matrices[key]
+        if layer.lora_target:
+            self.lora_targets[layer.lora_target] = self._matrices[key]
         return self._matrices[key]
 
     def _load(self, weight: Weight, bias: Weight | None) -> _native.Matrix:

@@ -1,4 +1,4 @@
-"""Adapters' terms on the device. Each has a slot at a fixed address, so that graphs can use it."""
+"""LoRA weights on the device. An adapter's slot has a fixed address, as CUDA graphs need."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,18 +18,22 @@ class StackedLora(NamedTuple):
 
     a: Tensor  # [slot, rank, input]
     b: Tensor  # [slot, rank, output]
-    ranks: Tensor  # [slot], the highest of any of its layers.
+    ranks: Tensor  # [slot], the highest rank among the slot's layers.
 
 
 class _Place(NamedTuple):
+    """Where one layer's A and B lie in a slot."""
+
     offset: int
     rows: Sequence[int]  # This rank's share of the layer.
     columns: range
 
 
-class Adapters:
+class LoraSlotBuffers:
+    """One buffer for each adapter slot, with room for every layer that can be adapted."""
+
     def __init__(self, max_rank: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.terms: dict[LoraTarget, StackedLora] = {}
+        self.stacks: dict[LoraTarget, StackedLora] = {}
         self._max_rank = -(-max_rank // RANK_TILE) * RANK_TILE
         self._places: dict[LoraTarget, _Place] = {}
         self._size = 0
@@ -40,26 +44,26 @@ class Adapters:
     def slot_bytes(self) -> int:
         return self._size * self._slots.element_size()
 
-    def add_site(self, site: LoraTarget, rows: Sequence[int], columns: range) -> None:
-        self._places[site] = _Place(self._size, rows, columns)
+    def add_target(self, target: LoraTarget, rows: Sequence[int], columns: range) -> None:
+        self._places[target] = _Place(self._size, rows, columns)
         self._size += self._max_rank * (len(rows) + len(columns))
 
     def allocate(self, num_slots: int) -> None:
         self._slots = self._slots.new_zeros(num_slots, self._size)
         self._ranks = self._ranks.new_zeros(num_slots)
-        for site, place in self._places.items():
-            self.terms[site] = StackedLora(*self._views(self._slots, place), self._ranks)
+        for target, place in self._places.items():
+            self.stacks[target] = StackedLora(*self._views(self._slots, place), self._ranks)
 
-    def prepare(self, terms: AdapterWeights) -> tuple[Tensor, int]:
+    def prepare(self, weights: AdapterWeights) -> tuple[Tensor, int]:
         """A slot's contents in host memory, and its rank."""
         host = torch.zeros(1, self._size, dtype=self._slots.dtype, pin_memory=self._slots.is_cuda)
-        for site, term in terms.items():
-            a, b = as_floats(term.a, term.dtype) * term.scale, as_floats(term.b, term.dtype)
-            _, rows, columns = place = self._places[site]
+        for target, lora in weights.items():
+            a, b = as_floats(lora.a, lora.dtype) * lora.scale, as_floats(lora.b, lora.dtype)
+            _, rows, columns = place = self._places[target]
             parts = a[:, columns.start : columns.stop], b[np.asarray(rows)].T
             for view, part in zip(self._views(host, place), parts, strict=True):
                 view[0, : len(a)] = torch.from_numpy(np.array(part))
-        return host[0], max(len(term.a) for term in terms.values())
+        return host[0], max(len(lora.a) for lora in weights.values())
 
     def set(self, slot: int, prepared: tuple[Tensor, int]) -> None:
         self._slots[slot].copy_(prepared[0], non_blocking=True)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from sapwood.backends import sizing
 from sapwood.backends.gpu.executor import GpuExecutor
-from sapwood.backends.gpu.ranks import RanksExecutor
+from sapwood.backends.gpu.ranks import TensorParallelExecutor
 from sapwood.backends.gpu.weights import Matrices
-from sapwood.core.ops import Executor, Model
+from sapwood.core.executor import Executor
+from sapwood.core.ops import Model
 from sapwood.core.options import EngineOptions
 
 
@@ -18,7 +19,7 @@ class GpuDevice:
         self, model: Model, options: EngineOptions, reopen: Callable[[], Model], window_groups: bool
     ) -> Executor:
         if options.tensor_parallel_size > 1:
-            return RanksExecutor(model, reopen, options, window_groups)
+            return TensorParallelExecutor(model, reopen, options, window_groups)
         executor = GpuExecutor(model, options, window_groups, shared_matrices=self._matrices)
         executor.allocate(executor.measure_capacity())
         return executor

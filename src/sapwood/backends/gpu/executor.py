@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from sapwood.backends import sizing
-from sapwood.backends.gpu.adapters import Adapters
-from sapwood.backends.gpu.graphs import MAX_GRAPH_ROWS, Graphs
-from sapwood.backends.gpu.group import Group
-from sapwood.backends.gpu.inputs import Inputs
+from sapwood.backends.gpu.adapters import LoraSlotBuffers
+from sapwood.backends.gpu.graphs import MAX_GRAPH_ROWS, CudaGraphs
+from sapwood.backends.gpu.group import RankGroup
+from sapwood.backends.gpu.inputs import BatchInputs
 from sapwood.backends.gpu.kernels.plain import PlainKernels
 from sapwood.backends.gpu.lowering import Builder
 from sapwood.backends.gpu.matrix import block_size
@@ -42,7 +42,7 @@ _launching = threading.Lock()
 
 
 class GpuExecutor:
-    """Ready once `allocate` is called. Ranks must first agree on the number of pages."""
+    """An `Executor`, once `allocate` is called. Ranks must first agree on the number of pages."""
 
     page_tokens = PAGE_TOKENS
     is_in_host_memory = False
@@ -62,14 +62,14 @@ class GpuExecutor:
         self._platform: Platform = kind(options, rank, model.weight_bytes)
         self.step_tokens = options.max_num_batched_tokens or self._platform.step_tokens
         self._max_rows = min(options.max_num_seqs, self.step_tokens)
-        self._max_draws = min(self._max_rows + MAX_SCORED_TOKENS, self.step_tokens)
+        self._max_samples = min(self._max_rows + MAX_SCORED_TOKENS, self.step_tokens)
         self._hidden_states: Tensor | None = None
-        self._graphs: Graphs | None = None
+        self._graphs: CudaGraphs | None = None
 
         graph = trace(model)
-        self._exposes = next(iter(graph.of_type(HiddenStates)), None)
+        self._hidden_states_node = next(iter(graph.of_type(HiddenStates)), None)
         stored = next((node.table.dtype for node in graph.of_type(Embed)), "BF16")
-        stored = "F16" if model.is_encoder and stored == "F32" else stored  # It has more digits.
+        stored = "F16" if model.is_encoder and stored == "F32" else stored  # FP16 has more digits.
         is_auto = options.dtype == "auto"
         dtype = self._platform.default_dtype(stored) if is_auto else getattr(torch, options.dtype)
         if dtype == torch.float16 and model.overflows_float16:
@@ -78,14 +78,14 @@ class GpuExecutor:
             wider = self._platform.default_dtype("BF16")
             dtype = torch.float32 if wider == dtype else wider
         self._kernels = _open_kernels(options, self._platform, dtype)
-        group = Group(rank, options.tensor_parallel_size, in_order=options.deterministic)
+        group = RankGroup(rank, options.tensor_parallel_size, in_order=options.deterministic)
         logger.info("%s kernels on %s, in %s", options.backend, self._platform.name, dtype)
         cell_type = torch.int8 if options.kv_cache_dtype == "int8" else dtype
         settings = options.backend, options.deterministic, group.size
         self.numerics = f"{self._platform.name} {dtype} {cell_type} {settings}"
-        self._pages = Pages(cell_type, self._platform.device, lasts=not model.is_encoder)
+        self._pages = Pages(cell_type, self._platform.device, is_encoder=model.is_encoder)
         self.max_adapter_rank: int | None = options.max_lora_rank or sizing.USUAL_MAX_RANK
-        self._adapters = Adapters(self.max_adapter_rank, dtype, self._platform.device)
+        self._adapters = LoraSlotBuffers(self.max_adapter_rank, dtype, self._platform.device)
         self.weights = DeviceWeights(
             dtype,
             self._platform.device,
@@ -106,19 +106,19 @@ class GpuExecutor:
                 )
                 self._adapters.allocate(self.num_adapter_slots)
             self._sampler = Sampler(
-                self._kernels, self._platform, self._max_draws + MAX_SPAN_TOKENS
+                self._kernels, self._platform, self._max_samples + MAX_SPAN_TOKENS
             )
         self.page_bytes, self.ungrouped_page = self._pages.page_bytes, self._pages.ungrouped_page
         self.state_layout = StateLayout(groups.windows, self._pages.state_pages)
-        # Sharing changes the order of a sum.
+        # Reading a shared prefix once changes the order of a sum.
         self._shared_tokens = 0 if options.deterministic else self.program.tile_tokens
 
     def measure_capacity(self) -> int:
         """How many pages fit beside the largest step."""
         self._pages.allocate(1)  # Every token of that step lands on this one page.
         spec = SampleSpec(num_logprobs=1, allowed=b"\x01", history=[0], temperature=1)
-        batch = [self._trial_chunk(self.step_tokens, [spec] * self._max_draws)]
-        logits_bytes = 6 * min(self._max_draws, MAX_GRAPH_ROWS) * self._model.vocab_size
+        batch = [self._trial_chunk(self.step_tokens, [spec] * self._max_samples)]
+        logits_bytes = 6 * min(self._max_samples, MAX_GRAPH_ROWS) * self._model.vocab_size
         with self._fitting("a step of --max-num-batched-tokens"):
             cache_bytes = self._platform.cache_bytes(lambda: self.launch(batch)(), logits_bytes)
         return sizing.count_pages(cache_bytes, self.page_bytes)
@@ -128,19 +128,21 @@ class GpuExecutor:
         max_len = self._options.max_model_len or self._model.context_length
         has_graphs = self._kernels.can_capture or self._options.device == "cpu"
         if self.weights.are_expanded_for_each_use:
-            has_graphs = False  # Expanded matrices are too large for their pool.
+            has_graphs = False  # Expanded matrices are too large for a graph's memory pool.
             logger.warning("some tensor types are expanded for each use, slowly, with no graphs")
         with self._fitting("the KV cache"):
             self._pages.allocate(num_pages)
             if has_graphs and not self._options.enforce_eager:
-                self._graphs = Graphs(
+                self._graphs = CudaGraphs(
                     self._forward,
                     self._platform,
-                    max_rows=self._max_draws if self._options.speculates else self._max_rows,
+                    max_rows=self._max_samples if self._options.speculates else self._max_rows,
                     max_pages_per_row=-(-max_len // PAGE_TOKENS),
                     vocab_size=self._model.vocab_size,
                     shared_tokens=self._shared_tokens,
-                    exposed_width=self._exposes.width if self._exposes else 0,
+                    hidden_states_width=self._hidden_states_node.width
+                    if self._hidden_states_node
+                    else 0,
                     has_adapters=self._options.enable_lora,
                     layout=self.state_layout,
                 )
@@ -177,8 +179,8 @@ class GpuExecutor:
         wait = self._platform.download(self._hidden_states.clone().view(torch.int32))
         return lambda: wait().view(np.float32)
 
-    def prepare_adapter(self, terms: AdapterWeights) -> tuple[Tensor, int]:
-        return self._adapters.prepare(terms)
+    def prepare_adapter(self, weights: AdapterWeights) -> tuple[Tensor, int]:
+        return self._adapters.prepare(weights)
 
     def set_adapter(self, slot: int, prepared: tuple[Tensor, int]) -> None:
         self._adapters.set(slot, prepared)
@@ -209,16 +211,22 @@ class GpuExecutor:
         is_decoding = all(len(chunk.token_ids) == 1 for chunk in batch)
         tile_tokens = 1 if is_decoding else self.program.tile_tokens
         packed = pack_batch(batch, tile_tokens, 0, self._shared_tokens, layout=self.state_layout)
-        inputs = Inputs.from_views(packed.views(self._platform.upload(packed.words)), tile_tokens)
+        inputs = BatchInputs.from_views(
+            packed.views(self._platform.upload(packed.words)), tile_tokens
+        )
         logits, hidden_states = self._forward(
-            replace(inputs, input_embeddings=self._upload_given(batch))
+            replace(inputs, input_embeddings=self._upload_embeddings(batch))
         )
         num_samples = sum(len(chunk.samples) for chunk in batch)
-        if hidden_states is not None and self._exposes and self._exposes.is_per_output:
+        if (
+            hidden_states is not None
+            and self._hidden_states_node
+            and self._hidden_states_node.is_per_output
+        ):
             hidden_states = hidden_states[:num_samples]
         return logits[:num_samples].float().contiguous(), hidden_states
 
-    def _upload_given(self, batch: Sequence[Chunk]) -> tuple[Tensor, Tensor] | None:
+    def _upload_embeddings(self, batch: Sequence[Chunk]) -> tuple[Tensor, Tensor] | None:
         tokens, rows, first = [], [], 0
         for chunk in batch:
             for position, own in chunk.input_embeddings:
@@ -230,7 +238,7 @@ class GpuExecutor:
         indices, words = (self._platform.upload(np.concatenate(x)) for x in (tokens, rows))
         return indices, words.view(torch.float32)
 
-    def _forward(self, inputs: Inputs) -> Result:
+    def _forward(self, inputs: BatchInputs) -> Result:
         inputs = replace(inputs, token_ids=self._sampler.resolve(inputs.token_ids))
         return self.program.run(inputs)
 

@@ -21,6 +21,8 @@ Planes = dict[str, Tensor]  # low, scales, and perhaps high, minimums, sub_scale
 
 @dataclass(frozen=True)
 class Format:
+    """A quantised type that the Triton product reads directly."""
+
     block: int  # Columns that share a scale.
     block_bytes: int
     group: int  # Columns that share a sub-scale.
@@ -30,7 +32,7 @@ class Format:
     take_apart: Callable[[Tensor], Planes]  # [block, byte] to "codes" and scales, each [block, *].
 
     def pack(self, rows: Tensor) -> Planes:
-        """From a file's [row, byte]."""
+        """Repacks a file's [row, byte] into planes."""
         parts = self.take_apart(rows.reshape(-1, self.block_bytes))
         codes = parts.pop("codes").int()
         parts["low"] = _pack_bits(codes & (1 << self.low_bits) - 1, self.low_bits)
@@ -39,7 +41,7 @@ class Format:
         return {name: part.reshape(len(rows), -1).T for name, part in parts.items()}
 
     def expand(self, planes: Planes) -> Tensor:
-        """[row, column] in FP32."""
+        """Dequantises planes to [row, column] in FP32."""
         codes = _unpack_bits(planes["low"].T, self.low_bits)
         if self.high_bits:
             codes |= _unpack_bits(planes["high"].T, self.high_bits) << self.low_bits

@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from sapwood.backends.gpu.inputs import Inputs
+from sapwood.backends.gpu.inputs import BatchInputs
 from sapwood.backends.gpu.platform import Platform
 from sapwood.backends.gpu.program import Result
 from sapwood.backends.packing import (
     SHARED_SECTION,
     TILE_WORDS,
-    Packed,
+    PackedWords,
     max_shared_tiles,
     pack_batch,
 )
@@ -24,19 +24,19 @@ MAX_GRAPH_ROWS = 512
 SIZES = (1, 2, 4, 8, 16, 32, 48, 64, *range(96, MAX_GRAPH_ROWS + 1, 32))
 
 
-class Graphs:
-    """A graph replays fixed addresses, so all of them read one buffer and write another."""
+class CudaGraphs:
+    """A captured step for each batch size. All read one input buffer, and write one output."""
 
     def __init__(
         self,
-        forward: Callable[[Inputs], Result],
+        forward: Callable[[BatchInputs], Result],
         platform: Platform,
         *,
         max_rows: int,
         max_pages_per_row: int,
         vocab_size: int,
         shared_tokens: int,
-        exposed_width: int,
+        hidden_states_width: int,
         has_adapters: bool,
         layout: StateLayout,
     ) -> None:
@@ -49,8 +49,8 @@ class Graphs:
         num_words = len(self._padding(largest, True).words) + largest * row_words + 4
         self._words = torch.zeros(num_words, dtype=torch.int32, device=platform.device)
         self._logits = self._words.new_empty(largest, vocab_size, dtype=torch.float32)
-        self._hidden_states = self._logits.new_empty(largest, exposed_width)
-        # Largest first, so that the others fit in the memory that it takes.
+        self._hidden_states = self._logits.new_empty(largest, hidden_states_width)
+        # Largest first, so that the others fit in the memory that the largest takes.
         self._replays = {
             (size, shares): self._capture(forward, size, shares)
             for size in reversed(self._sizes)
@@ -58,12 +58,12 @@ class Graphs:
         }
 
     def _capture(
-        self, forward: Callable[[Inputs], Result], size: int, shares: bool
+        self, forward: Callable[[BatchInputs], Result], size: int, shares: bool
     ) -> Callable[[], None]:
         packed = self._padding(size, shares)
         self._words[: len(packed.words)] = self._platform.upload(packed.words)
         views = [*packed.views(self._words)[:-1], self._words[len(packed.words) :]]
-        inputs = Inputs.from_views(views, tile_tokens=1)
+        inputs = BatchInputs.from_views(views, tile_tokens=1)
 
         def work() -> None:
             self._logits[:size], hidden_states = forward(inputs)
@@ -73,7 +73,7 @@ class Graphs:
         return self._platform.capture(work)
 
     def run(self, batch: Sequence[Chunk]) -> Result | None:
-        """What it returns lasts until the next run. None if no graph fits the batch."""
+        """Returns tensors that last until the next run, or None if no graph fits the batch."""
         if any(len(x.token_ids) != len(x.samples) or x.input_embeddings or x.spans for x in batch):
             return None
         if not self._layout.state_pages:  # A recurrence takes a chunk's tokens together.
@@ -89,12 +89,12 @@ class Graphs:
         self._replays[size, packed.lengths[SHARED_SECTION] > 0]()
         return self._logits[:num_rows], self._hidden_states[:num_rows]
 
-    def _padding(self, size: int, shares: bool) -> Packed:
+    def _padding(self, size: int, shares: bool) -> PackedWords:
         """A batch that does not touch the cache."""
         empty = pack_batch([], 1, size, 0, self._has_adapters, self._layout)
         sections = empty.views(empty.words)
         sections[SHARED_SECTION] = np.zeros(shares * max_shared_tiles(size) * TILE_WORDS, np.int32)
-        return Packed.of(*sections)
+        return PackedWords.of(*sections)
 
 
 def _by_token(chunk: Chunk) -> list[Chunk]:

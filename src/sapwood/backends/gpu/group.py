@@ -8,12 +8,14 @@ from torch import Tensor, distributed
 
 
 @dataclass(frozen=True)
-class Group:
+class RankGroup:
+    """A tensor-parallel process group, as one rank sees it."""
+
     rank: int = 0
     size: int = 1
     in_order: bool = False  # An all-reduce adds in an order that depends on the batch's size.
 
-    def add_up(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         if self.size == 1:
             return x
         if self.in_order:
@@ -21,8 +23,8 @@ class Group:
         distributed.all_reduce(x)
         return x
 
-    def join_columns(self, x: Tensor, width: int) -> Tensor:
-        """Each rank has an equal share of `width` columns, but for the last."""
+    def all_gather_columns(self, x: Tensor, width: int) -> Tensor:
+        """Gathers `width` columns, of which each rank but the last has an equal share."""
         padded = torch.nn.functional.pad(x, (0, -(-width // self.size) - x.shape[1]))
         return self._gather(padded).transpose(0, 1).flatten(1)[:, :width]
 

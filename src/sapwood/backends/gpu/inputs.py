@@ -8,7 +8,7 @@ from sapwood.backends.packing import ADAPTER_ROWS, CHUNK_WORDS, TILE_WORDS
 
 
 @dataclass(frozen=True)
-class Inputs:
+class BatchInputs:
     """Views of the sections that `pack_batch` makes. Kernels read the batch from these alone."""
 
     token_ids: Tensor  # May hold placeholders.
@@ -33,7 +33,7 @@ class Inputs:
     input_embeddings: tuple[Tensor, Tensor] | None = None  # Tokens of the batch, and their rows.
 
     @classmethod
-    def from_views(cls, views: list[Tensor], tile_tokens: int) -> "Inputs":
+    def from_views(cls, views: list[Tensor], tile_tokens: int) -> "BatchInputs":
         token_ids, positions, slots, output_rows, own, shared, reaches, token_rows = views[:8]
         tiles, shared_tiles = _records(own, TILE_WORDS), _records(shared, TILE_WORDS)
         by_token, by_output = (_records(x, 1 + ADAPTER_ROWS) for x in views[8:10])
@@ -47,7 +47,7 @@ class Inputs:
             tile_tokens=tile_tokens,
         )
 
-    def for_group(self, group: int) -> "Inputs":
+    def for_group(self, group: int) -> "BatchInputs":
         """As an attention layer of that state group sees the batch."""
         if group == 0:
             return self

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sapwood.backends.gpu.group import Group
-from sapwood.backends.gpu.inputs import Inputs
+from sapwood.backends.gpu.group import RankGroup
+from sapwood.backends.gpu.inputs import BatchInputs
 from sapwood.backends.gpu.kernels.plain import PlainKernels, RopeTable, rotate
 from sapwood.backends.gpu.kernels.plain_recurrent import DeltaRule, conv_state_floats
 from sapwood.backends.gpu.pages import Pages
@@ -22,7 +22,8 @@ from sapwood.core import graph
 from sapwood.core.graph import Graph, Node
 from sapwood.core.specs import Linear, Rope
 
-Call = Callable[..., Sequence[Tensor]]  # Takes the batch's Inputs, then a tensor for each input.
+# A call takes the BatchInputs, then a tensor for each input.
+Call = Callable[..., Sequence[Tensor]]
 
 
 class Step(NamedTuple):
@@ -41,13 +42,15 @@ class Builder:
     shards: Shards
     state_groups: StateGroups
     kernels: PlainKernels
-    group: Group
+    group: RankGroup
     weights: DeviceWeights
     pages: Pages
     tile_tokens: int = TILE_QUERIES  # The most tokens in a tile that suits every attention layer.
     _rope_tables: dict[Rope, RopeTable] = field(default_factory=dict)
 
-    def projection(self, node: Node, *shards: Shard) -> Callable[[Inputs, Tensor], list[Tensor]]:
+    def projection(
+        self, node: Node, *shards: Shard
+    ) -> Callable[[BatchInputs, Tensor], list[Tensor]]:
         return self.weights.projection(shards, self.kernels, self.group, node.is_per_output)
 
     def rope_table(self, rope: Rope) -> RopeTable:
@@ -61,7 +64,7 @@ OPS = LoweringTable[Builder, Step]("GPU")
 
 
 def _step(node: Node, function: Callable[..., Tensor]) -> Step:
-    """For a function of the batch's Inputs and the node's inputs, which gives the node."""
+    """For a function of the batch's BatchInputs and the node's inputs, which gives the node."""
     return Step(lambda *arguments: [function(*arguments)], node.inputs, [node])
 
 
@@ -70,7 +73,7 @@ def _embed(b: Builder, node: graph.Embed) -> Step:
     rows, dtype = b.shards.weight_rows.get(node), b.weights.dtype
     table = b.weights.matrix([Shard.of(Linear(node.table), rows)])
 
-    def embed(inputs: Inputs) -> Tensor:
+    def embed(inputs: BatchInputs) -> Tensor:
         if rows is None:
             ids = inputs.token_ids
             if node.by_position:  # A trial of the largest step may run past the context.
@@ -79,14 +82,14 @@ def _embed(b: Builder, node: graph.Embed) -> Step:
         ids = inputs.token_ids - rows.start
         own = ids.clamp(0, len(rows) - 1)
         values = table.rows(own).to(dtype).masked_fill((own != ids)[:, None], 0)
-        return b.group.add_up(values.contiguous())
+        return b.group.all_reduce(values.contiguous())
 
     return _step(node, embed)
 
 
 @OPS.rule(graph.InputEmbeddings)
 def _input_embeddings(b: Builder, node: graph.InputEmbeddings) -> Step:
-    def fill(inputs: Inputs, x: Tensor | None = None) -> Tensor:
+    def fill(inputs: BatchInputs, x: Tensor | None = None) -> Tensor:
         if x is None:
             x = inputs.positions.new_zeros(len(inputs.positions), node.width, dtype=b.weights.dtype)
         if inputs.input_embeddings is None:
@@ -193,7 +196,7 @@ def _route(b: Builder, node: graph.Route) -> Step:
     """A row holds the chosen experts' ids and then their weights, all in FP32."""
     top_k = node.spec.top_k
 
-    def route(_: Inputs, logits: Tensor) -> Tensor:
+    def route(_: BatchInputs, logits: Tensor) -> Tensor:
         best, ids = logits.float().sort(dim=1, descending=True, stable=True)
         weights = (best[:, :top_k] if node.spec.renormalizes else best).softmax(1)
         return torch.cat([ids[:, :top_k].float(), weights[:, :top_k]], 1)
@@ -209,7 +212,7 @@ def _experts(b: Builder, node: graph.Experts) -> Step:
     ups = b.weights.matrix([Shard.of(mlp.up, hidden) for mlp in mlps if mlp.up])
     downs = b.weights.matrix([Shard.of(mlp.down, None, hidden) for mlp in mlps])
 
-    def mix(_: Inputs, x: Tensor, routing: Tensor) -> Tensor:
+    def mix(_: BatchInputs, x: Tensor, routing: Tensor) -> Tensor:
         ids, weights = routing.chunk(2, 1)
         chosen, top_k = ids.long().flatten(), ids.shape[1]
         counts = chosen.new_zeros(len(mlps)).index_add_(0, chosen, torch.ones_like(chosen))
@@ -220,7 +223,7 @@ def _experts(b: Builder, node: graph.Experts) -> Step:
         grouped = kernels.multiply_groups(activated, downs, counts)
         results = torch.empty_like(grouped).index_copy_(0, order, grouped).view(len(x), top_k, -1)
         terms = (results[:, i] * weights[:, i, None] for i in range(top_k))
-        return b.group.add_up(reduce(torch.add, terms).to(x.dtype))
+        return b.group.all_reduce(reduce(torch.add, terms).to(x.dtype))
 
     return _step(node, mix)
 
@@ -243,10 +246,10 @@ def _attention(b: Builder, node: graph.Attention) -> Step:
     group = b.state_groups.group(node)
     layer = b.pages.add_layer(kv_width // spec.head_dim, spec.head_dim, group)
 
-    def attend(inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    def attend(inputs: BatchInputs, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         cache, inputs = b.pages.layers[layer], inputs.for_group(group)
-        q = b.kernels.turn_and_store(q, k, v, rope, cache, inputs)
-        if spec.window and not b.pages.lasts:  # An encoder's window has two sides.
+        q = b.kernels.rope_and_store(q, k, v, rope, cache, inputs)
+        if spec.window and b.pages.is_encoder:  # An encoder's window has two sides.
             reaches = inputs.reaches.minimum(inputs.positions + (spec.window - 1))
             inputs = replace(inputs, reaches=reaches)
         return [b.kernels.attend(q, cache, inputs, spec.scale, spec.window, spec.soft_cap)]
@@ -260,7 +263,7 @@ def _causal_conv(b: Builder, node: graph.CausalConv) -> Step:
     weight = torch.from_numpy(own_channels.T.copy()).to(b.weights.device)
     place = b.pages.add_state(conv_state_floats(weight))
 
-    def convolve(inputs: Inputs, x: Tensor) -> Tensor:
+    def convolve(inputs: BatchInputs, x: Tensor) -> Tensor:
         return b.kernels.causal_conv(x, weight, b.pages.state(place), inputs)
 
     return _step(node, convolve)
@@ -280,7 +283,7 @@ def _gated_delta_rule(b: Builder, node: graph.GatedDeltaRule) -> Step:
     )
     place = b.pages.add_state(rule.state_floats)
 
-    def recur(inputs: Inputs, *tensors: Tensor) -> Tensor:
+    def recur(inputs: BatchInputs, *tensors: Tensor) -> Tensor:
         return b.kernels.gated_delta_rule(tensors, rule, b.pages.state(place), inputs)
 
     return _step(node, recur)

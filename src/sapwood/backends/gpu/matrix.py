@@ -23,6 +23,8 @@ def block_size(weight: Weight) -> int:
 
 @dataclass(frozen=True)
 class Matrix:
+    """Dense floats, or the planes of a quantised `Format`."""
+
     num_rows: int
     num_columns: int
     format: Format | RareFormat | None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sapwood.backends.packing import PAGE_TOKENS
 from sapwood.backends.state_groups import FULL_GROUP, place_layers
-from sapwood.core.state import UngroupedPage
+from sapwood.core.state import LayerPlace, UngroupedPage
 
 ALIGNMENT = 256
 
@@ -29,9 +29,13 @@ class LayerState(NamedTuple):
 
 
 class Pages:
-    def __init__(self, dtype: torch.dtype, device: torch.device, *, lasts: bool = True) -> None:
-        """Unless it `lasts` beyond a layer, as an encoder's need not, all layers have one place."""
-        self.lasts = lasts
+    """The device's page pool, and each stateful layer's place in it."""
+
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, *, is_encoder: bool = False
+    ) -> None:
+        """An encoder's keys are dead after their layer, so all its layers share one place."""
+        self.is_encoder = is_encoder
         self.layers: list[LayerCache] = []
         self._dtype, self._state_floats = dtype, 0
         self._shapes: list[tuple[int, ...]] = []
@@ -59,7 +63,7 @@ class Pages:
 
     @property
     def page_bytes(self) -> int:
-        ends = [x.offset * self.lasts + x.num_bytes for x in self.ungrouped_page.layers]
+        ends = [self._offset(x) + x.num_bytes for x in self.ungrouped_page.layers]
         return -(-max(ends, default=1) // ALIGNMENT) * ALIGNMENT
 
     @property
@@ -72,12 +76,15 @@ class Pages:
         self._bytes = self._bytes.new_empty(num_pages, self.page_bytes)
         places = zip(self.ungrouped_page.layers, self._shapes, strict=True)
         for place, shape in places if num_pages else ():
-            own = self._bytes.narrow(1, place.offset * self.lasts, place.num_bytes)
+            own = self._bytes.narrow(1, self._offset(place), place.num_bytes)
             cell_bytes = math.prod(shape) * self._dtype.itemsize
             cells, scales = own[:, :cell_bytes].view(self._dtype), None
             if self._dtype == torch.int8:
                 scales = own[:, cell_bytes:].view(torch.float32).view(num_pages, *shape[:-1])
             self.layers.append(LayerCache(cells.view(num_pages, *shape), scales))
+
+    def _offset(self, place: LayerPlace) -> int:
+        return 0 if self.is_encoder else place.offset
 
     def __getitem__(self, page_id: int) -> Tensor:
         return self._bytes[page_id].view(torch.int32)

@@ -18,6 +18,8 @@ MARGIN_BYTES = 512 << 20
 
 
 class HostPlatform:
+    """The CPU, standing in for a GPU so that this backend can be tested without one."""
+
     step_tokens = sizing.CPU_STEP_TOKENS
     num_processors = 4  # Enough that small batches take the kernels' split paths.
     name = "the CPU"
@@ -52,7 +54,7 @@ class HostPlatform:
 
 
 class CudaPlatform:
-    """NVIDIA or AMD: PyTorch gives both this name."""
+    """An NVIDIA or AMD card: PyTorch calls both `cuda`."""
 
     step_tokens = sizing.GPU_STEP_TOKENS
 

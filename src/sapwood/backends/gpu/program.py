@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from sapwood.backends.gpu.inputs import Inputs
+from sapwood.backends.gpu.inputs import BatchInputs
 from sapwood.backends.gpu.lowering import OPS, Builder, Step
 from sapwood.core.graph import HiddenStates, Node
 
@@ -10,6 +10,8 @@ Result = tuple[Tensor, Tensor | None]  # The logits, and the hidden states if a 
 
 
 class Program:
+    """The lowered steps of one graph, in order."""
+
     def __init__(self, builder: Builder) -> None:
         graph = builder.graph
         OPS.check(graph)
@@ -21,7 +23,7 @@ class Program:
         self.tile_tokens = builder.tile_tokens
         self._result, self._group = graph.result, builder.group
         self._is_result_split = graph.result in builder.shards.columns
-        self._exposed = next(iter(graph.of_type(HiddenStates)), None)
+        self._hidden_states_node = next(iter(graph.of_type(HiddenStates)), None)
 
         # Each step, with the tensors that it is the last to read. A step that nothing reads goes.
         self._steps: list[tuple[Step, set[Node]]] = []
@@ -31,7 +33,7 @@ class Program:
                 self._steps.insert(0, (step, set(step.inputs) - needed))
                 needed.update(step.inputs)
 
-    def run(self, inputs: Inputs) -> Result:
+    def run(self, inputs: BatchInputs) -> Result:
         """The logits are whole on every rank. The token ids must hold no placeholders."""
         values: dict[Node, Tensor] = {}
         for step, dead in self._steps:
@@ -41,8 +43,8 @@ class Program:
                 del values[node]
         logits = values[self._result]
         if self._is_result_split:
-            logits = self._group.join_columns(logits, self._result.width)
-        return logits, values[self._exposed] if self._exposed else None
+            logits = self._group.all_gather_columns(logits, self._result.width)
+        return logits, values[self._hidden_states_node] if self._hidden_states_node else None
 
     def release(self) -> None:
         """Drops the calls, which hold the weights."""

@@ -1,6 +1,6 @@
 """The process of one tensor-parallel rank: `python -m sapwood.backends.gpu.rank RANK SOCKETS`.
 
-Every rank runs every step and draws the same tokens. Rank 0 sends them back. Each sends its own
+Every rank runs every step and samples the same tokens. Rank 0 sends them back. Each sends its own
 part of a page on a second socket, so that results never queue behind pages.
 """
 
@@ -48,8 +48,8 @@ def main(rank: int, engine: Connection, page_reader: Connection) -> None:
                     replies.put(wait)
             case ("hidden_states",):
                 replies.put(executor.hidden_states())
-            case "set_adapter", slot, terms:
-                executor.set_adapter(slot, executor.prepare_adapter(terms))
+            case "set_adapter", slot, weights:
+                executor.set_adapter(slot, executor.prepare_adapter(weights))
             case "logits", batch:
                 logits = executor.logits(batch)
                 if rank == 0:

@@ -49,7 +49,7 @@ class RankReport(NamedTuple):
     num_adapter_slots: int
 
 
-class RanksExecutor:
+class TensorParallelExecutor:
     """Forwards each call to the ranks. A page is the ranks' parts, end to end."""
 
     page_tokens = PAGE_TOKENS
@@ -65,7 +65,7 @@ class RanksExecutor:
             counts = Counter(type(node).__name__ for node in replicated)
             names = ", ".join(f"{name} ({count})" for name, count in counts.items())
             logger.warning("every rank computes these ops whole, with their inputs: %s", names)
-        self.ranks = _Ranks(size)
+        self.ranks = _RankProcesses(size)
         self._tickets, self._num_read = itertools.count(), 0
         self._read: dict[int, list[memoryview]] = {}
         self._reading = threading.Lock()
@@ -124,13 +124,13 @@ class RanksExecutor:
         return np.asarray(self.ranks.receive(), np.float32)
 
     def hidden_states(self) -> Callable[[], Floats]:
-        """Wait for it after the launch's own results."""
+        """The caller must wait for the launch's own results first."""
         self.ranks.send("hidden_states", to=0)
         return self.ranks.receive
 
-    def prepare_adapter(self, terms: AdapterWeights) -> AdapterWeights:
-        """Out of their file, which may change while they wait."""
-        return {site: x._replace(a=x.a.copy(), b=x.b.copy()) for site, x in terms.items()}
+    def prepare_adapter(self, weights: AdapterWeights) -> AdapterWeights:
+        """Copies the weights out of their file, which may change before they are sent."""
+        return {target: x._replace(a=x.a.copy(), b=x.b.copy()) for target, x in weights.items()}
 
     def set_adapter(self, slot: int, prepared: AdapterWeights) -> None:
         self.ranks.send("set_adapter", slot, prepared)
@@ -152,8 +152,8 @@ def _join_ungrouped_pages(reports: Sequence[RankReport]) -> UngroupedPage:
     return UngroupedPage(ungrouped_start, tuple(layers))
 
 
-class _Ranks:
-    """The processes, and a connection to each."""
+class _RankProcesses:
+    """The ranks' processes, and a connection to each."""
 
     def __init__(self, size: int) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []

@@ -15,6 +15,8 @@ Values = tuple[Tensor, Tensor]  # Scales [block, run], and levels that fall into
 
 @dataclass(frozen=True)
 class RareFormat:
+    """A quantised type with no Triton kernel, which PyTorch dequantises."""
+
     name: str
     block: int
     block_bytes: int

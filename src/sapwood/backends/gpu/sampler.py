@@ -1,4 +1,4 @@
-"""Carries a step's draws to the device, and their results back."""
+"""Carries a step's sampling settings to the device, and their results back."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,21 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.backends.gpu.kernels.plain import RESULT_WORDS, PlainKernels, Settings
+from sapwood.backends.gpu.kernels.plain import RESULT_WORDS, PlainKernels, SamplingSettings
 from sapwood.backends.gpu.platform import Platform
-from sapwood.backends.packing import Ints, Packed
+from sapwood.backends.packing import Ints, PackedWords
 from sapwood.core.batch import SampledToken, SampleSpec
 
 
 class Sampler:
-    """Nothing here waits for the device, except the function that `sample` returns."""
+    """Samples on the device. Only the function that `sample` returns waits for the device."""
 
-    def __init__(self, kernels: PlainKernels, platform: Platform, max_draws: int) -> None:
+    def __init__(self, kernels: PlainKernels, platform: Platform, max_samples: int) -> None:
         self._kernels, self._platform = kernels, platform
-        self._last_tokens = torch.zeros(max_draws, dtype=torch.int32, device=platform.device)
+        self._last_tokens = torch.zeros(max_samples, dtype=torch.int32, device=platform.device)
 
     def resolve(self, token_ids: Tensor) -> Tensor:
-        """Replaces placeholders."""
+        """Replaces placeholders with the tokens that the previous step sampled."""
         sampled = self._last_tokens.index_select(0, (-1 - token_ids).clamp(min=0))
         return torch.where(token_ids < 0, sampled, token_ids)
 
@@ -37,16 +37,18 @@ class Sampler:
         ]
         floats = [(x.temperature, x.min_p, x.top_p) for x in samples]
         on_device = self._upload(np.array(integers, np.int64).astype(np.int32), _bits(floats))
-        settings = Settings(on_device[0].view(-1, 5), on_device[1].view(torch.float32).view(-1, 3))
+        settings = SamplingSettings(
+            on_device[0].view(-1, 5), on_device[1].view(torch.float32).view(-1, 3)
+        )
         results = self._kernels.sample(logits, self._adjusted(logits, samples), settings)
-        # A draw that failed gives -1. Its request ends, but may have one more step in flight.
+        # A sample that failed gives -1. Its request ends, but may have one more step in flight.
         self._last_tokens[: len(samples)] = results[:, 0].clamp(min=0)
         wait = self._platform.download(results)
         counts = [min(spec.num_logprobs, logits.shape[1]) for spec in samples]
         return lambda: _read_results(wait(), counts)
 
     def _upload(self, *sections: Sequence[int] | Ints) -> list[Tensor]:
-        packed = Packed.of(*sections)
+        packed = PackedWords.of(*sections)
         return packed.views(self._platform.upload(packed.words))
 
     def _adjusted(self, logits: Tensor, samples: Sequence[SampleSpec]) -> Tensor:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.backends.gpu.adapters import Adapters
-from sapwood.backends.gpu.group import Group
-from sapwood.backends.gpu.inputs import Inputs
+from sapwood.backends.gpu.adapters import LoraSlotBuffers
+from sapwood.backends.gpu.group import RankGroup
+from sapwood.backends.gpu.inputs import BatchInputs
 from sapwood.backends.gpu.kernels.plain import PlainKernels
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.rare_formats import RareFormat
@@ -43,7 +43,11 @@ class DeviceWeights:
     """One model's weights. Matrices are kept in `shared`, for other models that use them."""
 
     def __init__(
-        self, dtype: torch.dtype, device: torch.device, adapters: Adapters | None, shared: Matrices
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        adapters: LoraSlotBuffers | None,
+        shared: Matrices,
     ) -> None:
         self.dtype, self.device = dtype, device
         self._adapters, self._shared = adapters, shared
@@ -72,8 +76,8 @@ class DeviceWeights:
         return self._own.setdefault(key, self._shared[key])
 
     def projection(
-        self, shards: Sequence[Shard], kernels: PlainKernels, group: Group, is_per_output: bool
-    ) -> Callable[[Inputs, Tensor], list[Tensor]]:
+        self, shards: Sequence[Shard], kernels: PlainKernels, group: RankGroup, is_per_output: bool
+    ) -> Callable[[BatchInputs, Tensor], list[Tensor]]:
         """A function that applies layers to one input. Neighbours of one type are one product.
 
         A share of the columns gives a partial sum, which the ranks add up.
@@ -86,22 +90,24 @@ class DeviceWeights:
             biases = [self.vector(x.layer.bias)[list(x.rows)] for x in run if x.layer.bias]
             bias = torch.cat(biases).to(self.dtype) if biases else None
             for layer, rows, columns in run:
-                if adapters and layer.site:
-                    adapters.add_site(layer.site, rows, columns)
-            sites = [x.layer.site for x in run]
-            runs.append((self.matrix(run), bias, [len(x.rows) for x in run], sites))
+                if adapters and layer.lora_target:
+                    adapters.add_target(layer.lora_target, rows, columns)
+            targets = [x.layer.lora_target for x in run]
+            runs.append((self.matrix(run), bias, [len(x.rows) for x in run], targets))
 
-        def project(inputs: Inputs, x: Tensor) -> list[Tensor]:
+        def project(inputs: BatchInputs, x: Tensor) -> list[Tensor]:
             results: list[Tensor] = []
             tiles = inputs.adapter_tiles[is_per_output]
             x = x.to(self.dtype)  # A soft cap leaves its result in FP32.
-            for matrix, bias, widths, sites in runs:
+            for matrix, bias, widths, targets in runs:
                 product = kernels.multiply(x, matrix)
                 if adapters and len(tiles):
-                    for site, own in zip(sites, product.split_with_sizes(widths, 1), strict=True):
-                        if site:
-                            kernels.add_term(x, own, adapters.terms[site], tiles)
-                product = group.add_up(product) if is_partial else product
+                    for target, own in zip(
+                        targets, product.split_with_sizes(widths, 1), strict=True
+                    ):
+                        if target:
+                            kernels.add_lora(x, own, adapters.stacks[target], tiles)
+                product = group.all_reduce(product) if is_partial else product
                 results += (product if bias is None else product + bias).split_with_sizes(widths, 1)
             return results
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from sapwood.backends.sizing import USUAL_MAX_RANK
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import AdapterWeights, Executor, trace
+from sapwood.core.executor import Executor
+from sapwood.core.ops import AdapterWeights, trace
 from sapwood.core.options import EngineOptions
 from sapwood.engine.adapters.registry import Adapter, LoraRegistry
 from sapwood.engine.adapters.slots import LoraSlots

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sapwood.core.errors import first_line
-from sapwood.core.ops import AdapterWeights, Executor
+from sapwood.core.executor import Executor
+from sapwood.core.ops import AdapterWeights
 from sapwood.engine.adapters.registry import Adapter
 from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.engine.messages import AdapterStats

@@ -16,7 +16,7 @@ import numpy as np
 from sapwood.backends.choice import Backend
 from sapwood.core.batch import MAX_SPAN_TOKENS, Chunk, SampleSpec
 from sapwood.core.errors import LoadError, RequestError
-from sapwood.core.ops import Executor
+from sapwood.core.executor import Executor
 from sapwood.core.weight import Floats
 from sapwood.engine.inputs.prompt import ImageSpan, Prompt
 from sapwood.models.base import Architecture

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from sapwood.cache.page_table import PageTable
 from sapwood.cache.prefix_cache import PrefixCache
 from sapwood.core.batch import Chunk
-from sapwood.core.ops import Executor
+from sapwood.core.executor import Executor
 from sapwood.core.weight import Floats
 from sapwood.engine.scheduling.sequence import SequenceState
 from sapwood.engine.speculation.drafts import Draft, Drafter, Guess

@@ -8,7 +8,8 @@ import numpy as np
 
 from sapwood.core.batch import Chunk, SampleSpec
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Executor, Model, trace
+from sapwood.core.executor import Executor
+from sapwood.core.ops import Model, trace
 from sapwood.engine.startup.graph_description import describe
 
 PROBE_POSITION = 600  # Far enough that attention joins several spans.

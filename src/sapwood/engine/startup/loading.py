@@ -8,7 +8,8 @@ from functools import partial
 
 from sapwood.backends.choice import Backend
 from sapwood.cache.sizes import StateSizes
-from sapwood.core.ops import Executor, Model
+from sapwood.core.executor import Executor
+from sapwood.core.ops import Model
 from sapwood.core.options import EngineOptions
 from sapwood.engine.adapters.loading import backend_changes, open_registry, open_slots
 from sapwood.engine.core import EngineCore

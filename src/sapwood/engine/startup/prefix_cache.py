@@ -7,7 +7,7 @@ from sapwood.cache.hybrid_cache import HybridCache
 from sapwood.cache.prefix_cache import PrefixCache
 from sapwood.cache.sizes import StateSizes
 from sapwood.core.errors import LoadError
-from sapwood.core.ops import Executor
+from sapwood.core.executor import Executor
 from sapwood.core.options import EngineOptions
 
 logger = logging.getLogger(__name__)

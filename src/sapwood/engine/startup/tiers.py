@@ -15,7 +15,8 @@ from sapwood.cache.stores.memory import MemoryStore
 from sapwood.cache.tiers import Tiers
 from sapwood.cache.ungrouped import UngroupedRecords
 from sapwood.core.errors import LoadError, first_line
-from sapwood.core.ops import Executor, Model
+from sapwood.core.executor import Executor
+from sapwood.core.ops import Model
 from sapwood.core.options import EngineOptions
 from sapwood.engine.core import EngineCore
 from sapwood.engine.startup.prefix_cache import measure_state

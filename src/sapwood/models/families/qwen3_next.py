@@ -67,7 +67,9 @@ class Qwen3Next(CausalLM):
         if scope.has("in_proj_qkv.weight"):  # llama.cpp's converter has cut the matrix in two.
             whole = LoraTarget(f"{scope.prefix}in_proj_qkvz", num_rows)
             qkv, z = (
-                with_lora_target(scope.linear(name, len(rows), width)._replace(site=whole), rows)
+                with_lora_target(
+                    scope.linear(name, len(rows), width)._replace(lora_target=whole), rows
+                )
                 for name, rows in parts.items()
             )
         else:

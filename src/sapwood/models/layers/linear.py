@@ -11,7 +11,7 @@ from sapwood.core.weight import Indices
 
 def rows_of(layer: Linear, rows: Indices) -> Linear:
     """A layer of only these rows, in this order. Adapters are cut in the same way."""
-    if site := layer.site:
+    if site := layer.lora_target:
         site = replace(site, rows=tuple((np.take(site.rows, rows) if site.rows else rows).tolist()))
     return Linear(layer.weight.reordered(rows), layer.bias and layer.bias.reordered(rows), site)
 
@@ -31,9 +31,9 @@ def with_lora_target(
     layer: Linear, rows: Indices | None = None, columns: Indices | None = None
 ) -> Linear:
     """For a layer that a file stores as these rows or columns of the module that adapters know."""
-    assert layer.site
+    assert layer.lora_target
     order = [None if x is None else tuple(x.tolist()) for x in (rows, columns)]
-    return layer._replace(site=replace(layer.site, rows=order[0], columns=order[1]))
+    return layer._replace(lora_target=replace(layer.lora_target, rows=order[0], columns=order[1]))
 
 
 def project(ops: Ops, x: Node, *layers: Linear) -> Sequence[Node]:

@@ -8,9 +8,14 @@ from torch import Tensor
 
 from sapwood.backends.gpu.adapters import RANK_TILE, StackedLora
 from sapwood.backends.gpu.formats import Format
-from sapwood.backends.gpu.inputs import Inputs
+from sapwood.backends.gpu.inputs import BatchInputs
 from sapwood.backends.gpu.kernels import attention, low_rank, matmul, recurrent, rows, sampling
-from sapwood.backends.gpu.kernels.plain import RESULT_WORDS, PlainKernels, RopeTable, Settings
+from sapwood.backends.gpu.kernels.plain import (
+    RESULT_WORDS,
+    PlainKernels,
+    RopeTable,
+    SamplingSettings,
+)
 from sapwood.backends.gpu.kernels.plain_recurrent import DeltaRule
 from sapwood.backends.gpu.matrix import Matrix
 from sapwood.backends.gpu.pages import LayerCache, LayerState
@@ -29,7 +34,7 @@ FORMAT_CONSTANTS = ("block", "group", "low_bits", "high_bits", "zero")
 
 
 class FusedKernels(PlainKernels):
-    """When `invariant`, no tile and no split depends on the batch, and so no row's bits do."""
+    """The Triton kernels. When `invariant`, no tile, no split and so no bit depends on a batch."""
 
     can_capture = True
 
@@ -63,16 +68,16 @@ class FusedKernels(PlainKernels):
         _launch_product(x, matrices, out, groups, len(groups), tile_m)
         return out[0]
 
-    def add_term(self, x: Tensor, out: Tensor, term: StackedLora, tiles: Tensor) -> None:
-        max_rank, num_splits = term.a.shape[1], min(MAX_PRODUCT_SPLITS, -(-x.shape[1] // 512))
+    def add_lora(self, x: Tensor, out: Tensor, lora: StackedLora, tiles: Tensor) -> None:
+        max_rank, num_splits = lora.a.shape[1], min(MAX_PRODUCT_SPLITS, -(-x.shape[1] // 512))
         shrunk = x.new_empty(len(x), num_splits, max_rank, dtype=torch.float32)
         sizes = max_rank, num_splits, ADAPTER_ROWS, RANK_TILE, 128
         low_rank.shrink[len(tiles), max_rank // RANK_TILE, num_splits](
-            x, term.a, term.ranks, tiles, shrunk, x.stride(0), term.a.stride(0), x.shape[1], *sizes
+            x, lora.a, lora.ranks, tiles, shrunk, x.stride(0), lora.a.stride(0), x.shape[1], *sizes
         )
         width = out.shape[1]
         low_rank.expand[len(tiles), math.ceil(width / sizes[-1])](
-            out, term.b, term.ranks, tiles, shrunk, out.stride(0), term.b.stride(0), width, *sizes
+            out, lora.b, lora.ranks, tiles, shrunk, out.stride(0), lora.b.stride(0), width, *sizes
         )
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -101,20 +106,20 @@ class FusedKernels(PlainKernels):
         )
         return out
 
-    def turn_and_store(
+    def rope_and_store(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        turns: RopeTable | None,
+        rope: RopeTable | None,
         cache: LayerCache,
-        inputs: Inputs,
+        inputs: BatchInputs,
     ) -> Tensor:
         out, dim, tile_heads = q.new_empty(q.shape), cache.cells.shape[4], 8
         num_heads = q.shape[1] // dim
-        rows.turn_and_store[len(q), math.ceil(num_heads / tile_heads)](
+        rows.rope_and_store[len(q), math.ceil(num_heads / tile_heads)](
             *(q, k, v, out, *cache, inputs.positions, inputs.slots),
-            *(turns or (None, 1.0)),
+            *(rope or (None, 1.0)),
             *(q.stride(0), k.stride(0), v.stride(0)),
             *(_page_bytes(cache), num_heads, cache.cells.shape[2]),
             *(dim, PAGE_TOKENS, tile_heads, _power_of_2(dim // 2)),
@@ -125,7 +130,7 @@ class FusedKernels(PlainKernels):
         self,
         q: Tensor,
         cache: LayerCache,
-        inputs: Inputs,
+        inputs: BatchInputs,
         scale: float,
         window: int | None,
         soft_cap: float | None = None,
@@ -176,7 +181,9 @@ class FusedKernels(PlainKernels):
             )
         return out
 
-    def causal_conv(self, x: Tensor, weight: Tensor, state: LayerState, inputs: Inputs) -> Tensor:
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, state: LayerState, inputs: BatchInputs
+    ) -> Tensor:
         out, (num_taps, width), tile = x.new_zeros(x.shape), weight.shape, (8, 128)
         recurrent.causal_conv[len(inputs.chunks), math.ceil(width / tile[1])](
             *(x, weight, out, inputs.chunks, inputs.page_ids, *state, x.stride(0)),
@@ -186,7 +193,7 @@ class FusedKernels(PlainKernels):
         return out
 
     def gated_delta_rule(
-        self, tensors: Sequence[Tensor], rule: DeltaRule, state: LayerState, inputs: Inputs
+        self, tensors: Sequence[Tensor], rule: DeltaRule, state: LayerState, inputs: BatchInputs
     ) -> Tensor:
         out, num_heads = tensors[2].new_zeros(tensors[2].shape), len(rule.key_heads)
         tile = _power_of_2(rule.key_dim), min(32, _power_of_2(rule.value_dim))
@@ -200,7 +207,7 @@ class FusedKernels(PlainKernels):
         )
         return out
 
-    def sample(self, logits: Tensor, adjusted: Tensor, settings: Settings) -> Tensor:
+    def sample(self, logits: Tensor, adjusted: Tensor, settings: SamplingSettings) -> Tensor:
         results = logits.new_empty(len(logits), RESULT_WORDS, dtype=torch.int32)
         size = logits.shape[1]
         tile = min(8192, _power_of_2(size))

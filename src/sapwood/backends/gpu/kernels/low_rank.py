@@ -1,4 +1,4 @@
-"""Triton kernels for adapters' terms. A tile is some rows of one adapter, wherever they lie."""
+"""Triton kernels for LoRA products. A tile is some rows of one adapter, wherever they lie."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def _read_tile(tiles: tl.tensor, tile_rows: tl.constexpr) -> tl.tensor:
-    """Its slot, and its rows as a column."""
+    """A tile's slot, and its rows as a column."""
     tile = tiles + tl.program_id(0) * (1 + tile_rows)
     rows = tl.load(tile + 1 + tl.arange(0, tile_rows))
     return tl.load(tile).to(tl.int64), rows.to(tl.int64)[:, None]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sapwood.backends.gpu.adapters import StackedLora
-from sapwood.backends.gpu.inputs import Inputs
+from sapwood.backends.gpu.inputs import BatchInputs
 from sapwood.backends.gpu.kernels import plain_recurrent
 from sapwood.backends.gpu.kernels.plain_recurrent import DeltaRule
 from sapwood.backends.gpu.matrix import Matrix
@@ -30,12 +30,14 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class RopeTable(NamedTuple):
+    """A `Rope` on the device."""
+
     inverse_frequencies: Tensor
     magnitude: float
 
 
-class Settings(NamedTuple):
-    """Of each draw."""
+class SamplingSettings(NamedTuple):
+    """A row for each sample."""
 
     # given token, number of logprobs, top_k, and the low and high halves of the noise key
     integers: Tensor
@@ -43,6 +45,8 @@ class Settings(NamedTuple):
 
 
 class PlainKernels:
+    """The kernels of `--backend torch`."""
+
     can_capture = False  # Attention and sampling read tensors on the host.
 
     def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -54,11 +58,11 @@ class PlainKernels:
         groups = x.split_with_sizes(counts.tolist())
         return torch.cat([rows @ matrix.T for rows, matrix in zip(groups, stack, strict=True)])
 
-    def add_term(self, x: Tensor, out: Tensor, term: StackedLora, tiles: Tensor) -> None:
-        """Adds to each row of `out` its own adapter's term."""
+    def add_lora(self, x: Tensor, out: Tensor, lora: StackedLora, tiles: Tensor) -> None:
+        """Adds to each row of `out` its own adapter's LoRA product."""
         for slot, *padded in tiles.tolist():
             if rows := [row for row in padded if row >= 0]:
-                out[rows] += x[rows] @ term.a[slot].T @ term.b[slot]
+                out[rows] += x[rows] @ lora.a[slot].T @ lora.b[slot]
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         parts = x.float().reshape(len(x), -1, len(weight))
@@ -73,18 +77,18 @@ class PlainKernels:
         x = ACTIVATIONS[kind](gate.float())
         return (x if up is None else x * up).to(gate.dtype)
 
-    def turn_and_store(
+    def rope_and_store(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        turns: RopeTable | None,
+        rope: RopeTable | None,
         cache: LayerCache,
-        inputs: Inputs,
+        inputs: BatchInputs,
     ) -> Tensor:
         """Applies RoPE, writes keys and values to the cache, and returns the queries."""
-        if turns is not None:
-            q, k = rotate(q, turns, inputs.positions), rotate(k, turns, inputs.positions)
+        if rope is not None:
+            q, k = rotate(q, rope, inputs.positions), rotate(k, rope, inputs.positions)
         k, v = (x.reshape(len(x), -1, cache.cells.shape[-1]) for x in (k, v))
         real = inputs.slots >= 0
         slots, pairs = inputs.slots[real], torch.stack([k.float(), v.float()], 1)[real]
@@ -99,7 +103,7 @@ class PlainKernels:
         self,
         q: Tensor,
         cache: LayerCache,
-        inputs: Inputs,
+        inputs: BatchInputs,
         scale: float,
         window: int | None,
         soft_cap: float | None = None,
@@ -129,16 +133,18 @@ class PlainKernels:
             out[rows] = torch.einsum("hgtk,hkd->thgd", weights, values).flatten(1)
         return out
 
-    def causal_conv(self, x: Tensor, weight: Tensor, state: LayerState, inputs: Inputs) -> Tensor:
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, state: LayerState, inputs: BatchInputs
+    ) -> Tensor:
         return plain_recurrent.causal_conv(x, weight, state, inputs)
 
     def gated_delta_rule(
-        self, tensors: Sequence[Tensor], rule: DeltaRule, state: LayerState, inputs: Inputs
+        self, tensors: Sequence[Tensor], rule: DeltaRule, state: LayerState, inputs: BatchInputs
     ) -> Tensor:
         """`tensors` are q, k, v, a and b."""
         return plain_recurrent.gated_delta_rule(tensors, rule, state, inputs)
 
-    def sample(self, logits: Tensor, adjusted: Tensor, settings: Settings) -> Tensor:
+    def sample(self, logits: Tensor, adjusted: Tensor, settings: SamplingSettings) -> Tensor:
         """Chooses from `adjusted`, and reports on `logits`: [row, RESULT_WORDS]."""
         results = logits.new_zeros(len(logits), RESULT_WORDS, dtype=torch.int32)
         rows = zip(settings.integers.tolist(), settings.floats.tolist(), strict=True)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sapwood.backends.gpu.inputs import Inputs
+from sapwood.backends.gpu.inputs import BatchInputs
 from sapwood.backends.gpu.pages import LayerState
 from sapwood.core.state import StateLayout
 
@@ -40,7 +40,7 @@ def conv_state_floats(weight: Tensor) -> int:
     return (len(weight) - 1 + MAX_PENDING) * weight.shape[1]
 
 
-def causal_conv(x: Tensor, weight: Tensor, state: LayerState, inputs: Inputs) -> Tensor:
+def causal_conv(x: Tensor, weight: Tensor, state: LayerState, inputs: BatchInputs) -> Tensor:
     """`weight` is [tap, channel]."""
     out, num_kept = torch.zeros_like(x), len(weight) - 1
     for chunk in _chunks(state, inputs):
@@ -55,7 +55,7 @@ def causal_conv(x: Tensor, weight: Tensor, state: LayerState, inputs: Inputs) ->
 
 
 def gated_delta_rule(
-    tensors: Sequence[Tensor], rule: DeltaRule, state: LayerState, inputs: Inputs
+    tensors: Sequence[Tensor], rule: DeltaRule, state: LayerState, inputs: BatchInputs
 ) -> Tensor:
     q, k, v, a, b = tensors
     out, shape = torch.zeros_like(v), (len(rule.key_heads), rule.key_dim, rule.value_dim)
@@ -121,7 +121,7 @@ class _Chunk(NamedTuple):
     state_out: list[tuple[int, _PagedFloats]]  # Each after that many of the chunk's tokens.
 
 
-def _chunks(state: LayerState, inputs: Inputs) -> Iterator[_Chunk]:
+def _chunks(state: LayerState, inputs: BatchInputs) -> Iterator[_Chunk]:
     def stored_at(table: int) -> _PagedFloats:
         return _PagedFloats(state, None if table < 0 else inputs.page_ids[table:])
 

@@ -60,7 +60,7 @@ def activate(
 
 
 @triton.jit
-def _turned(
+def _rotated(
     source: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor, half: tl.constexpr
 ) -> tl.tensor:
     """A head's two halves."""
@@ -80,7 +80,7 @@ def _to_bytes(a: tl.tensor, b: tl.tensor, scales: tl.tensor, is_head: tl.tensor)
 
 
 @triton.jit
-def turn_and_store(
+def rope_and_store(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -116,7 +116,7 @@ def turn_and_store(
         cos = tl.cos(angles) * tl.where(frequencies == 0, 1.0, magnitude)
         sin = tl.sin(angles) * magnitude
     mask = (heads < num_heads) & (i < half)
-    a, b = _turned(q + row * q_stride + columns, mask, cos, sin, half)
+    a, b = _rotated(q + row * q_stride + columns, mask, cos, sin, half)
     tl.store(out + row * num_heads * dim + columns, a, mask)
     tl.store(out + row * num_heads * dim + columns + half, b, mask)
 
@@ -126,9 +126,9 @@ def turn_and_store(
     cells += page * (page_bytes * 8 // cells.dtype.element_ty.primitive_bitwidth)
     for which in tl.static_range(2):
         if which == 0:
-            a, b = _turned(k + row * k_stride + columns, mask, cos, sin, half)
+            a, b = _rotated(k + row * k_stride + columns, mask, cos, sin, half)
         else:
-            a, b = _turned(v + row * v_stride + columns, mask, None, None, half)
+            a, b = _rotated(v + row * v_stride + columns, mask, None, None, half)
         place = (which * num_kv_heads + heads) * page_tokens + slot % page_tokens
         if scales is not None:
             a, b = _to_bytes(a, b, scales + page * (page_bytes // 4) + place, is_head)
