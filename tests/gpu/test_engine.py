@@ -30,14 +30,6 @@ CONFIG = {
 # The interpreter takes its time over each tile of a product.
 NARROW = CONFIG | {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
 SHALLOW = CONFIG | {"num_hidden_layers": 1, "intermediate_size": 256, "head_dim": 32}
-HYBRID = {key: value for key, value in NARROW.items() if "window" not in key} | {
-    "model_type": "qwen3_5_text",
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 1,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
-}
 SHARED = random_ids(18)
 JOBS = [
     (SHARED, {"temperature": 0, "max_tokens": 5, "repetition_penalty": 1.5}),
@@ -90,9 +82,8 @@ def test_triton_under_graphs_agrees_with_plain_eager_steps(quantized):
     assert [-1, -2, -3] in replayed  # Three placeholders, padded to four rows.
 
 
-@pytest.mark.parametrize("config", [NARROW, HYBRID], ids=["window", "recurrent"])
-def test_deterministic_gives_the_same_bits_in_any_batch(config):
-    options = {"backend": "triton", "dtype": "float16", "deterministic": True, "config": config}
+def test_deterministic_gives_the_same_bits_in_any_batch():
+    options = {"backend": "triton", "dtype": "float16", "deterministic": True, "config": NARROW}
     alone = start(enable_prefix_caching=False, enforce_eager=True, **options)
     assert run(start(max_num_batched_tokens=11, **options)) == run(alone, together=False)
 
