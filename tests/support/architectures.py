@@ -44,6 +44,7 @@ CASES = {
     "phi3-long": ("phi3", LONG_ROPE | ORIGINAL),
     "smollm3": ("smollm3", {"num_hidden_layers": 4}),
     "granite": ("granite", GRANITE),
+    "ernie4.5": ("ernie4_5", {"head_dim": 32, "use_bias": True}),
     "gpt2": ("gpt2", {}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),

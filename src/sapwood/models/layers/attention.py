@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -74,16 +75,17 @@ def read_attention(
     window: int | None = None,
     scale: float | None = None,
     soft_cap: float | None = None,
+    rope_interleaved: bool = False,
 ) -> Attention:
     """Reads `o_proj`, and `q_proj`, `k_proj` and `v_proj` unless `qkv` gives them."""
     head_dim, q_width, _ = read_head_sizes(scope.config)
     biased = not qkv and bool(scope.config.get("attention_bias"))
     q, k, v = qkv or read_qkv(scope, biased=biased)
-    if rope and not all(rope.inverse_frequencies):
-        q, k = (rows_of(x, _partial_rope_order(rope, x.weight.shape[0])) for x in (q, k))
+    if rope and (rope_interleaved or not all(rope.inverse_frequencies)):
+        order = partial(_rope_order, rope, rope_interleaved)
+        q, k = (rows_of(x, order(x.weight.shape[0])) for x in (q, k))
         qk_norms = [
-            replace(x, weight=x.weight.reordered(_partial_rope_order(rope, x.weight.shape[0])))
-            for x in qk_norms
+            replace(x, weight=x.weight.reordered(order(x.weight.shape[0]))) for x in qk_norms
         ]
     spec = AttentionSpec(head_dim, scale or head_dim**-0.5, window, soft_cap)
     out = scope.linear("o_proj", scope.width, q_width, biased)
@@ -103,14 +105,16 @@ def read_gated_attention(scope: Scope, rope: Rope, qk_norms: Sequence[RmsNorm]) 
     return replace(read_attention(scope, rope, qkv=(q, k, v), qk_norms=qk_norms), gate=gate)
 
 
-def _partial_rope_order(rope: Rope, num_rows: int) -> Indices:
-    """A checkpoint's partial RoPE pairs the halves of a head's first dimensions, and `Rope` pairs
-    the halves of the whole head. This order of Q's and K's rows turns the one into the other:
+def _rope_order(rope: Rope, is_interleaved: bool, num_rows: int) -> Indices:
+    """`Rope` pairs the halves of a whole head. A checkpoint may rotate only a head's first
+    dimensions, and may pair neighbours. This order of Q's and K's rows suits either to `Rope`:
 
-        stored     a a b b . . . .     where the a's are paired with the b's
-        reordered  a a . . b b . .
+        stored, partial      a a b b . . . .     where the a's are paired with the b's
+        stored, interleaved  a b a b . . . .
+        reordered            a a . . b b . .
     """
     head_dim = 2 * len(rope.inverse_frequencies)
-    parts = np.split(np.arange(head_dim), [2 * np.count_nonzero(rope.inverse_frequencies)])
-    head = np.hstack([part.reshape(2, len(part) // 2) for part in parts]).ravel()
+    rotated, rest = np.split(np.arange(head_dim), [2 * np.count_nonzero(rope.inverse_frequencies)])
+    pairs = rotated.reshape(-1, 2).T if is_interleaved else rotated.reshape(2, -1)
+    head = np.hstack([pairs, rest.reshape(2, len(rest) // 2)]).ravel()
     return (np.arange(0, num_rows, head_dim)[:, None] + head).ravel()
