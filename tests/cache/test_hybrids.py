@@ -8,10 +8,14 @@ import pytest
 from sapwood import SamplingParams, StructuredOutputsParams
 from sapwood.backends.choice import Backend
 from sapwood.cache import tier
+from sapwood.cli.inspect import inspect
+from sapwood.core.batch import SampledToken
+from sapwood.core.options import EngineOptions
 from tests.support.adapters import save_adapter
 from tests.support.architectures import CASES, HYBRIDS
 from tests.support.data import public_files
-from tests.support.fake import real_engine
+from tests.support.fake import Refuser, real_engine
+from tests.support.heads import Eagle, Eagle3, make_head
 from tests.support.http import call, wait_until
 from tests.support.jobs import random_job, results
 from tests.support.runs import generate, open_llm, random_ids, refusal
@@ -71,7 +75,9 @@ def test_same_bits_whatever_is_going_on(model, tmp_path):
             config["model"] = str(save_model(tmp_path / "draft", "mistral", sliding_window=30))
         engine, rng = real_engine(model, always_drafts=True, **options), random.Random(seed)
         for job in jobs:
-            engine.add(*job, priority=rng.randrange(2))
+            sequence = engine.add(*job, priority=rng.randrange(2))
+            if sequence.matcher is None and rng.random() < 0.3:
+                sequence.matcher = Refuser(rng)
             for _ in range(rng.choice([0, 0, 3, 20])):
                 engine.step()
                 if engine.scheduler.running and rng.random() < 0.05:
@@ -100,6 +106,43 @@ def test_same_tokens_on_the_gpu_backend(model, always_drafts):
     expected = run_alone(model, jobs[:4], backend="torch") * 2
     assert [x.token_ids for x in results(engine)] == [x.token_ids for x in expected]
     assert any(x.num_cached_tokens for x in engine.outputs.values())
+
+
+@pytest.mark.parametrize("kind", [Eagle, Eagle3])
+def test_a_head_drafts_for_it(model, kind, tmp_path):
+    config = make_head(kind, tmp_path / "llama")[1].save(tmp_path / "llama", tmp_path / "head")[1]
+    jobs = make_jobs(2)[5:8] * 2
+    engine = real_engine(model, always_drafts=True, speculative_config=config)
+    for job in jobs:
+        engine.add(*job)
+    engine.finish()
+    assert results(engine) == run_alone(model, jobs)
+    assert engine.core.draft_policy.num_accepted > 0
+
+
+@pytest.mark.parametrize(("num_layers", "window"), [(26, 512), (34, 1024)], ids=["1B", "4B"])
+def test_gemma_3_touches_under_a_quarter_of_the_pages_for_32k_tokens(tmp_path, num_layers, window):
+    """With its layers and windows, but narrow heads, and no arithmetic."""
+    shape = {"num_hidden_layers": num_layers, "sliding_window": window, "head_dim": 128}
+    save_model(tmp_path, "gemma3_text", max_position_embeddings=32768, **shape)
+    engine = real_engine(tmp_path, kv_cache_memory_bytes="400M", speculative_config="off")
+    executor, sampled = engine.core.executor, SampledToken(5, 0, 0, [])
+    executor.launch = lambda batch: lambda: [sampled for x in batch for _ in x.samples]
+    prompt = [*random_ids(1000), 2, *random_ids(31000), 2, 5, 6]
+    engine.add(prompt, 32768 - len(prompt))
+    while engine.core.has_work:
+        engine.core.step()
+    engine.scheduler.audit()
+    touched_bytes = engine.scheduler.cache._pool._num_touched * executor.page_bytes
+    assert touched_bytes <= 2048 * executor.ungrouped_page.num_bytes / 4
+
+
+def test_inspect_gives_each_kind_of_state(models, capsys):
+    inspect(EngineOptions(str(models["qwen"])))
+    inspect(EngineOptions(str(models["gemma"])))
+    qwen, gemma = capsys.readouterr().out.split("Architecture")[1:]
+    assert "4 layers" in qwen and "a state" in qwen and "Windows" not in qwen
+    assert "1,280 bytes more for each of the last 40 tokens" in gemma and "a state" not in gemma
 
 
 def test_the_host_tier_behind_a_gpus_cache(model):

@@ -12,7 +12,7 @@ from sapwood.cache.tiers import Tiers
 from sapwood.core.state import StateLayout
 from sapwood.engine.speculation.drafts import Drafter, Guess
 from sapwood.engine.speculation.policy import DraftLengthPolicy
-from tests.support.fake import continuation, draft_always, fake_engine, next_token
+from tests.support.fake import Refuser, continuation, draft_always, fake_engine, next_token
 
 WINDOW = StateLayout(windows=(10, 7))
 RECURRENT = StateLayout(state_pages=3, max_pending=4)
@@ -157,17 +157,6 @@ class Guesser(Drafter):
     def guess(self, drafts):
         right = [next_token([*x.sequence.tokens, *x.token_ids]) for x in drafts]
         return [Guess(x if self.rng.random() < 0.8 else 9, 0, 0.9) for x in right]
-
-
-class Refuser:
-    """A grammar that allows everything, and has some samples made again."""
-
-    allowed, last_mask_s = b"", 0.0
-    needs_mask = is_complete = has_retired = False
-
-    def __init__(self, rng):
-        self.refuses = lambda token_id: rng.random() < 0.3
-        self.may_take, self.follow, self.copy = lambda _: True, lambda _: [], lambda: self
 
 
 def fail_at_times(executor, rng):

@@ -121,6 +121,21 @@ def test_the_cache_knows_images_by_their_content_and_changes_no_bit(gemma):
     assert same.num_cached_tokens > 16
 
 
+def test_a_hit_that_a_window_cuts_back_into_an_image_changes_no_bit(gemma):
+    params, num_inside = SamplingParams(temperature=0, max_tokens=3, logprobs=2), 0
+    plain, cached = (real_engine(gemma[0], enable_prefix_caching=x) for x in (False, True))
+    for length in range(108, 128, 4):  # The checkpoint 128 tokens before the end moves through it.
+        for ending in ("Z" * length, "Z" * 40 + "Q"):
+            for engine in (plain, cached):
+                text = f"{'Q' * (50 + length)}{MARKER}{ending}"
+                sequence = engine.add(text, params, images=[noise(1)], cache_salt=str(length))
+                engine.finish()
+            [span] = sequence.prompt.image_spans
+            num_inside += span.start < sequence.admission.num_cached_tokens < span.end
+    assert results(cached) == results(plain)
+    assert num_inside > 0
+
+
 def test_all_dialects_take_the_same_images(gemma):
     urls, common = [data_url(noise(1)), data_url(noise(2))], {"model": "m", "temperature": 0}
     with Running(gemma[0]) as server:

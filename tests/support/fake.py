@@ -124,6 +124,17 @@ class FakeExecutor:
         pass
 
 
+class Refuser:
+    """A grammar that allows everything, and has some samples made again."""
+
+    allowed, last_mask_s = b"", 0.0
+    needs_mask = is_complete = has_retired = False
+
+    def __init__(self, rng):
+        self.refuses = lambda token_id: rng.random() < 0.3
+        self.may_take, self.follow, self.copy = lambda _: True, lambda _: [], lambda: self
+
+
 class Driver:
     """Steps an engine by hand, auditing its pages as it goes."""
 

@@ -22,15 +22,19 @@ class Windows:
 
         With `has_last_page`, the row of the page that `limit` falls in comes from elsewhere.
         """
-        size, position = self._sizes.page_tokens, limit
-        if position % size and not has_last_page and not node_at(hit, position // size).row:
-            position -= position % size
-        index = position // size - 1
-        while index >= self._sizes.rows_before(position).start:
-            if not hit.path[index].row:
-                position = index * size
-            index -= 1
-        return position
+        size, (end, offset) = self._sizes.page_tokens, divmod(limit, self._sizes.page_tokens)
+        has_last_page = has_last_page or not offset or node_at(hit, end).row is not None
+        if has_last_page and all(
+            x.row for x in hit.path[self._sizes.rows_before(limit).start : end]
+        ):
+            return limit
+        num_rows = self._sizes.num_pages(self._sizes.window - 1)  # Before the start of a page.
+        for index in range(end - 1, -1, -1):
+            if end - index > num_rows:
+                break
+            if hit.path[index].row is None:
+                end = index
+        return end * size
 
     def open(self, path: Sequence[Node], position: int) -> WindowTable:
         """Holds the whole rows that a hit at `position` reads. `path` has only whole pages."""

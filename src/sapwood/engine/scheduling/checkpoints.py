@@ -57,7 +57,11 @@ def fork_position(sequence: SequenceState, leader: SequenceState, least: int, mo
     most = min(most, len(own), len(other))
     if least >= most or own[least] != other[least] or sequence.partition != leader.partition:
         return 0
-    if own[:least] != other[:least]:
+    # A node in both paths shows that all tokens before it are equal, which saves comparing them.
+    path, others = sequence.hit.path, leader.page_table.path if leader.page_table else []
+    depth = min(len(path), len(others) - 1)  # The leader's last page may be partial.
+    first = depth * len(path[0].tokens) if depth > 0 and path[depth - 1] is others[depth - 1] else 0
+    if own[first:least] != other[first:least]:
         return 0
     shared = next((i for i in range(least, most) if own[i] != other[i]), most)
     # Scoring the first token that differs needs the logits of the one before it.
