@@ -20,7 +20,7 @@ LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def note_address(words):
-    """For the health check. A bad line is `main`'s to report."""
+    """Writes the server's address for the health check. `main` reports a bad line."""
     logging.disable()
     with suppress(LoadError, OSError):
         server = read_flags(parse(words, DEFAULTS), ServerOptions)
@@ -29,7 +29,7 @@ def note_address(words):
 
 
 def make_cache_writable():
-    """A mounted cache is often another user's. Its models are then linked into one of our own."""
+    """Links a read-only model cache, often another user's, into a writable one."""
     home = Path(os.environ.get("HF_HOME") or "~/.cache/huggingface").expanduser()
     hub = Path(os.environ.get("HF_HUB_CACHE") or home / "hub").absolute()
     if os.access(next(x for x in (hub, *hub.parents) if os.access(x, os.F_OK)), os.W_OK):
@@ -37,7 +37,7 @@ def make_cache_writable():
     own = Path(tempfile.mkdtemp(prefix="huggingface"))
     with suppress(OSError):
         shutil.copyfile(home / "token", own / "token")
-    with suppress(OSError):  # What cannot be read is downloaded.
+    with suppress(OSError):  # A file that cannot be read is downloaded again.
         unfinished = shutil.ignore_patterns(".locks", "*.incomplete")
         shutil.copytree(hub, own / "hub", symlinks=True, ignore=unfinished, copy_function=_link)
     os.environ |= {"HF_HOME": str(own), "HF_HUB_CACHE": str(own / "hub")}

@@ -22,7 +22,7 @@ READING_ROUTES = re.compile(r"/v1/models(/.*)?|/version|/metrics|/v1/responses/[
 
 
 def read_job(given):
-    """Its route and body. Runpod's OpenAI endpoint sends the first form."""
+    """Returns a job's route and body. Runpod's OpenAI endpoint sends the first form."""
     match given:
         case {"openai_route": str(route)} if re.fullmatch(r"(/[\w.:@-]+)+", route):
             return route, given.get("openai_input")
@@ -59,7 +59,7 @@ async def handle(port, job):
 
 
 async def _events(reply):
-    """Each output costs a request to Runpod, so it holds all the whole events that have come."""
+    """Yields all the whole events that have come, since each output costs a request."""
     unsent = b""
     async for data in reply.content.iter_any():
         events, gap, unsent = (unsent + data).rpartition(b"\n\n")

@@ -141,7 +141,7 @@ def test_what_is_found_in_known_templates(tokenizer, path, expected):
     assert chat.capabilities.has_system_role == ("gemma-2" not in path.name)
     for is_on in (True, False):
         conversation = Conversation([USER], variables={"enable_thinking": is_on})
-        found = chat.turn(conversation, SamplingParams()).layout.thinking
+        found = chat.turn(conversation, SamplingParams()).reply_format.thinking
         if thinking == "always open":
             assert found.is_open and found.budget == (None if is_on else 0)
         else:

@@ -84,9 +84,9 @@ class Cluster:
     async def ask(self, name, call):
         if not (replica := self.replicas.get(name)) or not replica.is_reachable:
             raise ReplicaLostError("it cannot be reached")
-        async with aclosing(answer(replica.app, call, replica.service)) as pieces:
-            async for piece in to_the_end(pieces):
-                yield piece
+        async with aclosing(answer(replica.app, call, replica.service)) as chunks:
+            async for chunk in to_the_end(chunks):
+                yield chunk
 
     def begin(self, path, body=None, method=None, **headers):
         connection = HTTPConnection("127.0.0.1", self.port, timeout=120)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sapwood.cluster import prefixes
-from sapwood.cluster.policy import MAX_SLACK, Policy
+from sapwood.cluster.policy import MAX_SLACK, RoutingPolicy
 from sapwood.cluster.routing_key import PROMPT_FIELDS, PROMPT_ROUTES, RoutingKey, read_routing_key
 
 IDLE = {"a": 0, "b": 0}
@@ -56,12 +56,12 @@ def hit_rate(policy, seed, opening, document_chars, num_clients):
 def test_documents_are_divided_between_caches(opening_chars, document_chars, num_clients):
     for seed in range(3):
         workload = seed, prose("system", opening_chars), document_chars, num_clients
-        assert hit_rate(Policy(), *workload) > 0.9
-        assert hit_rate(Policy(follows_prefixes=False), *workload) < 0.75
+        assert hit_rate(RoutingPolicy(), *workload) > 0.9
+        assert hit_rate(RoutingPolicy(follows_prefixes=False), *workload) < 0.75
 
 
 def test_a_conversation_stays_however_much_each_turn_adds():
-    policy, text = Policy(), prose(0, 600)
+    policy, text = RoutingPolicy(), prose(0, 600)
     first = send(policy, text).replica
     for turn in range(1, 6):
         text += prose(turn, 2 * len(text))
@@ -69,7 +69,7 @@ def test_a_conversation_stays_however_much_each_turn_adds():
 
 
 def test_the_longest_beginning_wins():
-    policy, opening = Policy(), prose(0)
+    policy, opening = RoutingPolicy(), prose(0)
     policy.note_sent(RoutingKey(opening + prose(1)), "b")
     policy.note_sent(RoutingKey(opening + prose(2)), "a")
     assert send(policy, opening + prose(1) + "?").replica == "b"
@@ -86,13 +86,13 @@ def test_the_longest_beginning_wins():
     ],
 )
 def test_a_holder_is_passed_over_when_the_wait_outweighs_the_saving(length, loads, replica):
-    policy = Policy()
+    policy = RoutingPolicy()
     policy.note_sent(RoutingKey(prose(0, length)), "a")
     assert send(policy, prose(0, length), loads).replica == replica
 
 
 def test_a_prompt_that_all_share_spreads_evenly():
-    policy, opening, loads = Policy(), prose(0), Counter(a=0, b=0, c=0)
+    policy, opening, loads = RoutingPolicy(), prose(0), Counter(a=0, b=0, c=0)
     for index in range(90):
         loads[send(policy, f"{opening}{index}", loads).replica] += 1
     assert max(loads.values()) - min(loads.values()) <= 2 * MAX_SLACK
@@ -100,7 +100,7 @@ def test_a_prompt_that_all_share_spreads_evenly():
 
 
 def test_a_document_that_moved_is_not_kept_warm_in_two_places():
-    policy = Policy()
+    policy = RoutingPolicy()
     policy.note_sent(RoutingKey(prose(0)), "a")
     assert send(policy, prose(0), {"a": 20, "b": 0}) == ("b", "overload")
     for seed in range(1, 1 + prefixes.FRESH_REQUESTS):
@@ -109,7 +109,7 @@ def test_a_document_that_moved_is_not_kept_warm_in_two_places():
 
 
 def test_requests_follow_their_adapter_across_keys():
-    policy = Policy()
+    policy = RoutingPolicy()
     homes = {x: send(policy, RoutingKey("hi", adapter=x)).replica for x in ("x", "y")}
     assert set(homes.values()) == {"a", "b"}
     for name in "yyxxy":
@@ -118,21 +118,21 @@ def test_requests_follow_their_adapter_across_keys():
 
 @pytest.mark.parametrize("other", [{"partition": "salted"}, {"adapter": "x"}])
 def test_what_a_cache_keeps_apart_is_no_match(other):
-    policy = Policy()
+    policy = RoutingPolicy()
     send(policy, prose(0))
     assert send(policy, RoutingKey(prose(0), **other)).reason == "new"
 
 
 @pytest.mark.parametrize("follows_prefixes", [True, False])
 def test_a_stored_response_is_followed_however_busy_its_replica(follows_prefixes):
-    policy = Policy(follows_prefixes=follows_prefixes)
+    policy = RoutingPolicy(follows_prefixes=follows_prefixes)
     policy.note_response("resp_1", "b")
     assert send(policy, RoutingKey(response_id="resp_1"), {"a": 0, "b": 999}) == ("b", "response")
     assert send(policy, RoutingKey(response_id="resp_1"), {"a": 0}).replica == "a"
 
 
 def test_a_late_replica_takes_its_share_of_new_text_and_no_more():
-    policy = Policy()
+    policy = RoutingPolicy()
     for seed in range(20):
         send(policy, prose(seed))
     policy.welcome("c")
@@ -142,7 +142,7 @@ def test_a_late_replica_takes_its_share_of_new_text_and_no_more():
 
 def test_the_table_forgets_its_oldest(monkeypatch):
     monkeypatch.setattr(prefixes, "MAX_BLOCKS", 40)
-    policy = Policy()
+    policy = RoutingPolicy()
     for seed in range(4):
         send(policy, prose(seed))
     assert [policy.choose(RoutingKey(prose(x)), IDLE).reason for x in (0, 3)] == ["new", "prefix"]
@@ -186,9 +186,9 @@ FIELDS = [*PROMPT_FIELDS, "model", "lora_path", "cache_salt", "previous_response
     st.sampled_from(PROMPT_ROUTES), ANY_JSON | st.dictionaries(st.sampled_from(FIELDS), ANY_JSON)
 )
 def test_any_body_can_be_routed(path, body):
-    assert send(Policy(), clues_of(body, path)).replica in IDLE
+    assert send(RoutingPolicy(), clues_of(body, path)).replica in IDLE
 
 
 def test_half_a_surrogate_pair_can_be_routed():
     routing_key = clues_of({"prompt": "\ud800" * 300, "model": "\ud800", "cache_salt": "\ud800"})
-    assert send(Policy(), routing_key).reason == "new"
+    assert send(RoutingPolicy(), routing_key).reason == "new"

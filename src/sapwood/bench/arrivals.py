@@ -16,6 +16,8 @@ UNITS = {
 
 @dataclass(frozen=True)
 class Load:
+    """How a run's requests arrive, and how many."""
+
     arrivals: str  # A key of UNITS.
     level: float
     burst: int = 1
@@ -25,7 +27,7 @@ class Load:
         return f"{self.level:g}{unit[self.arrivals]}"
 
     def offsets(self, calls: Sequence[Call], seed: int) -> list[float] | None:
-        """Seconds from the start to each conversation, or None if each waits for a free place."""
+        """Returns when each conversation starts, in seconds; None at a fixed concurrency."""
         if self.arrivals == "concurrency":
             return None
         firsts = [index for index, call in enumerate(calls) if not call.follows]
@@ -40,7 +42,7 @@ class Load:
         return [0.0, *sorted(rng.random() * span_s for _ in firsts[1:])]
 
     def rate(self, calls: Sequence[Call]) -> float | None:
-        """Requests offered a second."""
+        """Returns the requests offered each second."""
         if self.arrivals != "trace":
             return None if self.arrivals == "concurrency" else self.level
         span_s = (calls[-1].time_s or 0) - (calls[0].time_s or 0)

@@ -12,14 +12,16 @@ ROUTES = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 
 @dataclass(frozen=True)
 class Call:
+    """One request of a workload or a trace."""
+
     route: str
     body: Json
-    time_s: float | None = None  # When it arrived, if it was captured.
+    time_s: float | None = None  # When a captured request arrived.
     follows: bool = False  # A later turn: it is due when the call before it ends.
 
 
 def short_call(route: str, text: str = "Hello") -> Call:
-    """The least that a route answers."""
+    """Makes the smallest request that a route answers."""
     if route == COMPLETIONS:
         return Call(route, {"prompt": text, "max_tokens": 1})
     messages = [{"role": "user", "content": text}]

@@ -16,6 +16,8 @@ DASHES = {"cold": "6 4", "as-is": "2 3"}
 
 @dataclass(frozen=True)
 class Point:
+    """One run on a chart, in the picture's coordinates."""
+
     x: float
     y: float
     holds: bool
@@ -24,6 +26,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Curve:
+    """The runs of one server and cache, joined by a line."""
+
     name: str
     colour: str
     dashes: str
@@ -32,6 +36,8 @@ class Curve:
 
 @dataclass(frozen=True)
 class Chart:
+    """One figure plotted against load."""
+
     title: str
     x_title: str
     x_ticks: list[tuple[float, str]]

@@ -33,7 +33,7 @@ def load_check(spec: str) -> Check:
 
 
 def judge(body: Json, reply: Reply, check: Check | None) -> str | None:
-    """What is wrong with a reply, if anything. It never quotes the reply."""
+    """Says what is wrong with a reply, if anything, without quoting the reply."""
     for choice in reply.choices.values():
         try:
             fault = _broken_promise(body, choice)

@@ -36,7 +36,7 @@ class Outcome:
 
     @property
     def tpot(self) -> float | None:
-        """From the reported count of tokens, since a chunk may carry several."""
+        """Time per output token, by the reported count, since a chunk may carry several."""
         num_tokens = (self.reply.output_tokens or 0) / (len(self.reply.choices) or 1)
         return (self.e2e - self.ttft) / (num_tokens - 1) if num_tokens > 1 else None
 
@@ -61,6 +61,8 @@ def describe(error: OSError, timeout_s: float) -> str:
 
 
 class _Stream:
+    """Reads one reply's server-sent events as they arrive, and times them."""
+
     def __init__(self, route: str, outcome: Outcome) -> None:
         self.failure: str | None = None
         self._route, self._outcome = route, outcome
@@ -77,7 +79,7 @@ class _Stream:
                 self._read(line[5:].strip(), now)
 
     def finish(self) -> str | None:
-        """Why the request failed, if it did."""
+        """Returns why the request failed, or None if it did not."""
         if (status := self._outcome.status) != 200:
             text = self._pending.decode(errors="replace")
             try:

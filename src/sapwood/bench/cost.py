@@ -13,7 +13,7 @@ SECONDS_PER_HOUR = 3600
 
 @dataclass(frozen=True)
 class Estimate:
-    """In dollars. A figure is None when what it needs was not given."""
+    """What a deployment costs, in dollars. A figure is None if an input for it is missing."""
 
     name: str | None = None
     goodput_per_s: float | None = None

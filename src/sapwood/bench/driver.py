@@ -15,7 +15,7 @@ TICK_S = 0.02
 
 @dataclass
 class Driver:
-    """Keeps outcomes as they end, so that an interrupted run still has them."""
+    """Sends a run's requests, and keeps each outcome at once in case the run is interrupted."""
 
     address: Address
     calls: Sequence[Call]
@@ -60,7 +60,7 @@ class Driver:
                 return
 
     async def _depart(self) -> float:
-        """One at a time, or hundreds that end together would time each other's connecting."""
+        """Starts requests one at a time, so that none is timed while others connect."""
         async with self._gate:
             await asyncio.sleep(0)
         return perf_counter()

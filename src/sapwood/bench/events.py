@@ -20,6 +20,8 @@ class ToolCall:
 
 @dataclass
 class Choice:
+    """What one choice of a streamed reply has said so far."""
+
     text: str = ""
     calls: defaultdict[int, ToolCall] = field(default_factory=lambda: defaultdict(ToolCall))
     finish_reason: str | None = None
@@ -27,6 +29,8 @@ class Choice:
 
 @dataclass
 class Reply:
+    """A streamed reply, gathered from its events."""
+
     choices: defaultdict[int, Choice] = field(default_factory=lambda: defaultdict(Choice))
     prompt_tokens: int | None = None
     output_tokens: int | None = None
@@ -39,7 +43,7 @@ class Reply:
 
 
 def read_event(reply: Reply, route: str, event: Json) -> bool:
-    """Adds an event to the reply. True if it carried output, as a role or a count does not."""
+    """Adds an event to the reply. True if it carried output, and not just a role or usage."""
     if event.get("error") or "error" in (event.get("type"), event.get("object")):
         raise StreamError(error_message(event))
     return _READERS[route](reply, event)

@@ -14,7 +14,7 @@ MIN_SPAN_IN_REPLIES = 2
 
 
 def percentiles(values: Iterable[float]) -> Percentiles:
-    """Interpolated between neighbours."""
+    """Computes percentiles, interpolating between neighbouring values."""
     if not (ordered := sorted(values)):
         return Percentiles()
 
@@ -80,7 +80,7 @@ def _total(outcomes: Sequence[Outcome], name: str) -> int | None:
 
 
 def _unsteadiness(done: Sequence[Outcome]) -> str | None:
-    """A short run can meet its target at a rate that the server could not keep up."""
+    """Says why a run that met its target could not have kept that rate up, if so."""
     ordered = sorted(done, key=lambda x: x.due)
     early, late = ordered[: len(ordered) // 3 + 1], ordered[-(len(ordered) // 3 + 1) :]
     growth_s = median(x.ttft for x in late) - median(x.ttft for x in early)

@@ -55,7 +55,7 @@ def _tagged_tool(tool: Json, tag: str) -> Json:
 
 
 def _before(content: Any, tag: str) -> Any:
-    """Content is text, parts, token ids, or several prompts. The server judges anything else."""
+    """Puts `tag` before text, parts, token ids or several prompts; leaves anything else."""
     match content:
         case str():
             return f"{tag}\n{content}"

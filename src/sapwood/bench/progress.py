@@ -12,7 +12,7 @@ from sapwood.core.errors import printable
 
 @contextmanager
 def progress(title: str, num_requests: int) -> Iterator[Callable[[Outcome], None]]:
-    """A live bar on a terminal. Elsewhere, its last state as one line."""
+    """Shows a live bar on a terminal, and elsewhere one line at the end."""
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(20),

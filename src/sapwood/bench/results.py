@@ -19,12 +19,16 @@ class Percentiles(BaseModel):
 
 
 class Target(BaseModel):
+    """The service-level objective that a run must meet."""
+
     limits_s: dict[str, float] = {}  # By ttft, tpot and e2e.
     attainment: float = 0.95
     max_error_rate: float = 0.01
 
 
 class Deployment(BaseModel):
+    """A server that was measured, and its price."""
+
     label: str
     url: str
     model: str
@@ -32,7 +36,7 @@ class Deployment(BaseModel):
 
 
 class Figures(BaseModel):
-    """Tokens and latencies are those of completed requests. None means not reported."""
+    """A run's measurements, of completed requests only. None means not reported."""
 
     completed: int
     failed: int
@@ -55,6 +59,8 @@ class Figures(BaseModel):
 
 
 class Setting(BaseModel):
+    """What a run sent, and to which server."""
+
     server: str
     workload: str
     cache: str
@@ -64,6 +70,8 @@ class Setting(BaseModel):
 
 
 class Run(Figures, Setting):
+    """One load against one server: its setting and its figures."""
+
     interrupted: bool
     abandoned: int  # In flight at the interruption.
     client_lag_p99_s: float | None
@@ -74,13 +82,17 @@ class Run(Figures, Setting):
 
 
 class Capacity(BaseModel):
+    """The highest rate at which a server held the target."""
+
     server: str
     cache: str
     rate_per_s: float | None  # None if no rate held.
-    limit: str  # What stopped it from going higher.
+    limit: str  # What stopped the rate from going higher.
 
 
 class Results(BaseModel):
+    """All that one `sapwood bench` found."""
+
     version: int = VERSION
     started: str
     workload: str

@@ -29,6 +29,8 @@ DEFAULT_LOAD = Load("concurrency", 8)
 
 
 class Bench:
+    """One `sapwood bench`: its servers, its loads and the results so far."""
+
     def __init__(self, options: BenchOptions) -> None:
         self._options = options
         self._check = load_check(options.check) if options.check else None
@@ -100,7 +102,7 @@ class Bench:
             )
 
     def _search(self, label: str, cache: str, load: Load) -> None:
-        if load.arrivals == "concurrency":  # Its throughput is a good first guess.
+        if load.arrivals == "concurrency":  # That run's throughput is a first guess at the rate.
             load = Load("poisson", self._measure(label, cache, load).requests_per_s or 1)
         trials: list[Run] = []
 

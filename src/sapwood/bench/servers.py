@@ -16,6 +16,8 @@ LIST_TIMEOUT_S = 15
 
 @dataclass(frozen=True)
 class Server:
+    """A server under test, with the model that requests to it name."""
+
     address: Address
     model: str
     kept_names: frozenset[str]  # A request for any other model goes to `model`.

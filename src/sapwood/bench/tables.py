@@ -20,7 +20,7 @@ class Table:
 
 
 def number(value: float | None) -> str:
-    """Three figures, or more before the point."""
+    """Formats a value to three significant figures, or all of those before the point."""
     if value is None:
         return UNKNOWN
     return f"{value:,.0f}" if value >= 100 or isinstance(value, int) else f"{value:.3g}"

@@ -10,7 +10,7 @@ from typing import Any
 from sapwood.bench.calls import ROUTES, Call
 from sapwood.core.errors import LoadError
 
-VERSION = 1  # The newest capture that this reads.
+VERSION = 1  # The newest format of capture that can be read.
 MAX_TIME_S = 1e11  # A date past this was written in milliseconds.
 
 
@@ -41,7 +41,7 @@ def read_trace(path: str, warn: Callable[[str], None]) -> list[Call]:
 
 
 def _is_cut(line: str, error: json.JSONDecodeError) -> bool:
-    """Whether it is an object that stops early, perhaps inside a string, a number or a word."""
+    """Whether a line is a JSON object that stops early, even inside a string or a number."""
     if not line.startswith("{") or error.msg.startswith("Extra"):
         return False
     return error.msg.startswith("Unterm") or bool(re.fullmatch(r"[\w.+\\-]*", line[error.pos :]))

@@ -23,6 +23,8 @@ MAX_OPEN_FILES = 65536
 
 @dataclass(frozen=True)
 class Address:
+    """Where a server is, and the key to send it."""
+
     host: str
     port: int
     is_tls: bool
@@ -53,7 +55,7 @@ class Address:
         return f"{'https' if self.is_tls else 'http'}://{self.authority}{self.prefix}"
 
     def without_key(self, text: str) -> str:
-        """Some servers quote the key in their errors."""
+        """Removes the API key from a text, since some servers quote it in errors."""
         return text.replace(self.key, "[key]") if self.key else text
 
 
@@ -103,6 +105,8 @@ def _tls() -> ssl.SSLContext:
 
 
 class _Response(asyncio.Protocol):
+    """Parses one HTTP response, and passes its body to a sink."""
+
     def __init__(self, request: bytes, sink: Sink) -> None:
         self.status = 0
         self.fault: str | None = None

@@ -25,7 +25,9 @@ DEPOTS = ["north", "south", "east", "west"]
 
 
 @dataclass(frozen=True)
-class Shape:
+class WorkloadShape:
+    """A workload's prompts, and its default lengths in tokens."""
+
     role: str
     question: str
     shared_tokens: int
@@ -34,10 +36,16 @@ class Shape:
 
 
 SHAPES = {
-    "chat": Shape("You answer customers by these rules.", "What should I do?", 500, 30, 64),
-    "docqa": Shape("Answer from this document.", "What does the document say?", 3000, 30, 48),
-    "rag": Shape("Answer from the passages given.", "What do these passages say?", 80, 1000, 32),
-    "agent": Shape("You route parcels with your tools.", "Where does it go next?", 500, 30, 128),
+    "chat": WorkloadShape("You answer customers by these rules.", "What should I do?", 500, 30, 64),
+    "docqa": WorkloadShape(
+        "Answer from this document.", "What does the document say?", 3000, 30, 48
+    ),
+    "rag": WorkloadShape(
+        "Answer from the passages given.", "What do these passages say?", 80, 1000, 32
+    ),
+    "agent": WorkloadShape(
+        "You route parcels with your tools.", "Where does it go next?", 500, 30, 128
+    ),
 }
 
 
@@ -65,7 +73,7 @@ DECISION = {
 
 
 def build(options: BenchOptions, run_name: str = "") -> list[Call]:
-    """Each run has its own text: a server that drafts from past replies would gain by a repeat."""
+    """Makes a run's calls. Their text is new, or a server could draft from its past replies."""
     num_requests = options.requests or (100 if options.find_capacity else 32)
     name = options.workload or "chat"
     shape, rng = SHAPES[name], Random(f"{name} {options.seed} {run_name}")
@@ -94,7 +102,7 @@ def build(options: BenchOptions, run_name: str = "") -> list[Call]:
 
 
 def _turns(rng: Random, body: Json, num_turns: int, result_tokens: int) -> Iterator[Call]:
-    """Calls, then a decision under a schema. The history is scripted: replies differ by server."""
+    """Makes an agent's turns: calls, then a decision. Its history is the same for all servers."""
     messages, parcel = body["messages"], json.dumps({"parcel": f"P{rng.randrange(1000, 10000)}"})
     for turn in range(num_turns):
         ask: Json = {"tool_choice": "required", "parallel_tool_calls": False}

@@ -12,7 +12,7 @@ from sapwood.chat.conversation import Conversation
 from sapwood.chat.template import THINKING_MARKERS, ChatTemplate
 from sapwood.core.errors import RequestError
 
-# In the order that they are tried.
+# Formats of tool calls, in the order in which they are tried against a template.
 FORMATS: dict[str, CallFormat] = {
     name: form
     for names, form in {
@@ -33,6 +33,8 @@ _TOOLS = [{"type": "function", "function": _FUNCTION}]
 
 @dataclass(frozen=True)
 class TemplateCapabilities:
+    """What a chat template can render, and the formats that its model writes."""
+
     format_name: str
     template_has_tools: bool
     takes_parallel_calls: bool

@@ -25,13 +25,14 @@ MAX_NESTED_VALUES = 2_000_000
 
 @dataclass
 class Conversation:
-    """Content is always a string, and the arguments of past calls are objects."""
+    """A chat's input. Content is always a string, and past calls' arguments are objects."""
 
     messages: list[Message]
     tools: Sequence[Mapping[str, Any]] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    variables: Mapping[str, Any] = field(default_factory=dict)  # For the template.
+    # The request's chat_template_kwargs.
+    variables: Mapping[str, Any] = field(default_factory=dict)
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     images: list[object] = field(default_factory=list)  # URLs or PIL images, found in the messages.
 
@@ -161,7 +162,7 @@ def _calls(calls: Any, where: str) -> list[Message]:
 
 
 def _arguments(text: str, where: str) -> dict[str, Any]:
-    """Agents send back a call that the token limit cut short, with an error as its result."""
+    """Parses a past call's arguments, which the token limit may have cut short."""
     check_json(text.encode(errors="replace"), where, where)
     with suppress(ValueError):
         if isinstance(value := json.loads(text), dict):

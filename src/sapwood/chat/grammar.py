@@ -9,24 +9,28 @@ from sapwood.text.structured import add_answer
 
 
 def reply_grammar(
-    layout: ReplyFormat, choice: ToolChoice, wanted: StructuredOutputsParams | None
+    reply_format: ReplyFormat, choice: ToolChoice, wanted: StructuredOutputsParams | None
 ) -> Grammar | None:
-    if not layout.tools and wanted is None:
+    if not reply_format.tools and wanted is None:
         return None
     lark = Lark(wanted.param if wanted else "tools")
-    entries = layout.format.entries(lark, layout.tools, choice.max_calls) if layout.tools else []
+    entries = (
+        reply_format.format.entries(lark, reply_format.tools, choice.max_calls)
+        if reply_format.tools
+        else []
+    )
     answer = add_answer(lark, wanted) if wanted else None
 
-    if layout.has_free_text:
-        options = [ANY_TEXT, *(_among_text(lark, x, layout.format.marker) for x in entries)]
+    if reply_format.has_free_text:
+        options = [ANY_TEXT, *(_among_text(lark, x, reply_format.format.marker) for x in entries)]
     else:
         options = [f"{entry.opening} {entry.rest}" for entry in entries]
         options += [answer] if answer and choice.mode != "required" else []
     body = options[0] if len(options) == 1 else lark.rule(one_of(options))
-    if (thinking := layout.thinking) is None:
+    if (thinking := reply_format.thinking) is None:
         return lark.finish(body)
 
-    gap = "" if layout.has_free_text else f"/\\n{{1,{MAX_NEWLINES}}}/?"
+    gap = "" if reply_format.has_free_text else f"/\\n{{1,{MAX_NEWLINES}}}/?"
     endings = [f"{lark.text_through(thinking.closing)} {gap} {body}"]
     if thinking.call_marker:
         endings += [f"{lark.text_through(thinking.call_marker)} {x.rest}" for x in entries]

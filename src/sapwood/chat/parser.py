@@ -11,8 +11,8 @@ from sapwood.chat.scanner import NEVER, Reading, Scanner
 from sapwood.chat.tools import Tool
 from sapwood.core.constraints import Thinking
 
-GAP = r"\s{0,4}"  # May come before a call, and is dropped.
-MAX_NEWLINES = 2  # Likewise after thinking.
+GAP = r"\s{0,4}"  # Whitespace that may come before a call, and is dropped.
+MAX_NEWLINES = 2  # Up to this many newlines after thinking are dropped.
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,16 @@ class ReplyFormat:
 
 
 class ReplyParser:
-    def __init__(self, layout: ReplyFormat, *, separates_thinking: bool = True) -> None:
-        self._layout = layout
+    """Splits one choice's streamed text into thinking, text and tool calls."""
+
+    def __init__(self, reply_format: ReplyFormat, *, separates_thinking: bool = True) -> None:
+        self._reply_format = reply_format
         self._thinking_kind: Kind = "reasoning" if separates_thinking else "text"
         self._scanner = Scanner()
         self._reading = self._read()
         self._is_in_call = False
         self.parts = self._scanner.parts
-        # Once it has ended: the engine's reason, or else tool_calls, or length for half a call.
+        # Set when the reply ends: the engine's reason, tool_calls, or length for half a call.
         self.finish_reason: str | None = None
 
     def feed(self, text: str, finish_reason: str | None = None) -> list[Delta]:
@@ -51,16 +53,18 @@ class ReplyParser:
         return deltas
 
     def _read(self) -> Reading[None]:
-        scanner, layout = self._scanner, self._layout
+        scanner, reply_format = self._scanner, self._reply_format
         write_text = partial(scanner.write, "text")
-        if layout.thinking:
-            yield from self._read_thinking(layout.thinking)
-        if not layout.tools:
+        if reply_format.thinking:
+            yield from self._read_thinking(reply_format.thinking)
+        if not reply_format.tools:
             has_calls = False
-        elif layout.format.marker and layout.has_free_text:
-            has_calls = yield from scanner.until(GAP + re.escape(layout.format.marker), write_text)
+        elif reply_format.format.marker and reply_format.has_free_text:
+            has_calls = yield from scanner.until(
+                GAP + re.escape(reply_format.format.marker), write_text
+            )
         else:
-            beginning = f"{GAP}(?:{layout.format.beginning(layout.tools)})"
+            beginning = f"{GAP}(?:{reply_format.format.beginning(reply_format.tools)})"
             has_calls = (yield from scanner.peek(beginning)) is not None
         if has_calls:
             yield from self._read_calls()
@@ -89,8 +93,8 @@ class ReplyParser:
                 yield from pass_over(r"\n")
 
     def _read_calls(self) -> Reading[None]:
-        scanner, form = self._scanner, self._layout.format
-        tools = {tool.name: tool for tool in self._layout.tools}
+        scanner, form = self._scanner, self._reply_format.format
+        tools = {tool.name: tool for tool in self._reply_format.tools}
         self._is_in_call = True
         while head := (yield from scanner.skip_to(form.head)):
             scanner.begin(call := Part("call", name=head["name"], call_id=form.new_id()))

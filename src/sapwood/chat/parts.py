@@ -9,6 +9,8 @@ Kind = Literal["reasoning", "text", "call"]
 
 @dataclass(eq=False)
 class Part:
+    """One stretch of a reply: thinking, text or a tool call."""
+
     kind: Kind
     text: str = ""  # For a call, its arguments as JSON.
     name: str = ""
@@ -17,6 +19,8 @@ class Part:
 
 
 class Delta(NamedTuple):
+    """The text that has just been added to a part."""
+
     part: Part
     text: str
     is_first: bool
@@ -28,7 +32,7 @@ def call_object(call: Part, arguments: str) -> dict[str, Any]:
 
 
 def as_message(parts: Sequence[Part]) -> dict[str, Any]:
-    """In the form that a conversation takes back."""
+    """Turns a reply's parts into an assistant message, which can join a conversation."""
     text, reasoning = ("".join(x.text for x in parts if x.kind == y) for y in ("text", "reasoning"))
     message: dict[str, Any] = {"role": "assistant", "content": text or (None if parts else "")}
     if reasoning:

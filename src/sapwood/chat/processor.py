@@ -22,15 +22,21 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PreparedChat:
-    prompt: str  # With its special tokens.
+    """The prompt for a chat's next reply, and how to constrain and parse that reply."""
+
+    prompt: str  # Already has its special tokens, such as BOS.
     constraint: Constraint
-    layout: ReplyFormat
+    reply_format: ReplyFormat
     images: Sequence[object]
 
 
 class ChatProcessor:
-    def __init__(self, tokenizer: Tokenizer, options: EngineOptions, *, sees: bool = False) -> None:
-        self._sees = sees
+    """Prepares conversations for one model."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, options: EngineOptions, *, takes_images: bool = False
+    ) -> None:
+        self._takes_images = takes_images
         self.template = ChatTemplate(
             tokenizer,
             options.chat_template,
@@ -49,7 +55,7 @@ class ChatProcessor:
         logger.info("tool calls: %s, with %s; thinking: %s", *names)
 
     def prompt(self, conversation: Conversation) -> str:
-        """Checks the tools' names, but not their schemas."""
+        """Renders the prompt alone. It checks the tools' names, but not their schemas."""
         callable_tools(conversation.tools or (), ToolChoice("none"))
         return self._render(conversation)
 
@@ -62,15 +68,15 @@ class ChatProcessor:
         thinking = self._thinking(conversation, prompt, params.thinking_token_budget)
         if thinking and tools and self.capabilities.thinking_name == "qwen3":
             thinking = replace(thinking, call_marker=self._format.marker)
-        layout = ReplyFormat(
+        reply_format = ReplyFormat(
             thinking, self._format, tools, not wanted and choice.mode != "required"
         )
-        grammar, marker = reply_grammar(layout, choice, wanted), self._format.marker
+        grammar, marker = reply_grammar(reply_format, choice, wanted), self._format.marker
         constraint = Constraint(grammar, thinking, marker if tools else None)
-        return PreparedChat(prompt, constraint, layout, conversation.images)
+        return PreparedChat(prompt, constraint, reply_format, conversation.images)
 
     def _render(self, conversation: Conversation) -> str:
-        if conversation.images and not self._sees:
+        if conversation.images and not self._takes_images:
             raise RequestError(TEXT_ONLY, "messages")
         messages, tools = self.template.mark_replies(conversation.messages), conversation.tools
         if self.capabilities.template_has_tools:
@@ -93,7 +99,7 @@ class ChatProcessor:
     def _thinking(
         self, conversation: Conversation, prompt: str, budget: int | None
     ) -> Thinking | None:
-        """The prompt's end shows whether the template has opened it, closed it, or left it be."""
+        """Finds from the prompt's end whether thinking is open, closed or optional."""
         if (name := self.capabilities.thinking_name) is None:
             return None
         opening, closing = THINKING_MARKERS[name]
@@ -104,6 +110,6 @@ class ChatProcessor:
         is_off = (self._variables | dict(conversation.variables)).get("enable_thinking") is False
         if prompt.rstrip().endswith(closing) or (is_off and not is_open):
             return None
-        # Some templates open it whatever they are told.
+        # Some templates open thinking even when it is off, so a budget of 0 closes it.
         budget = 0 if is_off else budget
         return Thinking(opening, closing, is_open or name == "deepseek_r1", budget=budget)

@@ -20,6 +20,8 @@ NEVER = "(?!)"
 
 
 class Scanner:
+    """Holds a reply's unread text, and the parts and deltas read from it so far."""
+
     def __init__(self) -> None:
         self.text = ""  # Not yet read.
         self.has_ended = False
@@ -48,7 +50,7 @@ class Scanner:
         self.write("call", text)
 
     def peek(self, pattern: str) -> Reading["Match | None"]:
-        """What comes next, if it matches."""
+        """Matches `pattern` against what comes next, without taking it."""
         compiled = regex.compile(pattern)
         while (match := compiled.match(self.text, partial=not self.has_ended)) and match.partial:
             yield

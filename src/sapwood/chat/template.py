@@ -37,6 +37,8 @@ THINKING_MARKERS = {
 
 
 class ChatTemplate:
+    """A model's Jinja chat template, compiled once."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -78,7 +80,7 @@ class ChatTemplate:
             )
 
     def render(self, conversation: Conversation) -> str:
-        """The result has its special tokens, so encode it without adding any."""
+        """Renders a prompt. It has its special tokens, so encode it without adding any."""
         messages = self.mark_replies(conversation.messages)
         return self.render_with(conversation, messages, conversation.tools)
 
@@ -187,7 +189,7 @@ def _read_override(override: str) -> str:
 
 
 class _GenerationTag(Extension):
-    """Marks the assistant's text for training. Here it only has to parse."""
+    """{% generation %}, which marks the assistant's text for training and is ignored."""
 
     tags = {"generation"}  # noqa: RUF012
 

@@ -16,21 +16,25 @@ MAX_CALLS = 32  # In one reply. A model that must call something can otherwise r
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that a reply may call, with its checked schema."""
+
     name: str
     parameters: Schema
-    param: str  # Its schema's name in errors.
+    param: str  # The field that errors in the schema name.
 
 
 @dataclass(frozen=True)
 class ToolChoice:
+    """Whether a reply may or must call tools, which ones, and how many times."""
+
     mode: str = "auto"  # auto, none or required
-    names: tuple[str, ...] | None = None  # None for all.
+    names: tuple[str, ...] | None = None  # The tools that may be called, or None for all.
     max_calls: int = MAX_CALLS
     is_named: bool = False
 
     @classmethod
     def parse(cls, given: Any, parallel: bool | None = None) -> "ToolChoice":
-        """From `tool_choice`, as OpenAI's chat or Responses API has it."""
+        """Reads `tool_choice`, as OpenAI's chat or Responses API has it."""
         max_calls = 1 if parallel is False else MAX_CALLS
         if isinstance(given, Mapping) and given.get("type") == "allowed_tools":
             match given.get("allowed_tools", given):

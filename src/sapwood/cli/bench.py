@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     paths = {name: path for name in OUTPUTS if (path := getattr(arguments, name))}
     _check_paths(list(paths.values()), options.trace)
     results = Bench(options).run()
-    if results.runs:  # With none, an earlier result in those files is worth more.
+    if results.runs:  # With no runs, keep any earlier result that the files hold.
         print_results(results, sys.stderr if STDOUT in paths.values() else sys.stdout)
         errors = [_write(path, FORMATS[name](results)) for name, path in paths.items()]
         if any(errors):
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _check_paths(paths: list[str], trace: str | None) -> None:
-    """Before the runs, which may take hours."""
+    """Checks the output paths before the runs, which may take hours."""
     files = [Path(path).resolve() for path in (*paths, trace) if path]
     if len(set(files)) < len(files):
         raise LoadError("--json, --csv, --html and --trace each need a file of their own")

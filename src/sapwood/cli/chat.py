@@ -19,7 +19,8 @@ from sapwood.engine.inputs.group import RequestGroup
 from sapwood.engine.model_pool import ModelPool
 
 HELP = "/clear starts over, Ctrl-C stops a reply, and Ctrl-D or /exit leaves."
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These could drive the terminal.
+# A reply must not drive the terminal with control characters.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def chat(options: EngineOptions, own: ChatOptions) -> None:
@@ -64,7 +65,7 @@ def _answer(engine: Engine, turn: PreparedChat, params: SamplingParams, notes: C
     engine.input_processor.add(
         group, turn.prompt, params, add_special_tokens=False, constraint=turn.constraint
     )
-    reader, num_tokens, began = ReplyParser(turn.layout), 0, time.perf_counter()
+    reader, num_tokens, began = ReplyParser(turn.reply_format), 0, time.perf_counter()
     with suppress(KeyboardInterrupt), closing(engine.stream(group)) as updates:
         for update in updates:
             num_tokens += len(update.token_ids)

@@ -28,7 +28,7 @@ print(f"{torch.__version__}, built for {built}, sees {names or 'no GPU'}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """`sapwood doctor` takes no arguments."""
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -94,7 +94,7 @@ def _gpus(root: Path) -> Iterator[tuple[str, str]]:
     if found != ["/dev/kfd"]:
         for line in _output("nvidia-smi", ["nvidia-smi", *NVIDIA_QUERY]).splitlines():
             yield "GPU, driver", line
-    # In another process, since a broken driver can crash or hang the one that loads it.
+    # PyTorch is probed in another process, since a broken driver can crash or hang its loader.
     probe = [sys.executable, "-c", TORCH_PROBE]
     yield "PyTorch", _output("PyTorch", probe) if _version("torch") else "not installed"
 

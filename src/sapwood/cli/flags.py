@@ -13,7 +13,7 @@ SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
 
 def add_flags(parser: argparse.ArgumentParser, options: type[Options], title: str) -> None:
-    """A flag that is not given leaves no attribute."""
+    """Adds a flag for each option. A flag that is not given leaves no attribute."""
     group = parser.add_argument_group(title)
     for item in fields(options):
         spec: Option | None = item.metadata.get("option")

@@ -25,8 +25,10 @@ MODEL_COMMANDS: dict[str, tuple[str, dict[str, type[Options]]]] = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser with short errors."""
+
     def error(self, message: str) -> NoReturn:
-        """Without the usage, whose hundred flags would hide the message."""
+        """Leaves out the usage, whose hundred flags would hide the message."""
         self.exit(2, f"sapwood: error: {message}; see `{self.prog} --help`\n")
 
 
@@ -54,7 +56,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def parse(words: Sequence[str], defaults: Mapping[str, Any] | None = None) -> argparse.Namespace:
-    """The line wins over its config file, and that over `defaults`."""
+    """Parses a command line, which overrides its config file, which overrides `defaults`."""
     parser = build_parser()
     if not words or words[0] not in MODEL_COMMANDS:
         return parser.parse_args(words)

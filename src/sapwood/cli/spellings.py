@@ -22,7 +22,7 @@ LISTS_OF_PAIRS = ("--lora-modules", "--lora-paths")
 
 
 def plain_flags(words: Sequence[str]) -> list[str]:
-    """With dashes for underscores, and one JSON object for the `--flag.key value` of each flag."""
+    """Rewrites underscores as dashes, and each flag's `--flag.key value` as one object."""
     plain: list[str] = []
     dotted: dict[str, list[tuple[list[str], str]]] = {}
     rest = iter(words)
@@ -50,7 +50,7 @@ def config_flags(path: str, switches: Collection[str]) -> list[str]:
     except OSError as error:
         raise LoadError(f"cannot read --config {path}: {error.strerror}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        # Only the place, since the line may hold a key.
+        # The error gives only the place, since the line may hold an API key.
         mark = getattr(error, "problem_mark", None)
         problem = f"see line {mark.line + 1}" if mark else first_line(error)
         raise LoadError(f"--config {path} is not valid YAML: {problem}") from None
@@ -81,7 +81,7 @@ def _switch(flag: str, value: object) -> list[str]:
 
 
 def _valued(flag: str, value: Any, text: Any) -> list[str]:
-    """`text` is the value as it was written: YAML would read 0123 as 83, and off as false."""
+    """Writes a flag with its value's own `text`: YAML reads 0123 as 83, and off as false."""
     if isinstance(value, dict) and flag in LISTS_OF_PAIRS:
         return [f"{flag}={name}={path}" for name, path in text.items()]
     if isinstance(value, list):
@@ -90,7 +90,7 @@ def _valued(flag: str, value: Any, text: Any) -> list[str]:
 
 
 def _with_keys(flag: str, words: list[str], entries: list[tuple[list[str], str]]) -> str:
-    """The keys join any object that `words` give the same flag."""
+    """Merges dotted keys into any JSON object that `words` give the same flag."""
     given = "{}"
     for word, following in zip(words, [*words[1:], ""], strict=True):
         if word.partition("=")[0] == flag:

@@ -15,23 +15,28 @@ ROUTES = (*LOAD_ROUTES, "/v1/unload_lora_adapter", "/unload_lora_adapter")
 TIMEOUT_S = 120
 
 
-class Adapters:
+class AdapterSync:
+    """Records each load and unload of an adapter, and repeats them for new replicas."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._changes: dict[str, HttpRequest] = {}  # The last that each name had.
-        self.lacking: dict[str, set[str]] = {}  # What each replica failed to load as it caught up.
-        self.lock = asyncio.Lock()  # Hold it, so that no replica joins partway through a change.
+        self._changes: dict[str, HttpRequest] = {}  # The last load or unload of each adapter.
+        # The adapters that each replica failed to load as it caught up.
+        self.lacking: dict[str, set[str]] = {}
+        # Held during a change, so that no replica joins partway through it.
+        self.lock = asyncio.Lock()
 
     async def change(
         self, call: HttpRequest, replicas: Collection[str]
     ) -> dict[str, ResponseChunk]:
-        """The replies of those that lived. A load that some refuse is unloaded from the rest."""
+        """Sends a load or unload to all replicas. A load that some refuse is undone."""
         replies = await ask_each(self._fleet, replicas, call, TIMEOUT_S)
         if not (agreed := [x for x, reply in replies.items() if reply.status == 200]):
             return replies
         name = str(json_object(call.body).get("lora_name"))
         if call.scope["path"] not in LOAD_ROUTES:
-            replies = dict.fromkeys(replies, replies[agreed[0]])  # The others did not have it.
+            # A replica that refused to unload the adapter did not have it.
+            replies = dict.fromkeys(replies, replies[agreed[0]])
         elif len(agreed) < len(replies):
             logger.error("only some replicas could load the adapter %r, so none keeps it", name)
             await ask_each(self._fleet, replies, call := _unloading(name, call), TIMEOUT_S)
@@ -54,7 +59,7 @@ class Adapters:
 
 
 def _unloading(name: str, like: HttpRequest) -> HttpRequest:
-    """With the key of the call that it follows."""
+    """Makes a request that unloads an adapter, with the API key of `like`."""
     path, body = "/v1/unload_lora_adapter", json.dumps({"lora_name": name}).encode()
     headers = [x for x in like.scope["headers"] if x[0] != b"content-length"]
     return HttpRequest(

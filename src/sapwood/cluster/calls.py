@@ -21,11 +21,13 @@ _running: set[asyncio.Task[None]] = set()  # The loop keeps only weak references
 
 
 class ReplicaLostError(Exception):
-    """It died, left or cannot be reached, and its reply will not be finished."""
+    """A replica died, left or cannot be reached, so its reply will not be finished."""
 
 
 @dataclass(frozen=True, repr=False)  # Ray's messages can quote a call's arguments.
 class HttpRequest:
+    """A request's ASGI scope and whole body, in a form that Ray can carry."""
+
     scope: Scope
     body: bytes = b""
 
@@ -41,7 +43,7 @@ class HttpRequest:
 
 @dataclass
 class ResponseChunk:
-    """Some of a reply. The first has its status and headers, and always some of its body."""
+    """Part of a reply. The first chunk has the status, the headers and some of the body."""
 
     body: bytes = b""
     is_last: bool = False
@@ -50,21 +52,23 @@ class ResponseChunk:
 
 
 class Fleet(Protocol):
+    """The replicas as the gateway reaches them: through Ray, or in one process in tests."""
+
     def members(self) -> Collection[str]:
         """The replicas that are running."""
 
     def ask(self, replica: str, call: HttpRequest) -> AsyncGenerator[ResponseChunk, None]:
-        """Ends when the replica's work does, which may be after the last piece.
+        """Streams a reply, and ends when the replica's work does, perhaps after the last chunk.
 
-        Raises `ReplicaLostError` if there will be no last piece. Closing it aborts the request.
+        Raises `ReplicaLostError` if there will be no last chunk. Closing the stream aborts it.
         """
 
 
-async def to_the_end(pieces: AsyncIterable[ResponseChunk]) -> AsyncGenerator[ResponseChunk, None]:
-    piece = ResponseChunk()
-    async for piece in pieces:
-        yield piece
-    if not piece.is_last:
+async def to_the_end(chunks: AsyncIterable[ResponseChunk]) -> AsyncGenerator[ResponseChunk, None]:
+    chunk = ResponseChunk()
+    async for chunk in chunks:
+        yield chunk
+    if not chunk.is_last:
         raise ReplicaLostError("it stopped answering")
 
 
@@ -73,18 +77,18 @@ async def ask_whole(
 ) -> ResponseChunk:
     try:
         async with asyncio.timeout(timeout_s), aclosing(fleet.ask(replica, call)) as reply:
-            pieces = [piece async for piece in reply]
+            chunks = [chunk async for chunk in reply]
     except TimeoutError:
         raise ReplicaLostError(f"no answer in {timeout_s:g} s") from None
     return ResponseChunk(
-        b"".join(x.body for x in pieces), True, pieces[0].status, pieces[0].headers
+        b"".join(x.body for x in chunks), True, chunks[0].status, chunks[0].headers
     )
 
 
 async def ask_each(
     fleet: Fleet, replicas: Collection[str], call: HttpRequest, timeout_s: float
 ) -> dict[str, ResponseChunk]:
-    """The replies of those that give one."""
+    """Sends a request to each replica, and returns the replies of those that answer."""
     replies = {}
 
     async def ask(replica: str) -> None:
@@ -100,7 +104,7 @@ async def answer(
 ) -> AsyncGenerator[ResponseChunk, None]:
     """Runs a call as an HTTP server would. Closing the generator is the client's disconnect.
 
-    A dead engine says nothing, so that another replica gets the request.
+    A replica whose engine has died yields nothing, so that another replica gets the request.
     """
     messages: asyncio.Queue[Message | None] = asyncio.Queue()
     unread, is_gone = [{"type": "http.request", "body": call.body}], asyncio.Event()
@@ -122,20 +126,20 @@ async def answer(
     _running.add(task := asyncio.create_task(run()))
     task.add_done_callback(_running.discard)
     try:
-        piece = ResponseChunk()
+        chunk = ResponseChunk()
         while message := await messages.get():
             if message["type"] == "http.response.start":
                 # The request's id is the gateway's to give.
-                piece.headers = [x for x in message["headers"] if x[0] != b"x-request-id"]
-                piece.status = message["status"]
+                chunk.headers = [x for x in message["headers"] if x[0] != b"x-request-id"]
+                chunk.status = message["status"]
                 continue
-            piece.body += message.get("body", b"")
-            piece.is_last = not message.get("more_body")
-            # Each piece costs a trip through Ray, so those that are waiting go as one.
-            if piece.is_last or (piece.body and messages.empty()):
-                if piece.status and not service.is_alive:
+            chunk.body += message.get("body", b"")
+            chunk.is_last = not message.get("more_body")
+            # Each chunk costs a trip through Ray, so those that are waiting go as one.
+            if chunk.is_last or (chunk.body and messages.empty()):
+                if chunk.status and not service.is_alive:
                     return
-                yield piece
-                piece = ResponseChunk()
+                yield chunk
+                chunk = ResponseChunk()
     finally:
         is_gone.set()

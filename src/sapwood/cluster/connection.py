@@ -21,19 +21,22 @@ OBJECT_STORE_BYTES = 1 << 30  # Only large bodies pass through it. Ray would tak
 
 
 def prepare(address: str | None) -> None:
-    """Ray reads its settings as it is imported, so this comes first."""
+    """Sets Ray's environment variables. Call it before importing Ray, which reads them then."""
     if find_spec("ray") is None:
         raise LoadError('replicas need Ray: run `pip install ".[cluster]"` in Sapwood\'s folder')
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # It takes replicas' status lines for repeats.
+    # Ray would take different replicas' status lines for repeats.
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
-    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Or Serve's threads start it again at the exit.
+    # Serve's threads would otherwise start Ray again at the exit.
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
     if address is None:
         # Despite its name, on Linux this keeps Ray's own services on loopback. Serve's replicas
         # still listen on every interface, hence the token.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Of Ray, by Ray.
+        # Ray warns about its own use of its deprecated parts.
+        os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")
 
 
 @contextmanager
@@ -47,7 +50,7 @@ def connect(address: str | None) -> Iterator[tuple[dict[str, float], dict[str, s
             if address is None:
                 environment["HOME"] = str(Path.home())
                 with _home_in(stack.enter_context(tempfile.TemporaryDirectory())):
-                    # With no CPUs to offer it starts no idle workers. Replicas ask for none.
+                    # With no CPUs to offer, Ray starts no idle workers. Replicas ask for no CPUs.
                     ray.init(
                         "local",
                         num_cpus=0,
@@ -58,7 +61,7 @@ def connect(address: str | None) -> Iterator[tuple[dict[str, float], dict[str, s
             else:
                 _knock(address)
                 ray.init(address, logging_level=logging.ERROR)
-        except Exception as error:  # It raises many kinds, the plain one included.
+        except Exception as error:  # Ray raises many kinds of error, plain Exception included.
             what = f"join Ray at {address}" if address else "start Ray"
             raise LoadError(f"cannot {what}: {first_line(error)}") from None
         stack.callback(ray.shutdown)
@@ -68,7 +71,7 @@ def connect(address: str | None) -> Iterator[tuple[dict[str, float], dict[str, s
 
 
 def _exit_with_node(is_over: threading.Event) -> None:
-    """Without it nothing can be served or restarted, and a tidy exit would wait on Ray for ever."""
+    """Exits at once if Ray's node dies, since a tidy exit would wait on Ray for ever."""
     import ray
 
     own = ray.get_runtime_context().get_node_id()
@@ -81,7 +84,7 @@ def _exit_with_node(is_over: threading.Event) -> None:
 
 
 def _knock(address: str) -> None:
-    """Ray would try a wrong address for many minutes."""
+    """Checks that an address accepts connections, since Ray would try it for many minutes."""
     host, _, port = address.rpartition(":")
     if port.isdigit():
         socket.create_connection((host.strip("[]"), int(port)), CONNECT_TIMEOUT_S).close()

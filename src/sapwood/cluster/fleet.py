@@ -22,7 +22,7 @@ from sapwood.core.errors import LoadError, first_line
 ROUTER = "sapwood.cluster.router.Addressed"
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
 TARGET_REQUESTS = 16  # Serve's own default is 2, which would never let a batch form.
-MAX_REQUESTS = 1 << 16  # Out of the way: a replica bounds its own queue.
+MAX_REQUESTS = 1 << 16  # Serve's limit is set out of reach, since a replica bounds its own queue.
 HEALTH_PERIOD_S = 1
 CLOSING_S = 30  # For a replica to write the last of its cache, once it has drained.
 
@@ -30,6 +30,8 @@ routers: dict[str, RequestRouter] = {}  # By application. Each has Serve's lates
 
 
 class RayFleet:
+    """The `Fleet` whose replicas Ray Serve runs."""
+
     def __init__(self, name: str, handle: Any) -> None:
         self._name, self._handle = name, handle.options(method_name="answer", stream=True)
 
@@ -40,8 +42,8 @@ class RayFleet:
     async def ask(self, replica: str, call: HttpRequest) -> AsyncGenerator[ResponseChunk, None]:
         reply, is_open = self._handle.remote(replica, call), True
         try:
-            async for piece in to_the_end(reply):
-                yield piece
+            async for chunk in to_the_end(reply):
+                yield chunk
             is_open = False
         except (RayError, RayServeException) as error:
             raise ReplicaLostError(first_line(error)) from None
@@ -104,7 +106,7 @@ def deploy(
 
 
 def _cause(name: str, error: RuntimeError) -> str:
-    """A deployment's status holds a traceback, whose last error is the replica's."""
+    """Finds a replica's own error, which is the last in its deployment's traceback."""
     status = serve.status().applications.get(name)
     text = "\n".join(x.message for x in status.deployments.values()) if status else ""
     errors = re.findall(r"^[\w.]+(?:Error|Exception): .+", text, re.MULTILINE)

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from sapwood.cluster import adapters, metrics
 from sapwood.cluster.calls import Fleet, HttpRequest, ResponseChunk, ask_each
 from sapwood.cluster.dispatch import Dispatcher
-from sapwood.cluster.policy import Policy
+from sapwood.cluster.policy import RoutingPolicy
 from sapwood.cluster.relay import Relay
 from sapwood.cluster.replica_set import ReplicaSet
 from sapwood.cluster.routing_key import json_object, read_routing_key
@@ -28,19 +28,21 @@ from sapwood.server.routes.status import METRICS_TYPE
 
 # What the gateway does once for all, and replicas are told not to.
 OWN_SETTINGS = ("capture", "allowed_origins", "enable_log_requests")
-LARGE_BODY_BYTES = 1 << 16  # Reading one takes long enough that streams would notice.
+LARGE_BODY_BYTES = 1 << 16  # Parsing a larger body on the event loop would hold up streams.
 SCRAPE_TIMEOUT_S, FLUSH_TIMEOUT_S = 5, 60
 
 
 class Gateway:
+    """The HTTP application in front of the replicas."""
+
     def __init__(
         self, fleet: Fleet, engine: EngineOptions, server: ServerOptions, cluster: ClusterOptions
     ) -> None:
         self._fleet, self._server, self._max_running = fleet, server, engine.max_num_seqs
         self.model_names = server.served_model_name or [engine.model]
         self._settings = asdict(cluster) | {name: getattr(server, name) for name in OWN_SETTINGS}
-        self._policy = Policy(follows_prefixes=cluster.routing == "prefix")
-        self._adapters = adapters.Adapters(fleet)
+        self._policy = RoutingPolicy(follows_prefixes=cluster.routing == "prefix")
+        self._adapters = adapters.AdapterSync(fleet)
         self.replica_set = ReplicaSet(fleet, self._policy, self._adapters)
         self._dispatcher = Dispatcher(fleet, self.replica_set, self._policy)
         self._routes: dict[tuple[str, str], Callable[[HttpRequest], Awaitable[Response]]] = {
@@ -57,7 +59,7 @@ class Gateway:
         }
 
     def app(self, capture: CaptureFile | None) -> ASGIApp:
-        """With one server's checks, so that what they refuse never sways routing or scaling."""
+        """Adds a server's checks, so that what they refuse never sways routing or scaling."""
         queue_limit = QueueLimit(self._server.max_num_queued_reqs, self._count_places)
         return with_checks(self._handle, self._server, queue_limit, capture)
 

@@ -10,6 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 @dataclass
 class _Collected:
+    """Metrics that are already gathered, as a Prometheus collector."""
+
     families: Iterable[Metric]
 
     def collect(self) -> Iterable[Metric]:

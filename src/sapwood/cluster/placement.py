@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Placement:
+    """The resources that each replica asks Ray for."""
+
     device: str
     num_cpus: int = 0
     num_gpus: int = 0
@@ -42,7 +44,7 @@ class Placement:
 def place(
     engine: EngineOptions, cluster: ClusterOptions, offered: Mapping[str, float]
 ) -> Placement:
-    """`offered` is the resources of all Ray's machines."""
+    """Chooses each replica's resources. `offered` is those of all Ray's machines."""
     is_local, most, size = (
         cluster.ray_address is None,
         cluster.bounds[2],

@@ -4,33 +4,36 @@ from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sapwood.cluster.prefixes import BLOCK_CHARS, Prefixes, blocks_of, passage_after
+from sapwood.cluster.prefixes import BLOCK_CHARS, PrefixIndex, blocks_of, passage_after
 from sapwood.cluster.routing_key import RoutingKey
 
 MAX_RESPONSES = 200_000
 # How many more requests than the least busy one a replica may have and still be chosen.
-MAX_SLACK = 8  # For what it holds: one for each block that it saves, up to this.
-PLACEMENT_SLACK = 2  # For having the most room.
+MAX_SLACK = 8  # For a replica with a match: one for each block that it saves, up to this.
+PLACEMENT_SLACK = 2  # For the replica that has been given the least text.
 
 
 class Choice(NamedTuple):
+    """The replica chosen for a request, and the name of the rule that chose it."""
+
     replica: str
     reason: str
 
 
-class Policy:
-    """`loads` has the replicas that may be chosen, each with its count of open requests."""
+class RoutingPolicy:
+    """Chooses replicas. `loads` maps each one that may be chosen to its open requests."""
 
     def __init__(self, *, follows_prefixes: bool = True) -> None:
         self._follows_prefixes = follows_prefixes
-        self._prefixes = Prefixes()
-        self._owners: OrderedDict[str, str] = OrderedDict()  # Of responses, least recent first.
+        self._prefixes = PrefixIndex()
+        # The replica of each stored response, least recently used first.
+        self._owners: OrderedDict[str, str] = OrderedDict()
         self._num_chars_given: dict[str, int] = {}
         self._last_turns: Counter[str] = Counter()
         self._num_turns = 0
 
     def owner(self, routing_key: RoutingKey) -> str | None:
-        """Only one replica has a stored response, so that one is chosen however busy it is."""
+        """The replica that has the stored response which a request names, if any."""
         return self._owners.get(routing_key.response_id or "")
 
     def choose(self, routing_key: RoutingKey, loads: Mapping[str, int]) -> Choice:
@@ -42,7 +45,7 @@ class Policy:
         blocks = list(blocks_of(routing_key))
         match = self._prefixes.match(blocks, loads)
         has_passage = passage_after(match.num_chars, blocks) > 0
-        # Such as a system prompt before many documents. Following it would pile them on one cache.
+        # Following a common opening, such as a system prompt, would pile documents on one cache.
         is_common_opening = has_passage and match.num_chars_below > match.num_chars
         reason = "new"
         if match.holders and not is_common_opening:
@@ -57,12 +60,11 @@ class Policy:
         return Choice(min(loads, key=lambda x: (loads[x], self._last_turns[x])), reason)
 
     def note_sent(self, routing_key: RoutingKey, replica: str) -> None:
-        """Before it is answered, so that requests that arrive together go together."""
+        """Records a request as it is sent, so that those that arrive together go together."""
         self._num_turns += 1
         self._last_turns[replica] = self._num_turns
-        if routing_key.response_id and self.owner(
-            routing_key
-        ):  # Its text is only the end of its prompt.
+        if routing_key.response_id and self.owner(routing_key):
+            # A request that continues a response holds only the end of its prompt.
             self._owners.move_to_end(routing_key.response_id)
         elif self._follows_prefixes:
             num_new = self._prefixes.add(list(blocks_of(routing_key)), replica)
@@ -74,7 +76,7 @@ class Policy:
             self._owners.popitem(last=False)
 
     def welcome(self, replica: str) -> None:
-        """It starts level with the emptiest, or all new text would go to it for a long time."""
+        """Starts a new replica level with the emptiest, or it would get all the new text."""
         self._num_chars_given.setdefault(replica, min(self._num_chars_given.values(), default=0))
 
     def forget(self, replica: str) -> None:
@@ -83,7 +85,7 @@ class Policy:
         self._last_turns.pop(replica, None)
 
     def forget_prefixes(self) -> None:
-        self._prefixes = Prefixes()
+        self._prefixes = PrefixIndex()
         self._num_chars_given = dict.fromkeys(self._num_chars_given, 0)
 
     def _given(self, replica: str) -> int:
@@ -91,6 +93,6 @@ class Policy:
 
 
 def _has_room(replica: str, loads: Mapping[str, int], slack: int) -> bool:
-    """Busy replicas differ by more through chance alone, so the slack grows with the load."""
+    """Whether a replica is not overloaded. Slack grows with load, as chance differences do."""
     least = min(loads.values())
     return loads[replica] <= least + least // 2 + slack

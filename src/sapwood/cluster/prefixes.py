@@ -16,18 +16,24 @@ FRESH_REQUESTS = 8
 
 
 class Block(NamedTuple):
+    """A run of a prompt's text, known by a hash."""
+
     key: bytes  # Covers all the text up to `end`.
     end: int
 
 
 class Match(NamedTuple):
+    """The replicas that were sent the longest prefix of a prompt, and that prefix's length."""
+
     holders: list[str]
     num_chars: int = 0
-    num_chars_below: int = 0  # In all the passages that have followed it.
+    num_chars_below: int = 0  # The length of all the passages that have followed the prefix.
 
 
 @dataclass(slots=True)
 class _Entry:
+    """What the index knows of one block."""
+
     # Each holder's count of requests when it last used the block. The latest holder is last.
     holders: dict[str, int] = field(default_factory=dict)
     num_chars_below: int = 0
@@ -47,7 +53,7 @@ def blocks_of(routing_key: RoutingKey) -> Iterator[Block]:
 
 
 def passage_after(num_chars: int, blocks: list[Block]) -> int:
-    """Its length, or 0 for a question. Its first block may be mostly old text, and is left out."""
+    """The length of the text after `num_chars`, less its first block; 0 for a question."""
     ends = [block.end for block in blocks if block.end > num_chars]
     return ends[-1] - ends[0] if ends and ends[-1] - ends[0] >= PASSAGE_CHARS else 0
 
@@ -56,13 +62,15 @@ def _encode(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-class Prefixes:
+class PrefixIndex:
+    """An index from blocks of text to the replicas that were sent them."""
+
     def __init__(self) -> None:
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # Least recently used first.
         self._num_requests: Counter[str] = Counter()
 
     def match(self, blocks: list[Block], replicas: Collection[str]) -> Match:
-        """The longest beginning that any of these holds.
+        """Finds the longest prefix of `blocks` that any of `replicas` holds.
 
         Its latest holder counts, and others only while they keep using it. So a prompt that most
         requests share stays on many replicas, and a document that has moved is left to be evicted.
@@ -76,11 +84,11 @@ class Prefixes:
         return Match([])
 
     def add(self, blocks: list[Block], replica: str) -> int:
-        """Returns the length of the passage that is new to that replica."""
+        """Records a prompt, and returns the length of the passage that is new to the replica."""
         self._num_requests[replica] += 1
         num_held = self.match(blocks, [replica]).num_chars
         num_new = passage_after(num_held, blocks)
-        # From the end, so that the ends of documents are forgotten before their beginnings.
+        # Blocks enter last first, so that a document's end is forgotten before its beginning.
         for key, end in reversed(blocks):
             entry = self._entries[key] = self._entries.pop(key, _Entry())
             entry.holders.pop(replica, None)

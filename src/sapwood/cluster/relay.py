@@ -18,7 +18,7 @@ MAX_UNSENT_BYTES = 8 << 20
 
 
 class Relay:
-    """Ray cannot slow a replica to a reader's pace, so what is unsent is counted here."""
+    """Forwards one reply, counting what is unsent, since Ray cannot slow a replica's pace."""
 
     def __init__(self, reply: AsyncGenerator[ResponseChunk, None], scope: Scope) -> None:
         self._reply, self._scope = reply, scope
@@ -40,11 +40,11 @@ class Relay:
                 task.cancel()
 
     async def _read(self) -> bool:
-        """False if the client is too slow."""
+        """Reads the replica's reply. Returns False if the client has fallen too far behind."""
         last = None
         try:
-            async with aclosing(self._reply) as pieces:
-                async for last in pieces:
+            async with aclosing(self._reply) as chunks:
+                async for last in chunks:
                     if self._num_unsent_bytes > MAX_UNSENT_BYTES:
                         logger.warning("dropped a client that was too far behind its stream")
                         return False
@@ -58,14 +58,14 @@ class Relay:
 
     async def _write(self, send: Send) -> None:
         while True:
-            piece = await self._unsent.get()
-            if piece.status:
-                head = {"status": piece.status, "headers": piece.headers}
+            chunk = await self._unsent.get()
+            if chunk.status:
+                head = {"status": chunk.status, "headers": chunk.headers}
                 await send({"type": "http.response.start", **head})
-            rest = {"body": piece.body, "more_body": not piece.is_last}
+            rest = {"body": chunk.body, "more_body": not chunk.is_last}
             await send({"type": "http.response.body", **rest})
-            self._num_unsent_bytes -= len(piece.body)
-            if piece.is_last:
+            self._num_unsent_bytes -= len(chunk.body)
+            if chunk.is_last:
                 return
 
 

@@ -18,6 +18,8 @@ from sapwood.server.service import open_service
 
 
 class Replica:
+    """The Ray Serve deployment that holds one engine."""
+
     def __init__(
         self,
         engine: EngineOptions,
@@ -37,9 +39,9 @@ class Replica:
     async def answer(self, addressee: str, call: HttpRequest) -> AsyncIterator[ResponseChunk]:
         if addressee != self._name:
             return
-        async with aclosing(answer(self._app, call, self._service)) as pieces:
-            async for piece in pieces:
-                yield piece
+        async with aclosing(answer(self._app, call, self._service)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     async def check_health(self) -> None:
         if not self._service.is_alive:

@@ -6,9 +6,9 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass
 
-from sapwood.cluster.adapters import Adapters
+from sapwood.cluster.adapters import AdapterSync
 from sapwood.cluster.calls import Fleet, HttpRequest, ReplicaLostError, ask_whole
-from sapwood.cluster.policy import Policy
+from sapwood.cluster.policy import RoutingPolicy
 
 logger = logging.getLogger(__name__)
 
@@ -18,19 +18,24 @@ PROBE_PAUSE_S = 1
 
 
 @dataclass
-class Member:
-    index: int  # The lowest that was free, so that metrics' labels do not pile up.
+class ReplicaState:
+    """What the gateway knows of one replica."""
+
+    # The `engine` label: the lowest number that was free, so that labels do not pile up.
+    index: int
     is_ready: bool = False
     num_requests: int = 0
     joining: asyncio.Task[None] | None = None
 
 
 class ReplicaSet:
-    def __init__(self, fleet: Fleet, policy: Policy, adapters: Adapters) -> None:
-        self._fleet, self._policy, self._adapters = fleet, policy, adapters
-        self._members: dict[str, Member] = {}
+    """Tracks replicas as they join, fail and leave."""
 
-    def ready(self) -> dict[str, Member]:
+    def __init__(self, fleet: Fleet, policy: RoutingPolicy, adapters: AdapterSync) -> None:
+        self._fleet, self._policy, self._adapters = fleet, policy, adapters
+        self._members: dict[str, ReplicaState] = {}
+
+    def ready(self) -> dict[str, ReplicaState]:
         running = self._fleet.members()
         return {k: x for k, x in self._members.items() if x.is_ready and k in running}
 
@@ -38,7 +43,7 @@ class ReplicaSet:
         return adapter in self._adapters.lacking.get(replica, ())
 
     def suspend(self, replica: str, why: object) -> None:
-        """It gets nothing more until it has passed a health check and caught up."""
+        """Sends a replica nothing until it has passed a health check and caught up."""
         if (member := self._members.get(replica)) and member.is_ready:
             member.is_ready = False
             logger.warning("lost replica %s: %s", replica, why)
@@ -55,9 +60,9 @@ class ReplicaSet:
                         member.joining = tasks.create_task(self._join(replica, member))
                 await asyncio.sleep(POLL_S)
 
-    def _add(self, replica: str) -> Member:
+    def _add(self, replica: str) -> ReplicaState:
         taken = {member.index for member in self._members.values()}
-        self._members[replica] = Member(next(i for i in itertools.count() if i not in taken))
+        self._members[replica] = ReplicaState(next(i for i in itertools.count() if i not in taken))
         self._policy.welcome(replica)
         return self._members[replica]
 
@@ -68,7 +73,7 @@ class ReplicaSet:
         self._adapters.lacking.pop(replica, None)
         logger.info("replica %s has left; %d ready", replica, len(self.ready()))
 
-    async def _join(self, replica: str, member: Member) -> None:
+    async def _join(self, replica: str, member: ReplicaState) -> None:
         with suppress(ReplicaLostError):
             health = await ask_whole(
                 self._fleet, replica, HttpRequest.get("/health"), PROBE_TIMEOUT_S

@@ -8,7 +8,10 @@ from sapwood.cluster import fleet
 
 
 class AddressedRouter(RequestRouter):
-    """Serve copies this module by value, so whatever it shares must live in another."""
+    """Routes a call to the replica that its first argument names.
+
+    Serve copies this module by value, so shared state must live in another.
+    """
 
     def initialize_state(self, **_: Any) -> None:
         fleet.routers[self.app_name] = self
@@ -20,8 +23,8 @@ class AddressedRouter(RequestRouter):
     ) -> list[list[RunningReplica]]:
         assert pending_request is not None
         named = (x for x in candidate_replicas if x.replica_id.unique_id == pending_request.args[0])
-        # If it has just left, any other declines the call, and the gateway chooses again.
+        # If that replica has just left, another declines the call, and the gateway chooses again.
         chosen = next(named, candidate_replicas[0])
-        # Or Serve would ask for its load first, and one stuck replica would hold up all routing.
+        # Serve would otherwise ask for the load, and one stuck replica would hold up all routing.
         self.replica_queue_len_cache.update(chosen.replica_id, 0)
         return [[chosen]]

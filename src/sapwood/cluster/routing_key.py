@@ -1,4 +1,4 @@
-"""What a request says about where it belongs. Bad input gives no clues: a replica refuses it."""
+"""Reads what routing needs from a request. Bad input is ignored: a replica will refuse it."""
 
 import json
 import re
@@ -12,7 +12,7 @@ PROMPT_ROUTES = (
     *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
     *("/generate", "/cache/explain"),
 )
-# In the order of a prompt, whatever their order in the body.
+# These fields are read in the order of a prompt, whatever their order in the body.
 PROMPT_FIELDS = (
     *("tools", "system", "instructions"),
     *("messages", "input", "prompt", "text", "input_ids"),
@@ -24,10 +24,12 @@ MAX_PIECES = 1 << 17  # Enough to tell prompts apart, and it bounds the time tha
 
 @dataclass(frozen=True)
 class RoutingKey:
+    """The parts of a request that decide which replica should get it."""
+
     text: str = ""  # Stands in for the prompt: two of these begin alike where the prompts do.
     partition: str = ""  # Prompts of different partitions share nothing.
     adapter: str | None = None
-    response_id: str | None = None  # A stored response that it needs.
+    response_id: str | None = None  # A stored response that the request needs.
 
 
 def read_routing_key(
@@ -59,7 +61,7 @@ def _string(value: Any) -> str:
 
 
 def _pieces(prompt: list[Any]) -> Iterator[str]:
-    """Its strings and numbers, in order."""
+    """Yields a prompt's strings and numbers, in order."""
     stack = [iter(prompt)]
     while stack:
         for value in stack[-1]:
@@ -75,7 +77,7 @@ def _pieces(prompt: list[Any]) -> Iterator[str]:
 
 
 def _adapter(body: dict[str, Any], model_names: Collection[str]) -> str | None:
-    """It is named as the model, as `MODEL:ADAPTER`, or in `lora_path`."""
+    """Finds the adapter, named as the model, as `MODEL:ADAPTER`, or in `lora_path`."""
     model = _string(body.get("model"))
     if model and model not in model_names:
         bases = (f"{name}:" for name in model_names)

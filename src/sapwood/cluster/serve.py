@@ -34,9 +34,10 @@ def serve(engine: EngineOptions, server: ServerOptions, cluster: ClusterOptions)
         if cluster.ray_address is None:
             open_checkpoint(engine)  # One download for all, and a wrong name fails at once.
         resources, environment = stack.enter_context(connection.connect(cluster.ray_address))
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's would stop the replicas at once.
+        # Ray's own handler would stop the replicas at once.
+        signal.signal(signal.SIGTERM, on_sigterm)
         placement = place(engine, cluster, resources)
-        # The same at each start, so that it replaces what a killed gateway has left running.
+        # With the same name at each start, the application replaces what a killed gateway left.
         name = f"sapwood-{socket.gethostname()}-{bound.getsockname()[1]}"
         logger.info("starting %d replicas as the Serve application %s", cluster.bounds[1], name)
         arguments = engine, for_replicas(server), placement, environment

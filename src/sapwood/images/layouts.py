@@ -15,6 +15,8 @@ MAX_EDGE = 4096
 
 
 class Layout(ABC):
+    """One family's image processor: how it tiles an image, and the tokens that it writes."""
+
     marker: str  # What a chat template writes for an image.
     filler: str  # The token that each of its rows replaces.
     default_filter: Image.Resampling
@@ -41,13 +43,13 @@ class Layout(ABC):
 
     @abstractmethod
     def text(self, size: Size) -> str:
-        """In place of the marker."""
+        """The text that replaces an image's marker in the prompt."""
 
     @abstractmethod
     def cut(self, image: Image.Image) -> Iterator[Image.Image]: ...
 
     def tiles(self, image: Image.Image) -> Iterator[Floats]:
-        """[y, x, colour]"""
+        """Yields each tile's normalised pixels, as [y, x, colour]."""
         return (
             np.asarray(tile, np.float32) * self._scale - self._shift for tile in self.cut(image)
         )
@@ -57,6 +59,8 @@ class Layout(ABC):
 
 
 class Gemma3Layout(Layout):
+    """Squeezes the whole image into one tile."""
+
     marker, filler = "<start_of_image>", "<image_soft_token>"
     default_filter = Image.Resampling.BILINEAR
 
@@ -68,7 +72,7 @@ class Gemma3Layout(Layout):
 
 
 class Idefics3Layout(Layout):
-    """A grid of tiles, if it needs more than one, and then the whole image in one."""
+    """Cuts a grid of tiles if the image needs several, then adds the whole as one."""
 
     marker = filler = "<image>"
     default_filter = Image.Resampling.LANCZOS
@@ -111,7 +115,7 @@ class Idefics3Layout(Layout):
 
 
 def _other_side(size: Size, longer: int) -> int:
-    """Rounded just as the models' own processor does."""
+    """Scales the shorter side, rounding just as the models' own processor does."""
     ratio = size[0] / size[1]
     return int(longer / ratio if ratio >= 1 else longer * ratio)
 

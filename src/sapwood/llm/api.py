@@ -51,7 +51,7 @@ class LLM:
         settings = engine_options(os.fspath(model), options)
         self._models = ModelPool(settings)
         weakref.finalize(self, self._models.close)
-        self._chat = ChatProcessor(self._models.tokenizer, settings, sees=self._models.sees)
+        self._chat = ChatProcessor(self._models.tokenizer, settings, takes_images=self._models.sees)
         self._request_ids = itertools.count()
 
     def generate(
@@ -99,7 +99,7 @@ class LLM:
         outputs = self._run(inputs, params, None, lora_request, use_tqdm)
         for turn, output in zip(turns, outputs, strict=True):
             for choice in output.outputs:
-                (parser := ReplyParser(turn.layout)).feed(choice.text, choice.finish_reason)
+                (parser := ReplyParser(turn.reply_format)).feed(choice.text, choice.finish_reason)
                 choice.message = as_message(parser.parts)
                 if parser.finish_reason == "length":
                     choice.finish_reason = "length"

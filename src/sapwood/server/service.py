@@ -38,7 +38,7 @@ class Service:
     ) -> None:
         self.models, self.options, self.capture = models, options, capture
         self.catalog = ModelCatalog(models, options.served_model_name or [models.options.model])
-        self.chat = ChatProcessor(models.tokenizer, models.options, sees=models.sees)
+        self.chat = ChatProcessor(models.tokenizer, models.options, takes_images=models.sees)
         self.queue_limit = QueueLimit(options.max_num_queued_reqs, self._count_places)
         self.metrics = Metrics(models.generator, self.queue_limit, self.catalog.names[0])
         self.output_queue, self.created = OutputQueue(), int(time.time())

@@ -27,6 +27,8 @@ _one_long_text = threading.Lock()
 
 
 class Tokenizer:
+    """Turns text into token ids and back, with the `tokenizers` library."""
+
     def __init__(
         self,
         backend: tokenizers.Tokenizer,
@@ -93,7 +95,7 @@ class Tokenizer:
         return [(encoding.ids, encoding.type_ids) for encoding in encodings]
 
     def _cut(self, texts: Sequence[str], most_tokens: int) -> tokenizers.Encoding:
-        """Of a pair, the longer gives way first."""
+        """Truncates a text or a pair to fit. Of a pair, the longer text is cut first."""
         parts = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         room = max(
             len(texts), most_tokens - self._backend.num_special_tokens_to_add(len(texts) > 1)
@@ -106,14 +108,14 @@ class Tokenizer:
         return self._backend.post_process(parts[0], parts[1] if len(parts) > 1 else None)
 
     def encode_briefly(self, text: str) -> list[int]:
-        """For a few words, which are not worth giving up the GIL for."""
+        """Encodes a few words, for which releasing the GIL would cost more."""
         return list(self._backend.encode(text, add_special_tokens=False).ids) if text else []
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
 
     def offset_from_end(self, text: str, num_tokens: int, last_id: int) -> int:
-        """Where a text's last tokens begin. Its `last_id` may have been added to it."""
+        """Finds where a text's last tokens begin. `last_id` may be an added EOS."""
         with self._room_for(text, "prompt"):
             [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
             ids, starts = encoding.ids, [int(start) for start, _ in encoding.offsets]

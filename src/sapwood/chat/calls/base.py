@@ -13,6 +13,8 @@ from sapwood.text.lark import Lark, literal
 
 
 class Call(NamedTuple):
+    """A past call of a tool, to be written into a prompt."""
+
     name: str
     arguments: Mapping[str, Any]
 
@@ -26,6 +28,8 @@ class Entry(NamedTuple):
 
 
 class CallFormat(ABC):
+    """One way that models write tool calls: its grammar, its parser and its writer."""
+
     marker: str | None  # Opens a call anywhere in a text. Without one, only the start can.
     signature: str  # Matches how a template writes a call of probe_name(probe_key="probe_value").
     head: str  # Matches up to a call's arguments, and has a group called `name`.
@@ -38,7 +42,7 @@ class CallFormat(ABC):
         """Writes calls for a template that cannot, with the format's control tokens marked."""
 
     def read_arguments(self, scanner: Scanner, tool: Tool) -> Reading[bool]:
-        """False if the text ends first."""
+        """Reads one call's arguments. Returns False if the text ends first."""
         return scanner.json_value(scanner.write_arguments)
 
     def beginning(self, tools: Sequence[Tool]) -> str:
@@ -63,12 +67,12 @@ def in_tool_call_tags(text: str) -> str:
 
 
 def more(separator: str, call: str, max_calls: int) -> str:
-    """The calls after the first."""
+    """Lark for the calls after the first."""
     return f"({separator} {call}){{0,{max_calls - 1}}}" if max_calls > 1 else ""
 
 
 def more_lines(call: str, max_calls: int) -> str:
-    """The calls after the first, each on a new line. A newline does not commit the model to one."""
+    """Lark for further calls, each on a new line. A newline does not commit to a call."""
     newline, separator = literal("\n"), literal("\n", "<tool_call>")
     return f"{more(separator, call, max_calls)} {newline}?" if max_calls > 1 else ""
 

@@ -23,7 +23,7 @@ OBJECT_START = ("{", '"name"')
 
 
 def _named_arguments(lark: Lark, tools: Sequence[Tool], key: str = '"\\"arguments\\""') -> str:
-    """What follows `{"name"`, up to the closing brace."""
+    """Lark for what follows `{"name"`, up to the closing brace."""
     return lark.rule(
         one_of(
             f"{literal(KEY_SEPARATOR, json.dumps(tool.name), ITEM_SEPARATOR)} {key} "

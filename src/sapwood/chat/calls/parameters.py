@@ -13,20 +13,23 @@ from sapwood.text.schemas import Schema, members, subschemas
 
 TYPES = ("string", "null", "boolean", "number", "array", "object")
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-# These tie one argument to another, or to no name.
+# Keywords that tie one argument to another, or that allow arguments with no name.
 SPANS_ARGUMENTS = (
     *("anyOf", "oneOf", "allOf", "$ref", "enum", "const"),
     *("minProperties", "maxProperties", "patternProperties"),
 )
 NOTES = {"title", "description", "default", "examples", "deprecated", "$comment"}
-MAX_CHOICES = 256  # An argument with more is left as one schema.
+MAX_CHOICES = 256  # An argument with more choices is left as one schema.
 
 
 @dataclass(frozen=True)
 class Parameter:
+    """One argument of a tool, and the schemas that its value may fit."""
+
     name: str
     is_required: bool
-    choices: list[Schema]  # Any of these. Where it can be, each is of one type, or one constant.
+    # The value fits any of these schemas. Where possible, each is of one type or one constant.
+    choices: list[Schema]
 
 
 def parameters_of(tool: Tool) -> list[Parameter]:
@@ -52,7 +55,7 @@ def parameters_of(tool: Tool) -> list[Parameter]:
 
 
 def add_value(lark: Lark, tool: Tool, choices: list[Schema]) -> str:
-    """JSON, or Python's spelling of a bare constant."""
+    """Adds a rule for an argument's value: JSON, or Python's spelling of a bare constant."""
     schema: Schema = {"anyOf": choices}
     if '"$ref"' in json.dumps(choices):  # References need the whole schema beside them.
         schema = copy.deepcopy({"$defs": {"tool": tool.parameters}}) | copy.deepcopy(schema)
@@ -71,7 +74,7 @@ def read_python_word(scanner: Scanner) -> Reading[bool]:
 
 
 def types_of(choice: Schema) -> set[str]:
-    """Those that it may allow."""
+    """The JSON types that a schema may allow."""
     kind = choice.get("type")
     return {"number"} if kind == "integer" else {kind} if isinstance(kind, str) else set(TYPES)
 

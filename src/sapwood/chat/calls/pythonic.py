@@ -12,6 +12,8 @@ from sapwood.text.lark import Lark, literal, one_of
 
 
 class Pythonic(CallFormat):
+    """[f(a=1, b="x"), g()], at the start of a reply."""
+
     marker = None
     signature = r"probe_name\(probe_key="
     head = rf"(?:\[|, )(?P<name>{NAME})\("
@@ -52,8 +54,9 @@ class Pythonic(CallFormat):
 
 
 def _arguments(lark: Lark, tool: Tool) -> str:
-    """Built from the last backwards: `first` has no comma before it, and `later` has."""
-    lark.json(tool.parameters, tool.param)  # Not used, but a fault in it is reported.
+    """Lark for a tool's arguments. `first` has no comma before it, and `later` has one."""
+    # The rule is unused, but adding it reports any fault in the schema.
+    lark.json(tool.parameters, tool.param)
     first = later = literal(")")
     for parameter in reversed(parameters_of(tool)):
         own = f"{literal(parameter.name + '=')} {add_value(lark, tool, parameter.choices)} {later}"

@@ -36,6 +36,8 @@ BEGINNINGS = {
 
 
 class Qwen3Coder(CallFormat):
+    """Calls as XML-like tags, with a tag for each argument."""
+
     marker = "<tool_call>"
     signature = "<function=probe_name>"
     head = rf"<function=(?P<name>{NAME})>\n"
@@ -77,7 +79,8 @@ class Qwen3Coder(CallFormat):
 
 
 def _function(lark: Lark, tool: Tool) -> str:
-    lark.json(tool.parameters, tool.param)  # Not used, but a fault in it is reported.
+    # The rule is unused, but adding it reports any fault in the schema.
+    lark.json(tool.parameters, tool.param)
     sequence = [literal(f"\n<function={tool.name}>\n")]
     for parameter in parameters_of(tool):
         raw, others = _split(parameter)
@@ -97,7 +100,7 @@ def _start(parameter: Parameter) -> str:
 
 
 def _split(parameter: Parameter) -> tuple[list[Schema], list[Schema]]:
-    """The choices that are written raw, and the others."""
+    """Divides an argument's schemas into those that are written raw, and the others."""
 
     def is_raw(choice: Schema) -> bool:
         keys = choice.keys() - {"type"}

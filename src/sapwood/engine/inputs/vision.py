@@ -36,6 +36,8 @@ CACHE_BYTES = 256 << 20
 
 
 class VisionEncoder:
+    """Turns a request's images into the embeddings that replace their tokens."""
+
     def __init__(
         self, folder: Path, model: Architecture, tokenizer: Tokenizer, backend: Backend
     ) -> None:
@@ -105,10 +107,10 @@ class VisionEncoder:
         if found := self._recall(key := (salt, picture.digest())):
             return found
         with self._encoding:
-            if found := self._recall(key):  # Another request came with the same one.
+            if found := self._recall(key):  # Another request has just encoded the same image.
                 return found
             rows = np.concatenate([self._encode(x) for x in self._layout.tiles(picture.rgb())])
-            # Of the rows and not of the image, so that it covers the tower and its settings too.
+            # The digest is of the rows, not the image, so it covers the tower and its settings.
             found = rows, int.from_bytes(b"\1" + hashlib.sha256(rows.data).digest()[:16])
             with self._caching:
                 self._cache[key] = found

@@ -41,8 +41,10 @@ class ChatReply(OpenAiReply):
             repeats_prompt=bool(body.return_token_ids),
             echo_chars=len(self._echo) * len(requests),
         )
-        self._parsers = [ReplyParser(turn.layout, separates_thinking=separates) for _ in requests]
-        self._thinking = [ThinkingCounter(turn.layout.thinking, tokenizer) for _ in requests]
+        self._parsers = [
+            ReplyParser(turn.reply_format, separates_thinking=separates) for _ in requests
+        ]
+        self._thinking = [ThinkingCounter(turn.reply_format.thinking, tokenizer) for _ in requests]
         self._shows_reasoning = body.include_reasoning is not False
         self._is_named = conversation.tool_choice.is_named
 

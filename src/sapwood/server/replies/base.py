@@ -62,8 +62,8 @@ class PartsReply(Reply):
     """A reply of one choice, whose parts are each opened, extended and closed in turn."""
 
     def __init__(self, turn: PreparedChat, request: RequestSpec, tokenizer: Tokenizer) -> None:
-        self.parser = ReplyParser(turn.layout)
-        self.thinking = ThinkingCounter(turn.layout.thinking, tokenizer)
+        self.parser = ReplyParser(turn.reply_format)
+        self.thinking = ThinkingCounter(turn.reply_format.thinking, tokenizer)
         self.num_prompt = len(request.prompt.token_ids)
         self.num_cached = self.num_output = 0
         self.stop_reason: str | int | None = None
