@@ -19,7 +19,7 @@ from sapwood.cluster.replica import Replica
 from sapwood.core.cluster_options import ClusterOptions
 from sapwood.core.errors import LoadError, first_line
 
-ROUTER = "sapwood.cluster.router.Addressed"
+ROUTER = "sapwood.cluster.router.AddressedRouter"
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
 TARGET_REQUESTS = 16  # Serve's own default is 2, which would never let a batch form.
 MAX_REQUESTS = 1 << 16  # Serve's limit is set out of reach, since a replica bounds its own queue.
