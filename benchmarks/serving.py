@@ -26,9 +26,11 @@ def main():
     parser.add_argument("--workloads", nargs="+", default=["solo", "chat", "docqa", "rag", "agent"])
     parser.add_argument("--peer", action="append", default=[])
     parser.add_argument("--storage", action="store_true", help="also with a new --cache-storage")
+    parser.add_argument("--flags", type=shlex.split, default=[], help="more flags for Sapwood")
     args = parser.parse_args()
 
     own = [*SAPWOOD, args.file, "--threads", args.threads, "--speculative-config", "off"]
+    own += args.flags
     servers, folder = {"Sapwood": own}, tempfile.TemporaryDirectory()
     if args.storage:
         servers["Sapwood, storage"] = [*own, "--cache-storage", folder.name]
