@@ -2,9 +2,10 @@
 
 import json
 
+import jinja2
 import pytest
 import transformers
-from tokenizers import AddedToken, normalizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from sapwood import LoadError
 from sapwood.text.from_folder import tokenizer_from_folder
@@ -139,6 +140,32 @@ def test_bert_options(tmp_path, options):
     vocab = {token: i for i, token in enumerate(tokens)}
     backend = transformers.BertTokenizer(vocab=vocab).backend_tokenizer
     check(save(tmp_path, backend, {"tokenizer_class": "BertTokenizer", **options}))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "version", "is_fixed"),
+    [("mistral", "4.50.0", True), ("mistral", "5.1.0", False), ("llama", "4.50.0", False)],
+)
+def test_fix_mistral_regex(tmp_path, model_type, version, is_fixed):
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "aB", *map("<{}>".format, range(10**5))]
+    backend = Tokenizer(models.BPE({x: i for i, x in enumerate(tokens)}, [("a", "B")]))
+    words = pre_tokenizers.Split(Regex(r"\p{L}+"), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "fix_mistral_regex": True}
+    model = {"model_type": model_type, "transformers_version": version}
+    (save(tmp_path, backend, settings) / "config.json").write_text(json.dumps(model))
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode("aB")
+    assert tokenizer_from_folder(tmp_path).encode("aB", add_special_tokens=True) == expected
+    assert len(expected) == 1 + is_fixed
+
+
+def test_a_template_for_tools_as_transformers_saves_it(tmp_path):
+    saved = transformers.TokenizersBackend(tokenizer_object=train_tokenizer())
+    saved.chat_template = {"default": "plain", "tool_use": "with tools"}
+    saved.save_pretrained(tmp_path)
+    template = jinja2.Template(tokenizer_from_folder(tmp_path).chat_template)
+    assert (template.render(), template.render(tools=[1])) == ("plain", "with tools")
 
 
 def test_a_published_tokenizer_json_is_kept_where_a_class_would_rebuild_it(smollm):

@@ -37,13 +37,19 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer:
 
 def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
     if (file := folder / "chat_template.jinja").exists():
-        return read_text(file)
+        for_tools = folder / "additional_chat_templates/tool_use.jinja"
+        return _either(read_text(file), read_text(for_tools) if for_tools.exists() else None)
     template = (config | read_json(folder / "chat_template.json", required=False)).get(
         "chat_template"
     )
     if isinstance(template, list):
         by_name = {item.get("name"): item.get("template") for item in template}
-        template = by_name.get("default")
-        if isinstance(template, str) and isinstance(for_tools := by_name.get("tool_use"), str):
-            template = f"{{% if tools %}}{for_tools}{{% else %}}{template}{{% endif %}}"
-    return template if isinstance(template, str) else None
+        return _either(by_name.get("default"), by_name.get("tool_use"))
+    return _either(template, None)
+
+
+def _either(default: object, for_tools: object) -> str | None:
+    """One template, which takes the model's own for tools when a request has any."""
+    if isinstance(default, str) and isinstance(for_tools, str):
+        return f"{{% if tools %}}{for_tools}{{% else %}}{default}{{% endif %}}"
+    return default if isinstance(default, str) else None

@@ -91,7 +91,7 @@ _LLAMA3, _QWEN2 = _pattern(_words(), _DIGITS), _pattern(_words(), _DIGIT)
 _QWEN35 = _pattern(_words(r"[\p{L}\p{M}]+"), _DIGIT, symbols=r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
 _O200K_WORDS, _O200K_SYMBOLS = f"{_cased_words()}{_CONTRACTION}?", rf"{_SYMBOL}+[\r\n/]*"
 _O200K = _pattern(_O200K_WORDS, _DIGITS, symbols=_O200K_SYMBOLS)
-_TEKKEN = _pattern(_cased_words(), _DIGIT, symbols=_O200K_SYMBOLS)
+TEKKEN = _pattern(_cased_words(), _DIGIT, symbols=_O200K_SYMBOLS)
 _DEEPSEEK3_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
 _DEEPSEEK3_SYMBOLS = r"[\p{P}\p{S}]+[\r\n]*"
 _DEEPSEEK3 = _pattern(_DEEPSEEK3_WORDS, symbols=_DEEPSEEK3_SYMBOLS)
@@ -142,14 +142,14 @@ _BY_NAMES = {
     "gpt-4o llama4 kanana2 talkie minimax-m2": PreTokenizer((_O200K,)),
     "inkling2 granite-embed-multi-97m": PreTokenizer((_O200K,), ignore_merges=True),
     "tiny_aya cohere2moe": PreTokenizer((_THOUSANDS_AT_WORD_END, _O200K)),
-    "tekken pixtral": PreTokenizer((_TEKKEN,), ignore_merges=True, add_bos=True),
+    "tekken pixtral": PreTokenizer((TEKKEN,), ignore_merges=True, add_bos=True),
     "tekken-num3": PreTokenizer(
         (_pattern(_cased_words(), _THOUSANDS, symbols=_O200K_SYMBOLS),),
         ignore_merges=True,
         add_bos=True,
     ),
     "nemotron-3.5-embed": PreTokenizer(
-        (_TEKKEN,), replacements=(("(?<=[\\[<])\u200c", ""),), ignore_merges=True, add_bos=True
+        (TEKKEN,), replacements=(("(?<=[\\[<])\u200c", ""),), ignore_merges=True, add_bos=True
     ),
     "youtu": PreTokenizer(
         (_YOUTU_SCRIPTS, _pattern(_O200K_WORDS, _DIGIT, symbols=_O200K_SYMBOLS)), ignore_merges=True

@@ -7,6 +7,7 @@ import tokenizers
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 from sapwood.core.errors import LoadError
+from sapwood.text.gguf_pre_tokenizers import TEKKEN
 from sapwood.weights.files import read_json
 
 NAMED_KEYS = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
@@ -36,6 +37,7 @@ MODEL_CLASSES = {
 }
 # For these, transformers disregards the class that the files name.
 CLASSLESS_MODELS = ("mistral", "mixtral", "phi3", "granite", "smolvlm")
+MISTRAL_TYPES = (None, "mistral", "mistral3", "ministral", "pixtral", "voxtral")
 
 
 def apply_config(
@@ -44,8 +46,14 @@ def apply_config(
     """Changes the backend as `tokenizer_config.json` asks, and returns the named tokens."""
     if key := next(filter(config.get, UNSUPPORTED_KEYS), None):
         raise LoadError(f"{folder / 'tokenizer_config.json'} sets {key}, which is not supported")
-    class_name = _class_name(read_json(folder / "config.json", required=False), config)
+    model_config = read_json(folder / "config.json", required=False)
+    class_name = _class_name(model_config, config)
     _apply_class_options(backend, class_name, config)
+    if config.get("fix_mistral_regex") and _may_have_wrong_regex(backend, model_config):
+        if not isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):
+            raise LoadError(f"{folder} sets fix_mistral_regex, and has no pattern to replace")
+        steps: Any = backend.pre_tokenizer
+        steps[0] = pre_tokenizers.Split(tokenizers.Regex(TEKKEN), "isolated")
 
     defaults = CLASS_TOKENS.get(class_name, {})
     usable = {k: v for k, v in defaults.items() if v and backend.token_to_id(v) is not None}
@@ -67,6 +75,13 @@ def apply_config(
                 f"and its tokenizer.json would give it {found_id}"
             )
     return {key: token.content for key, token in named.items()}
+
+
+def _may_have_wrong_regex(backend: tokenizers.Tokenizer, model_config: dict[str, Any]) -> bool:
+    """Before version 5, transformers gave Mistral's large vocabulary another model's pattern."""
+    major = str(model_config.get("transformers_version") or 0).partition(".")[0]
+    is_mistrals = model_config.get("model_type") in MISTRAL_TYPES
+    return is_mistrals and backend.get_vocab_size() > 100_000 and int(major) < 5
 
 
 def _class_name(model_config: dict[str, Any], config: dict[str, Any]) -> str:
