@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from sapwood.core.errors import LoadError, listing
 from sapwood.models.base import Architecture
+from sapwood.weights.safetensors import INDEX_NAME, SINGLE_NAME
 
 A = TypeVar("A", bound=Architecture)
 
@@ -54,6 +55,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "layer_types": ("full_attention",),
     "position_embedding_type": ("rope", "rotary"),
     "output_gate_type": ("swish", "silu"),
+    "transformers_weights": (SINGLE_NAME, INDEX_NAME),
     "scoring_func": ("softmax",),
 }
 

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from copy import copy
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 from sapwood.core.ops import Linear, Node, Ops, Rope
@@ -36,6 +37,8 @@ class CausalLM(Architecture):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
+        # transformers drops a bias that the config does not call for. llama.cpp uses any.
+        self.root = replace(self.root, infers_biases=bool(self.config.get("is_gguf")))
         config, body = self.config, self.root / "model"
         self.vocab_size, self.width = config.size("vocab_size"), self.root.width
         self.takes_images = vision_family(config) is not None
@@ -72,6 +75,13 @@ class CausalLM(Architecture):
             return None
         size = self.config.size("sliding_window")
         return size if self.is_causal else self.window_radius(size) + 1
+
+    def uniform_window(self, index: int, slides: bool) -> int | None:
+        """For a family whose layers all slide or none does, whatever `layer_types` says."""
+        size = self.window(index, slides)
+        if bool(size) != bool(slides and self.config.get("sliding_window")):
+            raise self.config.invalid("layer_types", "every layer to follow sliding_window")
+        return size
 
     def window_radius(self, size: int) -> int:
         """How many tokens on each side of itself a token sees, where attention is not causal."""

@@ -1,5 +1,6 @@
 """Turns a GGUF file's metadata into the config that transformers would have."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -98,6 +99,7 @@ def read_config(
     if "num_attention_heads" in config:
         _add_sizes(config, keys)
         layout.complete_config(config, keys)
+        config.setdefault("rope_theta", 10_000)  # llama.cpp's default, whatever the family's.
     _add_rope_scaling(config, keys, weights)
 
     rest = {f"{architecture}.{k}": v for k, v in keys.items() if not _is_neutral(k, v)}
@@ -162,3 +164,14 @@ def _add_rope_scaling(
         config.pop("rope_scaling", None)
     elif scaling.get("factor"):
         config["rope_scaling"] = {"rope_type": "linear", **scaling}
+        if _cancels_yarn_magnitude(Config(scaling)):
+            config["rope_scaling"]["attention_factor"] = 1
+
+
+def _cancels_yarn_magnitude(scaling: Config) -> bool:
+    """The converter writes `attention_factor`, a magnitude, and `attn_factor`, a multiplier, under
+    one key. A value that is the inverse of YaRN's usual magnitude can only be the multiplier.
+    """
+    usual = 1 + 0.1 * math.log(scaling.number("factor"))
+    stored = scaling.optional_number("attention_factor")
+    return stored is not None and math.isclose(stored * usual, 1, rel_tol=1e-4)

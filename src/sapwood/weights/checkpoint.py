@@ -13,6 +13,7 @@ from sapwood.core.weight import Weight, as_floats
 from sapwood.weights import safetensors
 from sapwood.weights.converted import FLOAT_TYPES, PIECE_WEIGHTS, quantized, transposed
 from sapwood.weights.files import read_json
+from sapwood.weights.hub import ADAPTER_FILES
 
 # Routers, gates and positions are small, and sensitive to rounding.
 KEPT_AS_FLOATS = (".gate.weight", ".shared_expert_gate.weight", "wpe.weight")
@@ -35,6 +36,12 @@ class Checkpoint:
 
     @classmethod
     def from_folder(cls, folder: Path, *, dummy: bool) -> "Checkpoint":
+        adapter_config, *adapter_weights = ((folder / x).exists() for x in ADAPTER_FILES)
+        if adapter_config and any(adapter_weights):  # transformers would apply it unasked.
+            raise LoadError(
+                f"{folder} holds a LoRA adapter ({ADAPTER_FILES[0]}): name the base model in a "
+                "folder without it, and the adapter with --lora-modules"
+            )
         config = read_json(folder / "config.json")
         if isinstance(text := config.get("text_config"), dict):
             # transformers ties the head of a model with a vision tower by the outer config's key.
@@ -54,6 +61,12 @@ class Checkpoint:
         if isinstance(text := changes.get("text_config"), dict):
             changes = {**changes, **text}
         stored, self.config = self.config, {**self.config, **changes}
+        # A change to RoPE in one spelling must win over what is stored in the other.
+        rope = stored.get("rope_parameters")
+        if changes.get("rope_parameters") and "rope_scaling" not in changes:
+            self.config.pop("rope_scaling", None)
+        elif changes.get("rope_theta") and isinstance(rope, dict) and "rope_theta" in rope:
+            self.config["rope_parameters"] = rope | {"rope_theta": changes["rope_theta"]}
         extra = stored.get("num_nextn_predict_layers")
         for key in LAYER_COUNTS:
             if type(first := self.config.get(key)) is int and type(end := stored.get(key)) is int:

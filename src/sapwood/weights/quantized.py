@@ -73,7 +73,9 @@ def repack_fp8(weight: Weight) -> Weight:
 
 
 def _checked_method(config: Mapping[str, Any]) -> str:
-    method = str(config.get("quant_method"))
+    if not config.get("quant_method"):
+        raise LoadError("quantization_config has no quant_method, as in MLX's and ModelOpt's files")
+    method = str(config["quant_method"])
     if method not in SUPPORTED:
         raise LoadError(
             f"the quantisation {method!r} is not supported; these are: {', '.join(SUPPORTED)}"

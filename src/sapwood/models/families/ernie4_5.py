@@ -17,5 +17,6 @@ class Ernie45(CausalLM):
     }
 
     def read_layer(self, scope: Scope, index: int) -> DecoderLayer:
-        attention = read_attention(scope / "self_attn", self.rope, rope_interleaved=True)
-        return read_decoder_layer(scope, attention, read_gated_mlp(scope / "mlp"))
+        attn, mlp = scope / "self_attn", read_gated_mlp(scope / "mlp", bias_key="use_bias")
+        attention = read_attention(attn, self.rope, rope_interleaved=True, bias_key="use_bias")
+        return read_decoder_layer(scope, attention, mlp)

@@ -52,7 +52,7 @@ class Gemma2(CausalLM):
         self.logit_cap = self.config.optional_number("final_logit_softcapping")
 
     def read_layer(self, scope: Scope, index: int) -> DecoderLayer:
-        window = self.window(index, (index + 1) % self.config.size("sliding_window_pattern") > 0)
+        window = self.window(index, (index + 1) % self.window_period() > 0)
         return DecoderLayer(
             mixer_norm=read_zero_centered_norm(scope / "input_layernorm"),
             mixer=self.read_attention(scope / "self_attn", window),
@@ -61,6 +61,13 @@ class Gemma2(CausalLM):
             mlp=read_gated_mlp(scope / "mlp", activation_key="hidden_activation"),
             post_mlp_norm=read_zero_centered_norm(scope / "post_feedforward_layernorm"),
         )
+
+    def window_period(self) -> int:
+        """Every so many layers, one has no window. Only llama.cpp lets Gemma 2 change that."""
+        period = self.config.size("sliding_window_pattern")
+        if period != 2 and not self.config.get("is_gguf") and not self.config.get("layer_types"):
+            raise self.config.invalid("sliding_window_pattern", "2")
+        return period
 
     def read_attention(self, scope: Scope, window: int | None) -> Attention:
         scale = self.config.number("query_pre_attn_scalar") ** -0.5

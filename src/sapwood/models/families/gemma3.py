@@ -1,12 +1,10 @@
 """The text of Gemma 3: Gemma 2 with norms on Q and K, and another RoPE in windowed layers."""
 
-from dataclasses import replace
-
 from sapwood.core.ops import Rope
 from sapwood.models.config import Config
 from sapwood.models.families.gemma2 import GGUF_NAMES, Gemma2, complete_gemma_config
 from sapwood.models.gguf_layout import GgufLayout, Settings
-from sapwood.models.layers.attention import Attention, read_qk_norms
+from sapwood.models.layers.attention import Attention, read_attention, read_qk_norms
 from sapwood.models.layers.norm import read_zero_centered_norm
 from sapwood.models.layers.rope import read_rope
 from sapwood.models.scope import Scope
@@ -25,6 +23,7 @@ def _complete_config(config: Settings, unread: Settings) -> None:
     complete_gemma_config(config, layers_of_27b=62)
     config.setdefault("sliding_window", None)  # With no window, every layer is a global one.
     config |= {ours: unread.pop(theirs) for ours, theirs in OLLAMA_KEYS.items() if theirs in unread}
+    config.setdefault("rope_theta", 1e6)
     is_long = Config(config).size("max_position_embeddings") >= 131_072
     if is_ollamas and is_long and config["sliding_window"]:
         config["rope_scaling"] = {"rope_type": "linear", "factor": 8}
@@ -36,14 +35,18 @@ class Gemma3(Gemma2):
     defaults = {
         **Gemma2.defaults,
         **{"vocab_size": 262_208, "max_position_embeddings": 131_072, "sliding_window_pattern": 6},
-        **{"attn_logit_softcapping": None, "final_logit_softcapping": None},
-        **{"rope_theta": 1e6, "rope_local_base_freq": 1e4},
+        **{"final_logit_softcapping": None, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
     }
 
     def read_attention(self, scope: Scope, window: int | None) -> Attention:
-        attention = super().read_attention(scope, window)
-        rope = self._rope_of("sliding_attention", attention.spec.head_dim) if window else self.rope
-        return replace(attention, rope=rope, qk_norms=read_qk_norms(scope, read_zero_centered_norm))
+        head_dim = self.config.size("head_dim")
+        rope = self._rope_of("sliding_attention", head_dim) if window else self.rope
+        scale = self.config.number("query_pre_attn_scalar") ** -0.5
+        qk_norms = read_qk_norms(scope, read_zero_centered_norm)
+        return read_attention(scope, rope, qk_norms=qk_norms, window=window, scale=scale)
+
+    def window_period(self) -> int:
+        return self.config.size("sliding_window_pattern")
 
     def read_rope(self, head_dim: int) -> tuple[Rope, int]:
         return self._rope_of("full_attention", head_dim), self.config.size(

@@ -13,7 +13,6 @@ def _complete_config(config: Settings, unread: Settings) -> None:
     config["model_type"] = "mistral" if config.get("sliding_window") else "llama"
     if config.get("num_experts"):
         config["model_type"] = "mixtral"
-    config.setdefault("rope_theta", 10_000)
 
 
 class Llama(CausalLM):

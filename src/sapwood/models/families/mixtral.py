@@ -15,7 +15,7 @@ class Mixtral(CausalLM):
     defaults = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
 
     def read_layer(self, scope: Scope, index: int) -> DecoderLayer:
-        window = self.window(index, slides=True)
+        window = self.uniform_window(index, slides=True)
         attention = read_attention(scope / "self_attn", self.rope, window=window)
         mlp, names = scope / "mlp", GATED_NAMES
         if scope.has("block_sparse_moe.gate.weight"):  # The published checkpoints' names.

@@ -22,7 +22,8 @@ class Phi3(CausalLM):
     def read_layer(self, scope: Scope, index: int) -> DecoderLayer:
         _, q_width, kv_width = read_head_sizes(self.config)
         stacked = scope.linear("self_attn.qkv_proj", q_width + 2 * kv_width, self.width)
-        qkv, window = split(stacked, q_width, kv_width, kv_width), self.window(index, slides=True)
+        qkv = split(stacked, q_width, kv_width, kv_width)
+        window = self.uniform_window(index, slides=True)
         attention = read_attention(scope / "self_attn", self.rope, qkv=qkv, window=window)
 
         hidden = self.config.size("intermediate_size")

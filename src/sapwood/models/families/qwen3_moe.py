@@ -26,7 +26,7 @@ class Qwen3Moe(CausalLM):
 
     def read_layer(self, scope: Scope, index: int) -> DecoderLayer:
         attn = scope / "self_attn"
-        window = self.window(index, slides=bool(self.config.get("use_sliding_window")))
+        window = self.uniform_window(index, slides=bool(self.config.get("use_sliding_window")))
         attention = read_attention(attn, self.rope, qk_norms=read_qk_norms(attn), window=window)
         return read_decoder_layer(scope, attention, self.read_mlp(scope / "mlp", index))
 

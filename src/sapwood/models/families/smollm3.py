@@ -1,20 +1,16 @@
 """SmolLM3: Llama without RoPE in some layers."""
 
 from sapwood.models.causal_lm import CausalLM
-from sapwood.models.gguf_layout import GgufLayout, Settings
+from sapwood.models.gguf_layout import GgufLayout
 from sapwood.models.layers.attention import read_attention
 from sapwood.models.layers.decoder import DecoderLayer, read_decoder_layer
 from sapwood.models.layers.mlp import read_gated_mlp
 from sapwood.models.scope import Scope
 
 
-def _complete_config(config: Settings, unread: Settings) -> None:
-    config.setdefault("rope_theta", 10_000)
-
-
 class SmolLM3(CausalLM):
     model_types = ["smollm3"]
-    gguf = GgufLayout("smollm3", complete_config=_complete_config, permutes_qk=True)
+    gguf = GgufLayout("smollm3", permutes_qk=True)
     defaults = {"tie_word_embeddings": True, "rope_theta": 2e6}
 
     def read_layer(self, scope: Scope, index: int) -> DecoderLayer:

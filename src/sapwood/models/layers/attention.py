@@ -76,10 +76,12 @@ def read_attention(
     scale: float | None = None,
     soft_cap: float | None = None,
     rope_interleaved: bool = False,
+    bias_key: str = "attention_bias",
+    out_biased: bool = False,
 ) -> Attention:
     """Reads `o_proj`, and `q_proj`, `k_proj` and `v_proj` unless `qkv` gives them."""
     head_dim, q_width, _ = read_head_sizes(scope.config)
-    biased = not qkv and bool(scope.config.get("attention_bias"))
+    biased = not qkv and bool(scope.config.get(bias_key))
     q, k, v = qkv or read_qkv(scope, biased=biased)
     if rope and (rope_interleaved or not all(rope.inverse_frequencies)):
         order = partial(_rope_order, rope, rope_interleaved)
@@ -88,7 +90,7 @@ def read_attention(
             replace(x, weight=x.weight.reordered(order(x.weight.shape[0]))) for x in qk_norms
         ]
     spec = AttentionSpec(head_dim, scale or head_dim**-0.5, window, soft_cap)
-    out = scope.linear("o_proj", scope.width, q_width, biased)
+    out = scope.linear("o_proj", scope.width, q_width, biased or out_biased)
     return Attention((q, k, v), out, spec, rope, qk_norms)
 
 
@@ -102,7 +104,8 @@ def read_gated_attention(scope: Scope, rope: Rope, qk_norms: Sequence[RmsNorm]) 
     both = scope.linear("q_proj", 2 * q_width, scope.width, biased)
     q, gate = (rows_of(both, x) for x in interleaved_rows(q_width // head_dim, head_dim, head_dim))
     k, v = (scope.linear(name, kv_width, scope.width, biased) for name in ("k_proj", "v_proj"))
-    return replace(read_attention(scope, rope, qkv=(q, k, v), qk_norms=qk_norms), gate=gate)
+    attention = read_attention(scope, rope, qkv=(q, k, v), qk_norms=qk_norms, out_biased=biased)
+    return replace(attention, gate=gate)
 
 
 def _rope_order(rope: Rope, is_interleaved: bool, num_rows: int) -> Indices:

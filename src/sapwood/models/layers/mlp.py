@@ -43,10 +43,11 @@ def read_gated_mlp(
     *,
     names: tuple[str, str, str] = GATED_NAMES,
     activation_key: str = "hidden_act",
+    bias_key: str = "mlp_bias",
 ) -> DenseMlp:
     """down(activation(gate(x)) * up(x))"""
     config, width = scope.config, scope.width
-    hidden, biased = config.size(size_key), bool(config.get("mlp_bias"))
+    hidden, biased = config.size(size_key), bool(config.get(bias_key))
     gate, up = (scope.linear(name, hidden, width, biased) for name in names[:2])
     down = scope.linear(names[2], width, hidden, biased)
     return DenseMlp(Mlp(gate, up, down, read_activation(config, activation_key)))

@@ -20,6 +20,8 @@ def read_rope(config: Config, head_dim: int, *, may_be_partial: bool = False) ->
         raise config.invalid(
             "rope_scaling" if older else "rope_parameters", "one RoPE for all layers"
         )
+    if older:  # It replaces the scaling, but not the rotation that is scaled.
+        newer = {k: v for k, v in newer.items() if k in ("rope_theta", "partial_rotary_factor")}
     settings = Config({**config.values, **newer, **older})
     named = Config(older or newer)
     kind = named.get("rope_type", named.get("type", "default"))
@@ -45,15 +47,16 @@ def read_rope(config: Config, head_dim: int, *, may_be_partial: bool = False) ->
         frequencies = frequencies / settings.number("factor")
         context = max(context, int(context * settings.number("factor")))
     elif kind == "llama3":
-        frequencies = _blend(frequencies, settings.number("factor"), _llama3(frequencies, settings))
+        shares = _llama3(frequencies, _original_context(config, settings, context), settings)
+        frequencies = _blend(frequencies, settings.number("factor"), shares)
     elif kind == "yarn" and not settings.get("long_factor"):
-        original = settings.size("original_max_position_embeddings", context)
+        original = _original_context(config, settings, context)
         factor = settings.number("factor", context / original)
         frequencies = _blend(frequencies, factor, _yarn(head_dim, theta, original, settings))
         magnitude = _yarn_magnitude(factor, settings)
         context = max(context, int(original * factor))
     elif kind in ("longrope", "su", "yarn"):  # Phi-3 has used each of these names.
-        frequencies, magnitude = _longrope(frequencies, context, settings)
+        frequencies, magnitude = _longrope(frequencies, context, config, settings)
     elif kind != "default":
         raise LoadError(f"RoPE scaling {kind!r} is not one of linear, llama3, yarn and longrope")
     magnitude *= config.number("rope_magnitude", 1)  # GGUF's rope.scaling.attn_factor.
@@ -61,9 +64,19 @@ def read_rope(config: Config, head_dim: int, *, may_be_partial: bool = False) ->
     return Rope(tuple(frequencies.tolist()), magnitude), context
 
 
-def _longrope(frequencies: Floats, context: int, settings: Config) -> tuple[Floats, float]:
+def _original_context(config: Config, settings: Config, default: int | None) -> int:
+    """The context before scaling. As in transformers, a key outside RoPE's section wins."""
+    key = "original_max_position_embeddings"
+    value = config.get(key, settings.get(key, default))
+    is_whole = type(value) is float and value.is_integer()
+    return Config({key: int(value) if is_whole else value}).size(key, least=2)
+
+
+def _longrope(
+    frequencies: Floats, context: int, config: Config, settings: Config
+) -> tuple[Floats, float]:
     """LongRoPE's short factors are used only if no request can pass the original context."""
-    original = settings.size("original_max_position_embeddings", least=2)
+    original = _original_context(config, settings, None)
     key = "long_factor" if settings.size("max_model_len", context) > original else "short_factor"
     factors = settings.get(key)
     if not isinstance(factors, list) or len(factors) != len(frequencies):
@@ -78,10 +91,10 @@ def _blend(frequencies: Floats, factor: float, share_scaled: Floats) -> Floats:
     return frequencies * (1 - share + share / factor)
 
 
-def _llama3(frequencies: Floats, settings: Config) -> Floats:
+def _llama3(frequencies: Floats, original: int, settings: Config) -> Floats:
     """How far Llama 3 scales each frequency: fully, if it turns few times in the context."""
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
-    turns = frequencies * settings.size("original_max_position_embeddings") / math.tau
+    turns = frequencies * original / math.tau
     return (high - turns) / max(high - low, 1e-9)
 
 
@@ -95,7 +108,7 @@ def _yarn(head_dim: int, theta: float, original: int, settings: Config) -> Float
 
     first = index_turning(settings.number("beta_fast", 32))
     last = index_turning(settings.number("beta_slow", 1))
-    if settings.get("truncate", True):
+    if settings.values.get("truncate", True):  # transformers takes a null for false.
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_dim - 1)
     return (np.arange(head_dim // 2, dtype=np.float64) - first) / (last - first or 0.001)
@@ -109,4 +122,5 @@ def _yarn_magnitude(factor: float, settings: Config) -> float:
         default = growth(settings.number("mscale")) / growth(settings.number("mscale_all_dim"))
     else:
         default = growth(1)
-    return settings.number("attention_factor", default)
+    # attention_factor is transformers' key for the whole; attn_factor is vLLM's for a multiplier.
+    return settings.number("attention_factor", default * settings.number("attn_factor", 1))
