@@ -152,10 +152,10 @@ def test_a_gemma_3_adapter_that_also_names_vision_layers(tmp_path, trains_tower)
 def test_an_adapters_terms_outlast_its_file(tiny, tmp_path):
     save_adapter(tiny, tmp_path)
     options = EngineOptions(str(tiny), enable_lora=True)
-    fitter = open_registry(build_model(open_checkpoint(options)[1]), options).fitter
-    terms = fitter.adapter_weights(pairs := fitter.read(tmp_path)).values()
+    mapper = open_registry(build_model(open_checkpoint(options)[1]), options).mapper
+    terms = mapper.adapter_weights(pairs := mapper.read(tmp_path)).values()
     before = [term.a.tobytes() + term.b.tobytes() for term in terms]
     (tmp_path / "adapter_model.safetensors").write_bytes(b"")
     assert [term.a.tobytes() + term.b.tobytes() for term in terms] == before
     with pytest.raises(LoadError, match="was overwritten"):
-        fitter.adapter_weights(pairs)
+        mapper.adapter_weights(pairs)

@@ -148,7 +148,7 @@ def test_an_abort_frees_pages_at_once_in_any_phase():
 
 def test_scoring_is_spread_over_steps():
     engine, prompt = fake_engine(num_pages=200), list(range(600))
-    engine.run([999] * 100)  # Lets the pacer see that steps are quick.
+    engine.run([999] * 100)  # Lets the token budget see that steps are quick.
     output = engine.run(prompt, SamplingParams(max_tokens=0, prompt_logprobs=0))
     assert [sampled.token_id for sampled in output.prompt_logprobs] == prompt[1:]
     assert max(map(sum, engine.core.executor.batches)) == MAX_SCORED_TOKENS + 1

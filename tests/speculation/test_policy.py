@@ -1,4 +1,4 @@
-"""The governor, on a simulated clock: a step costs the same up to 4 tokens, and then more."""
+"""`DraftLengthPolicy`, on a simulated clock: a step costs the same up to 4 tokens, then more."""
 
 import random
 from types import SimpleNamespace

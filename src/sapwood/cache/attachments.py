@@ -12,7 +12,7 @@ FULL_WORTH = 1.0  # Of a full-attention page, which saves recomputing its own to
 
 
 class Attachments:
-    """Eviction is GreedyDual-Size.
+    """The eviction queue of window rows and snapshots, in GreedyDual-Size order.
 
     An entry's *worth* is the pages of tokens that it saves recomputing, for each page that it
     takes. Its rank is that plus the rank last evicted when it was used, so old entries age out.
@@ -25,13 +25,13 @@ class Attachments:
         on_evict: Callable[[Page], None],
     ) -> None:
         self.num_idle_pages = 0
-        self.idle: dict[Attachment, Rank] = {}  # With the clock and the tick at their last use.
+        self.idle: dict[Attachment, Rank] = {}  # The clock and the tick of each last use.
         self._pool, self._worth, self._on_evict = pool, worth, on_evict
         self._clock, self._ticks = 0.0, itertools.count()
-        self._heap: list[tuple[float, int, Attachment]] = []  # Some have been used since.
+        self._heap: list[tuple[float, int, Attachment]] = []  # Items go stale when used again.
 
     def rank_of_full_page(self) -> Rank:
-        """For one that falls idle now."""
+        """The rank of a full-attention page that falls idle now."""
         return self._clock + FULL_WORTH, next(self._ticks)
 
     def note_eviction(self, rank: Rank) -> None:

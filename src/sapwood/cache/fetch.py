@@ -12,10 +12,10 @@ from sapwood.cache.page_table import Hit
 from sapwood.cache.tier import Tier
 from sapwood.cache.ungrouped import UngroupedRecords
 
-MAX_WAIT_S = 1.0  # For any one answer from a store.
+MAX_WAIT_S = 1.0  # The longest wait for any one answer from a store.
 MIN_WAIT_S = 0.05
-MAX_STALLS = 3  # In a row, of any length.
-MAX_BATCHES = 8  # Read, and not yet taken to the device.
+MAX_STALLS = 3  # So many stalls in a row, of any length, pause a store.
+MAX_BATCHES = 8  # The most that may have been read and not yet taken to the device.
 MAX_CHECKPOINTS_TRIED = 3  # An earlier one may do in place of one that is damaged.
 
 

@@ -11,7 +11,10 @@ Has = Callable[[Sequence[bytes]], list[bool]]  # Which of these keys a tier hold
 
 
 class GroupKeys:
-    """`chain[i]` is the key of a prompt's full-attention page that ends after i pages."""
+    """The tiers' keys for window rows and snapshots, which derive from full-attention keys.
+
+    In a `chain`, item 0 is the root's key and item i is that of a prompt's i-th page.
+    """
 
     def __init__(self, sizes: StateSizes, ungrouped: UngroupedRecords | None) -> None:
         self._sizes, self.ungrouped = sizes, ungrouped

@@ -14,7 +14,7 @@ from sapwood.core.batch import Chunk
 
 
 class HybridCache(PrefixCache):
-    """Window rows and snapshots hang on the tree's nodes, and draw on the same pool of pages."""
+    """A `PrefixCache` whose nodes also own window rows and snapshots, from the same pool."""
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 
 class PagePool:
-    """Reuses a page before it touches a new one, so that memory grows only with use."""
+    """The free pages. It reuses one before it touches a new one, so memory grows only with use."""
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages

@@ -54,7 +54,7 @@ class PrefixCache:
         return self._match_pages(partition, tokens, limit, hit)
 
     def has_room(self, hit: Hit, num_tokens: int, spare: int = 0) -> bool:
-        """Whether it would leave a page of each group for `spare` other sequences."""
+        """Whether admitting a sequence would leave a page of each group for `spare` others."""
         return self._has_room_after(hit.path, num_tokens, spare)
 
     def acquire(
@@ -125,7 +125,7 @@ class PrefixCache:
                 node.offer_scores(([scores[i - 1] if i else None for i in positions], depth))
 
     def scores(self, hit: Hit, start: int, depth: int) -> list[SampledToken]:
-        """Those kept for a hit's tokens from `start` on, each with its `depth` likeliest tokens."""
+        """The prompt logprobs kept for a hit's tokens from `start` on, each listing `depth`."""
         found = []
         for position in range(start, hit.num_matched):
             index, offset = divmod(position, self.page_tokens)
@@ -184,7 +184,7 @@ class PrefixCache:
         assert all(root.children for root in self._roots.values())
 
     def _other_pages(self, tables: Sequence[PageTable], nodes: Iterable[Node]) -> list[int]:
-        """For the audit: those of groups other than the full-attention one."""
+        """For the audit: the pages of groups other than the full-attention one."""
         return []
 
     def _match_pages(

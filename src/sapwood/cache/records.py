@@ -11,6 +11,8 @@ HEADER = struct.Struct("<8sI4x32s32s16s")  # magic, version, fingerprint, key, c
 
 
 class Records:
+    """Makes pages' keys, and packs pages into records that carry a fingerprint and a checksum."""
+
     def __init__(self, fingerprint: bytes, page_bytes: int) -> None:
         from xxhash import xxh3_128_digest
 
@@ -36,7 +38,7 @@ class Records:
         return b"".join((self._header(key, page), page))
 
     def read(self, key: bytes, record: bytes | None) -> memoryview | None:
-        """None unless it is whole, and is this page of this model."""
+        """The page in a record. None unless the record is whole, and is this page of this model."""
         if record is None or len(record) != self.record_bytes:
             return None
         page = memoryview(record)[HEADER.size :]

@@ -33,7 +33,7 @@ class StateSizes:
         self.max_rows = self.num_pages(held_tokens) + 3  # Both ends are rounded out to pages.
 
     def num_pages(self, num_tokens: int) -> int:
-        """In one paged group."""
+        """The pages that so many tokens take in one paged group."""
         return -(-num_tokens // self.page_tokens)
 
     def rows_before(self, position: int) -> range:
@@ -42,7 +42,7 @@ class StateSizes:
         return range(first, self.num_pages(position)) if self.row_pages else range(0)
 
     def rows_to_keep(self, position: int) -> range:
-        """Enough to resume at `position`, or at the start of its page, as a tier would."""
+        """The rows to resume at `position`, or at the start of its page as a tier would."""
         first = self.rows_before(position - position % self.page_tokens).start
         return range(first, self.rows_before(position).stop)
 

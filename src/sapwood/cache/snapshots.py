@@ -15,7 +15,7 @@ from sapwood.core.batch import Chunk
 
 
 def nearest_snapshot(node: Node | None, tail: Tokens, limit: int) -> Attachment | None:
-    """The last one at or before position `limit`, among the tokens of `node`'s path and `tail`."""
+    """The last snapshot at or before position `limit`, along `node`'s path and then `tail`."""
     while node is not None:
         if snapshots := node.snapshots:
             for length in range(len(tail), -1, -1):
@@ -27,14 +27,16 @@ def nearest_snapshot(node: Node | None, tail: Tokens, limit: int) -> Attachment 
 
 
 def tokens_saved(node: Node | None, tail: Tokens, position: int) -> int:
-    """By a snapshot here, over resuming from the one before it."""
+    """The tokens that a snapshot here saves, over resuming from the one before it."""
     previous = nearest_snapshot(node, tail, position - 1)
     return position - (previous.position if previous else 0)
 
 
 class Snapshots:
-    """A backend works in the order given, so a state's pages may be reused once the step that
-    reads them has been launched.
+    """Chooses the states that each chunk reads and writes, and keeps some as snapshots.
+
+    A backend works in the order given, so a state's pages may be reused once the step that reads
+    them has been launched.
     """
 
     def __init__(

@@ -13,14 +13,14 @@ from sapwood.core.errors import first_line
 
 logger = logging.getLogger(__name__)
 
-PAUSE_S = 10.0  # After a fault.
+PAUSE_S = 10.0  # How long a store is left alone after a fault.
 BATCH_BYTES = 8 << 20
 
 PageBytes = Callable[[], Sequence[memoryview]]  # Waits for a copy from the device.
 
 
 class Health:
-    """Logs a fault once, however long it lasts, and keeps work away for a while after each."""
+    """A circuit breaker: logs a fault once, and keeps work away for a while after each."""
 
     def __init__(self, what: str) -> None:
         self._what, self._resumes_at, self._is_reported = what, 0.0, False
@@ -42,15 +42,18 @@ class Health:
 
 
 class Tier:
+    """A store, with a thread that writes to it and a record of its health."""
+
     def __init__(self, name: str, store: Store, records: Records) -> None:
         self.name, self.store, self._records = name, store, records
         self.batch_pages = max(1, BATCH_BYTES // records.record_bytes)
         self.reads, self.writes = (
             Health(f"{x} the cache's {name}") for x in ("reads from", "writes to")
         )
-        self.unsaved: dict[Page, float] = {}  # With their stamps. Only the engine's thread sees it.
+        # Pages yet to be copied out, with their stamps. Only the engine's thread sees this.
+        self.unsaved: dict[Page, float] = {}
         self.num_stalls = 0  # Fetches in a row that gave up waiting.
-        self._num_queued = self._num_written = 0  # Each has one thread that adds to it.
+        self._num_queued = self._num_written = 0  # Only one thread adds to each count.
         self._has_seen_damage = False
         self._jobs: SimpleQueue[tuple[list[tuple[Page, float]], PageBytes | None] | None] = (
             SimpleQueue()

@@ -32,11 +32,15 @@ TICK_S, DEPTH_S = 10, 1e-4
 
 
 class Device(Protocol):
+    """The part of an executor that copies pages out and in."""
+
     def read_pages(self, page_ids: Sequence[int]) -> PageBytes: ...
     def write_pages(self, page_ids: Sequence[int], pages: Sequence[memoryview]) -> None: ...
 
 
 class Tiers:
+    """All of a cache's tiers: decides what is written to them, and takes in what is fetched."""
+
     def __init__(
         self,
         cache: PrefixCache,
@@ -180,6 +184,7 @@ class Tiers:
         return entry.stored
 
     def _rescue(self, page: Page) -> None:
+        """Copies out a page that is about to be evicted, if a tier has yet to get it."""
         for tier in self.tiers:
             if page in tier.unsaved and tier.backlog_bytes < MAX_BACKLOG_BYTES:
                 self._send(tier, [page])

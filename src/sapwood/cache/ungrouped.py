@@ -9,7 +9,7 @@ from sapwood.core.state import UngroupedPage
 
 
 class UngroupedRecords:
-    """Such records are never written: what a request uses of them is stored again, by group."""
+    """Cuts records that hold every layer into groups. Such records are only ever read."""
 
     def __init__(
         self, fingerprint: bytes, page: UngroupedPage, page_bytes: int, sizes: StateSizes

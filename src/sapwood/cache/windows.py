@@ -10,7 +10,10 @@ from sapwood.cache.tree import Attachment, Node
 
 
 class Windows:
-    """A row belongs to the node of the same tokens, so a hit may land wherever rows are found."""
+    """Manages rows: a row is one page of each window group, and belongs to its tokens' node.
+
+    A hit may land at any position whose window has all of its rows.
+    """
 
     def __init__(
         self, sizes: StateSizes, attachments: Attachments, take: Callable[[int], list[int]]
@@ -52,7 +55,7 @@ class Windows:
             page_ids.append(page_id)
 
     def num_missing(self, table: WindowTable, num_tokens: int) -> int:
-        """Pages."""
+        """How many more pages the table needs for `num_tokens`."""
         num_rows = self._sizes.num_pages(num_tokens) - len(table.page_ids[0])
         return max(0, num_rows) * self._sizes.row_pages
 

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from sapwood.core.weight import Floats
 
-# A step has a draw for each request, and at most this many more: a row of logits can be a megabyte.
+# A step samples once for each request, and at most this many more: a row of logits can be 1 MB.
 MAX_SCORED_TOKENS = 128
 # A step may pass any of its limits by this many tokens, so as not to cut a span.
 MAX_SPAN_TOKENS = 1024
 
 
 def placeholder(sample_index: int) -> int:
-    """Stands for the token of one of the previous step's draws, in a chunk or a history."""
+    """Stands for a token that the previous step is sampling, in a chunk or a history."""
     return -1 - sample_index
 
 
@@ -39,6 +39,8 @@ class SampleSpec:
 
 
 class SampledToken(NamedTuple):
+    """The result of one `SampleSpec`."""
+
     token_id: int  # -1 if the logits are not finite, or no token is left to choose.
     logprob: float  # This and the rest are of the unadjusted logits, and only if asked for.
     rank: int
@@ -52,11 +54,10 @@ class Chunk:
     token_ids: Sequence[int]
     start: int  # The position of the first token.
     page_ids: Sequence[int]  # From position 0 to at least the last token.
-    samples: Sequence[SampleSpec] = ()  # One for each of the last len(draws) tokens.
-    adapter: int = -1  # Its slot, if there is one.
-    input_embeddings: Sequence[
-        tuple[int, Floats]
-    ] = ()  # For `Ops.input_embeddings`: (first position, rows).
+    samples: Sequence[SampleSpec] = ()  # One for each of the last len(samples) tokens.
+    adapter: int = -1  # The slot of the request's adapter, if it has one.
+    # For `Ops.input_embeddings`: (first position, rows).
+    input_embeddings: Sequence[tuple[int, Floats]] = ()
     spans: Sequence[tuple[int, int]] = ()  # (first, end) of positions that attend both ways.
     # A page table for each group of window layers. A page behind the window may be -1.
     window_page_ids: Sequence[Sequence[int]] = ()

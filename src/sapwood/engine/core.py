@@ -39,7 +39,7 @@ class PendingStep:
     """A batch that the backend has been given."""
 
     wait: Callable[[], list[SampledToken]]
-    wait_for_states: Callable[[], Floats] | None
+    wait_for_hidden: Callable[[], Floats] | None
     parts: list[tuple[SequenceState, int, Chunk]]  # With the position that each has reached.
     began: float
 
@@ -168,7 +168,7 @@ class EngineCore:
         began = time.perf_counter()
         batch = [self.scheduler.chunk(sequence, num_tokens) for sequence, num_tokens in grants]
         wait = self.executor.launch(batch)
-        reads = self.draft_policy and self.draft_policy.drafter.reads_states
+        reads = self.draft_policy and self.draft_policy.drafter.reads_hidden_states
         pending, num_samples = (
             PendingStep(wait, self.executor.hidden_states() if reads else None, [], began),
             0,
@@ -200,7 +200,7 @@ class EngineCore:
             chunk_results.append(ChunkResult(sequence, chunk, end, kept))
             outputs += [(sequence, output)] if output else []
         if self.draft_policy:
-            states = pending.wait_for_states() if pending.wait_for_states else None
+            states = pending.wait_for_hidden() if pending.wait_for_hidden else None
             self.draft_policy.observe(chunk_results, elapsed_s, states)
         # Sent last, since the policy must observe a sequence before it is told to forget it.
         for sequence, output in outputs:

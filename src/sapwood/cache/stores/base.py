@@ -5,7 +5,7 @@ from typing import Protocol
 
 
 class Store(Protocol):
-    """Any call may raise OSError, and may come from any thread.
+    """Holds records by key. Any call may raise OSError, and may come from any thread.
 
     Each record has a stamp. When a store is full, it drops those with the lowest.
     """

@@ -17,7 +17,7 @@ from sapwood.cache.records import VERSION
 # A server sees the others' files only when it surveys the folder, which it does when its own could
 # have filled the room that the last survey left, and at least once for each such share.
 HEADROOM = 0.1
-ABANDONED_S = 600  # A draft as old as this was left by a server that was killed.
+ABANDONED_S = 600  # A temporary file as old as this was left by a server that was killed.
 
 
 class FolderStore:

@@ -18,8 +18,8 @@ from sapwood.models.lora_mapper import LoraMapper
 def open_registry(model: Architecture, options: EngineOptions) -> LoraRegistry | None:
     if not (options.enable_lora or options.lora_modules or options.lora_dir):
         return None
-    fitter = LoraMapper(trace(model).adaptable_layers(), model.checkpoint.config)
-    registry = LoraRegistry(fitter, options)
+    mapper = LoraMapper(trace(model).adaptable_layers(), model.checkpoint.config)
+    registry = LoraRegistry(mapper, options)
     for name, source in _named(options):
         if registry.get(name):
             raise LoadError(f"two adapters are called {name!r:.80}")
@@ -39,7 +39,7 @@ def backend_changes(registry: LoraRegistry | None, options: EngineOptions) -> di
 
 def open_slots(registry: LoraRegistry, executor: Executor, options: EngineOptions) -> LoraSlots:
     def read(adapter: Adapter) -> AdapterWeights:
-        return registry.fitter.adapter_weights(registry.read(adapter.path, adapter.is_confined))
+        return registry.mapper.adapter_weights(registry.read(adapter.path, adapter.is_confined))
 
     registry.max_rank = registry.max_rank or executor.max_adapter_rank
     return LoraSlots(

@@ -19,20 +19,22 @@ MAX_NAME_CHARS = 256
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """One registration. A request keeps its own, whatever becomes of the name."""
+    """A registered LoRA adapter. A request keeps its own, whatever becomes of the name."""
 
     name: str
-    source: str  # As it was given.
+    source: str  # The path or the hub name, as it was given.
     path: Path
     rank: int
-    is_confined: bool  # To the folder that clients may load from.
+    is_confined: bool  # Whether it must lie in --lora-dir, as those that clients load must.
     version: int = 0
     is_text_only: bool = False  # It changes the vision tower too, which is never adapted.
 
 
 class LoraRegistry:
-    def __init__(self, fitter: LoraMapper, options: EngineOptions) -> None:
-        self.fitter, self.max_rank = fitter, options.max_lora_rank
+    """The adapters by name, with the checks on where they may be read from."""
+
+    def __init__(self, mapper: LoraMapper, options: EngineOptions) -> None:
+        self.mapper, self.max_rank = mapper, options.max_lora_rank
         self._cache_dir, folder = options.download_dir, options.lora_dir
         self.folder = None if folder is None else Path(folder).expanduser().resolve()
         if self.folder and not self.folder.is_dir():
@@ -48,7 +50,7 @@ class LoraRegistry:
         return self._adapters.get(name)
 
     def add(self, name: str, source: str, version: int = 0) -> Adapter:
-        """From anywhere, the hub included: for the owner of the process."""
+        """Registers an adapter from anywhere, the hub included. Only the process's owner may."""
         try:
             adapter = self._describe(name, source, locate(source, cache_dir=self._cache_dir), False)
         except LoadError as error:
@@ -81,10 +83,10 @@ class LoraRegistry:
                 raise NotFoundError(f"There is no adapter {name!r:.200}.", "lora_name")
 
     def read(self, path: Path, is_confined: bool) -> dict[str, LoraPair]:
-        """Checked at each reading, since the files can change."""
+        """An adapter's matrices, checked at each reading, since its files can change."""
         if is_confined:
             self._confine(path)
-        pairs = self.fitter.read(path)
+        pairs = self.mapper.read(path)
         if self.max_rank and (rank := _rank(pairs)) > self.max_rank:
             raise LoadError(f"its rank is {rank}, and --max-lora-rank is {self.max_rank}")
         return pairs

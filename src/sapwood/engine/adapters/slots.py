@@ -12,17 +12,21 @@ from sapwood.core.ops import AdapterWeights
 from sapwood.engine.adapters.registry import Adapter
 from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.engine.messages import AdapterStats
-from sapwood.engine.scheduling.admission import MAX_OVERTAKEN, WINDOW
+from sapwood.engine.scheduling.admission import MAX_CONSIDERED, MAX_OVERTAKEN
 from sapwood.engine.scheduling.sequence import SequenceState
 
 
 class _Loaded(NamedTuple):
+    """An adapter as the backend prepared it, and a digest of its weights."""
+
     prepared: Any
     digest: str
 
 
 @dataclass
 class _Slot:
+    """One of the backend's places for an adapter."""
+
     index: int
     loading: Future[_Loaded]
     is_set: bool = False
@@ -30,7 +34,7 @@ class _Slot:
 
 
 class LoraSlots:
-    """A request holds its adapter's slot from when it nears the front of the queue to its end."""
+    """Lends the backend's adapter slots. A request holds one from near the queue's front on."""
 
     def __init__(
         self, executor: Executor, read: Callable[[Adapter], AdapterWeights], num_spare: int
@@ -38,7 +42,7 @@ class LoraSlots:
         self.num_loads = 0
         self._executor, self._read, self._num_spare = executor, read, num_spare
         self._free = list(range(executor.num_adapter_slots))
-        # Both have the least recently used first.
+        # Adapters in slots, and prepared ones without a slot: least recently used first.
         self._slots: OrderedDict[Adapter, _Slot] = OrderedDict()
         self._spare: OrderedDict[Adapter, Future[_Loaded]] = OrderedDict()
         self._holders: set[SequenceState] = set()
@@ -49,14 +53,14 @@ class LoraSlots:
         return len(self._slots)
 
     def serve(self, waiting: Sequence[SequenceState]) -> list[tuple[SequenceState, str]]:
-        """Gives a slot to each that can have one. Returns those whose adapter failed, and why."""
+        """Gives slots to waiting sequences. Returns those whose adapter failed, and why."""
         failed, is_closed = [], False
-        # One that later arrivals have pushed back still holds its slot, and must get to use it.
-        for sequence in dict.fromkeys((*waiting[:WINDOW], *self._holders)):
+        # A sequence that later arrivals pushed back still holds its slot, and must get to use it.
+        for sequence in dict.fromkeys((*waiting[:MAX_CONSIDERED], *self._holders)):
             if (adapter := sequence.spec.adapter) is None or sequence.slot >= 0:
                 continue
             if sequence not in self._holders and (is_closed or not self._hold(sequence, adapter)):
-                # Popular adapters could keep every slot for ever, so it is not passed for long.
+                # Popular adapters could keep every slot, so a long wait closes the queue.
                 is_closed = is_closed or sequence.num_overtaken >= MAX_OVERTAKEN
             elif (slot := self._slots[adapter]).loading.done():
                 if error := slot.loading.exception():

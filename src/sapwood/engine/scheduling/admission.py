@@ -8,7 +8,7 @@ from sapwood.cache.tiers import Tiers
 from sapwood.engine.scheduling.checkpoints import fork_position
 from sapwood.engine.scheduling.sequence import SequenceState
 
-WINDOW = 64  # Only so many of the first waiting requests are looked at, however many there are.
+MAX_CONSIDERED = 64  # Only so many of the first waiting requests are looked at in a step.
 MAX_OVERTAKEN = 32  # A request that this many have passed goes next.
 
 
@@ -21,11 +21,11 @@ def in_order(waiting: Sequence[SequenceState], cache: PrefixCache) -> list[Seque
         num_pages = sequence.hit.num_tokens // cache.page_tokens
         return sequence.spec.priority, not is_due, 0 if is_due else -num_pages
 
-    return sorted(islice((x for x in waiting if x.has_adapter), WINDOW), key=key)
+    return sorted(islice((x for x in waiting if x.has_adapter), MAX_CONSIDERED), key=key)
 
 
 def look_up(sequence: SequenceState, cache: PrefixCache) -> None:
-    """Brings its hit up to date, with whatever scores of its prompt the cache has."""
+    """Brings a sequence's hit up to date, with whatever prompt logprobs the cache has."""
     partition, tokens, hit = sequence.partition, sequence.tokens, sequence.hit
     if sequence.is_scoring and sequence.prompt_logprobs is not None:
         depth = sequence.sampling.params.prompt_logprobs or 0
@@ -57,7 +57,7 @@ def is_being_computed(
 
 
 def is_being_fetched(sequence: SequenceState, cache: PrefixCache, tiers: Tiers | None) -> bool:
-    """Starts the fetch, the first time. Its hit must be up to date."""
+    """Whether the sequence waits for a tier. The first call, with a fresh hit, starts the fetch."""
     if tiers is None:
         return False
     if sequence.fetch is None:

@@ -16,6 +16,8 @@ _by_rank = attrgetter("rank")
 
 
 class Scheduler:
+    """Keeps the waiting and the running sequences, and plans each step."""
+
     def __init__(self, cache: PrefixCache, max_running: int) -> None:
         self.cache = cache
         self.tiers: Tiers | None = None
@@ -35,11 +37,11 @@ class Scheduler:
         self._move(sequence, Status.WAITING)
 
     def finish(self, sequence: SequenceState) -> None:
-        """Harmless whatever its status."""
+        """Ends a sequence, whatever its status."""
         self._move(sequence, Status.FINISHED)
 
     def preempt(self, sequence: SequenceState) -> None:
-        """What it has computed stays cached for as long as its pages are not needed."""
+        """A victim's computed tokens stay cached for as long as their pages are not needed."""
         self._move(sequence, Status.WAITING)
         sequence.num_overtaken = admission.MAX_OVERTAKEN
         self.num_preemptions += 1
@@ -65,7 +67,7 @@ class Scheduler:
         return step.grants
 
     def chunk(self, sequence: SequenceState, num_tokens: int) -> Chunk:
-        """May be asked for again, until `advance` says that it was launched."""
+        """A grant as the backend takes it. It may be made again until `advance` is called."""
         assert sequence.page_table is not None
         chunk = sequence.chunk(num_tokens)
         self.cache.prepare(sequence.page_table, chunk, sequence.settled(num_tokens))
@@ -153,7 +155,7 @@ class Scheduler:
             step.grant(sequence)
 
     def _add_forks(self, grants: list[Grant]) -> None:
-        waiting = [x for x in self.waiting[: admission.WINDOW] if x.has_adapter]
+        waiting = [x for x in self.waiting[: admission.MAX_CONSIDERED] if x.has_adapter]
         for sequence, num_tokens in grants:
             if sequence.is_prefilling:
                 end = sequence.num_computed + num_tokens
@@ -161,6 +163,8 @@ class Scheduler:
 
 
 class _Step:
+    """The grants of the step being planned, and what is left of its budget."""
+
     def __init__(self, spare: int, max_chunk_tokens: int) -> None:
         self.grants: list[Grant] = []
         self.spare, self._max_chunk_tokens = spare, max_chunk_tokens

@@ -121,7 +121,7 @@ class SequenceState:
         self.page_table, self.hit, self.fetch = page_table, Hit(), None
 
     def token_ids(self, start: int, end: int | None = None) -> list[int]:
-        """As the model takes them."""
+        """Token ids as the model takes them. In `tokens`, an image's digest replaces its ids."""
         return self.prompt.token_ids[start:end] + self.tokens[max(start, self._num_prompt) : end]
 
     def chunk(self, num_tokens: int) -> Chunk:

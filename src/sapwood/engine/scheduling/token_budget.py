@@ -8,6 +8,8 @@ MIN_PROMPT_TOKENS = 32
 
 
 class TokenBudget:
+    """Chooses each step's number of tokens from the measured speed of prefill."""
+
     def __init__(self, max_tokens: int) -> None:
         self._max_tokens = max_tokens
         self._tokens_per_s = 0.0
@@ -19,7 +21,7 @@ class TokenBudget:
         return min(self._max_tokens, max(least, int(self._tokens_per_s * target_s)))
 
     def seconds_per_token(self) -> float:
-        """Of prefill. Infinite until some has been timed."""
+        """The time that a prompt token takes. Infinite until some prefill has been timed."""
         return 1 / self._tokens_per_s if self._tokens_per_s else math.inf
 
     def observe(self, num_tokens: int, elapsed_s: float) -> None:

@@ -6,12 +6,15 @@ import numpy as np
 # the number of tokens at which it bends, and for how sharply.
 KNEES, SHARPNESSES = (x.ravel() for x in np.meshgrid(np.geomspace(0.5, 512, 41), [1, 1.4, 2, 3]))
 FIRST_GUESS = np.abs(np.log(KNEES / 4)) + np.abs(np.log(SHARPNESSES / 2))
-MEMORY = 0.98  # Of the errors, for each pair of steps.
+MEMORY = 0.98  # The share of each candidate's error that is kept at each new step.
 WORST_ERROR = 0.4  # In the log of a time. Beyond it the machine was busy with something else.
 
 
 class StepCost:
-    """Each step is compared with the one before, since the machine's speed drifts."""
+    """Predicts a step's time from its number of tokens.
+
+    Each step is compared with the one before, since the machine's speed drifts.
+    """
 
     def __init__(self) -> None:
         self._errors = 0.001 * FIRST_GUESS

@@ -13,19 +13,21 @@ MAX_MASK_S = 0.003  # A grammar whose masks take longer is not worth drafting un
 
 
 class Draft:
+    """The tokens guessed for one sequence in the coming step."""
+
     def __init__(self, sequence: SequenceState) -> None:
         self.sequence = sequence
         self.token_ids: list[int] = []
-        self.chance = 1.0  # That all of them are right.
+        self.chance = 1.0  # The probability that all of its tokens are right.
         self._matcher = sequence.matcher
 
     def next_sample_spec(self) -> SampleSpec:
-        """As the model will draw the next token, noise and all."""
+        """How the target model will sample the next token, noise included."""
         drafted = self.sequence.draft
         return drafted[-1][1] if drafted else self.sequence.sample_spec((), self._matcher)
 
     def push(self, token_id: int) -> bool:
-        """False, and the draft is over, if no draw would come straight after this token."""
+        """Adds a token. False, and the draft is over, if no sample would directly follow it."""
         sampling = self.sequence.sampling
         if token_id in sampling.end_ids:
             return False
@@ -45,29 +47,31 @@ class Draft:
 
 
 class Guess(NamedTuple):
+    """A drafter's proposal for a draft's next token."""
+
     token_id: int
     kind: int  # Guesses of a kind rest on like evidence, and are right about as often.
     chance: float  # The drafter's own estimate, until that has been measured.
 
 
 class Drafter(ABC):
-    """Runs in the engine's thread."""
+    """Guesses the next tokens of sequences, in the engine's thread."""
 
-    reads_states = False
+    reads_hidden_states = False
 
     def backlog(self, draft: Draft) -> int:
-        """The work that its next guess takes, in units of which one is the least."""
+        """The work that a draft's next guess takes, in units of which one is the least."""
         return 1
 
     @abstractmethod
     def guess(self, drafts: Sequence[Draft]) -> list[Guess | None]:
-        """One more token for each."""
+        """One more token for each draft."""
 
-    def take_states(self, states: Sequence[tuple[SequenceState, int, Floats]]) -> None:  # noqa: B027
-        """What the model exposed in a step, from each of these positions on."""
+    def take_hidden_states(self, states: Sequence[tuple[SequenceState, int, Floats]]) -> None:  # noqa: B027
+        """Receives the target's hidden states from a step, each from the position given."""
 
     def forget(self, sequence: SequenceState) -> None:  # noqa: B027
-        """It has finished."""
+        """Drops what is kept for a sequence that has finished."""
 
     def clear(self) -> None:  # noqa: B027
         """Forgets all that it keeps of finished requests."""

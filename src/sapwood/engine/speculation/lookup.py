@@ -14,14 +14,14 @@ from sapwood.engine.scheduling.sequence import SequenceState
 from sapwood.engine.speculation.drafts import Draft, Drafter, Guess
 
 MAX_MATCH = 32
-MAX_PLACES = 32  # The latest so many are compared in full.
-SALT_TOKENS, ALL_TOKENS = 1 << 18, 1 << 22  # Of earlier outputs.
+MAX_PLACES = 32  # Only the latest so many candidate matches are compared in full.
+SALT_TOKENS, ALL_TOKENS = 1 << 18, 1 << 22  # Limits on the earlier outputs that are kept.
 MAX_SALTS = 4096
 NOTHING = -1
 
 
 class _Text:
-    """Begins with enough padding that no comparison runs off it."""
+    """A growing array of tokens, padded at its start so that no comparison runs off it."""
 
     def __init__(self) -> None:
         self.cells = np.full(2 * MAX_MATCH, NOTHING, np.int32)
@@ -53,6 +53,8 @@ class _Text:
 
 @dataclass
 class _Match:
+    """The places in a text that follow the same `length` tokens as the draft's end."""
+
     text: _Text
     places: Indices
     length: int
@@ -63,14 +65,13 @@ class _Match:
 
 
 class LookupDrafter(Drafter):
-    """Looks in the request. If it `remembers`, also in earlier outputs under the same salt."""
+    """Drafts by n-gram lookup in the request, and if it `remembers`, in its salt's outputs."""
 
     def __init__(self, *, remembers: bool, shortest: int = 1, longest: int = MAX_MATCH) -> None:
         self._remembers, self._shortest = remembers, shortest
         self._longest = min(longest, MAX_MATCH)
-        self._texts: dict[
-            SequenceState, tuple[_Text, int]
-        ] = {}  # With the length that is not a draft.
+        # Each sequence's text, and how many of its tokens are not drafted.
+        self._texts: dict[SequenceState, tuple[_Text, int]] = {}
         self._matches: dict[SequenceState, _Match] = {}
         self._outputs: OrderedDict[str | None, _Text] = OrderedDict()  # Least recently used first.
         self._num_cells = 0

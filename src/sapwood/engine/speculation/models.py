@@ -12,21 +12,23 @@ from sapwood.core.weight import Floats
 from sapwood.engine.scheduling.sequence import SequenceState
 from sapwood.engine.speculation.drafts import Draft, Drafter, Guess
 
-MAX_WAITING_STATES = 64
+MAX_UNREAD_HIDDEN_STATES = 64
 
 
 @dataclass
 class _Context:
+    """A sequence's pages and progress in the draft model's own cache."""
+
     page_table: PageTable
-    num_sure: int  # Positions computed from the request's own tokens,
+    num_confirmed: int  # Positions computed from the request's own tokens,
     drafted: list[int] = field(default_factory=list)  # and the tokens computed after those.
-    # For a head: the model's states that it has yet to read, by first position, and its own last.
-    states: list[tuple[int, Floats]] = field(default_factory=list)
-    last_state: Floats | None = None
+    # For a head: the target's hidden states that are unread, by first position, and its own last.
+    hidden: list[tuple[int, Floats]] = field(default_factory=list)
+    last_hidden: Floats | None = None
 
 
 class ModelDrafter(Drafter):
-    """Draws as the model will, with the same noise, so that the two agree even when sampling."""
+    """Drafts with a smaller model. It samples with the target's noise, so the two often agree."""
 
     def __init__(self, executor: Executor, context_length: int) -> None:
         self.executor, self._context_length = executor, context_length
@@ -39,7 +41,7 @@ class ModelDrafter(Drafter):
         context, (partition, keys) = self._contexts.get(draft.sequence), self._keys(draft.sequence)
         if context is None:
             return len(keys) - self.cache.match(partition, keys, len(keys) - 1).num_tokens
-        return max(1, len(keys) - context.num_sure - len(context.drafted))
+        return max(1, len(keys) - context.num_confirmed - len(context.drafted))
 
     def guess(self, drafts: Sequence[Draft]) -> list[Guess | None]:
         batch, asked, spare = [], [], self.executor.step_tokens
@@ -63,7 +65,7 @@ class ModelDrafter(Drafter):
 
     def forget(self, sequence: SequenceState) -> None:
         if context := self._contexts.pop(sequence, None):
-            self.cache.publish(context.page_table, self._keys(sequence)[1], context.num_sure)
+            self.cache.publish(context.page_table, self._keys(sequence)[1], context.num_confirmed)
             self.cache.release(context.page_table)
 
     def clear(self) -> None:
@@ -73,13 +75,13 @@ class ModelDrafter(Drafter):
         self.executor.close()
 
     def _keys(self, sequence: SequenceState) -> tuple[Hashable, list[int]]:
-        """What its cache knows each position by."""
+        """The partition and the tokens under which the drafter's cache keeps a sequence."""
         return sequence.partition, sequence.tokens
 
     def _context(
         self, sequence: SequenceState, num_tokens: int, most_cached: int
     ) -> _Context | None:
-        """With room for so many positions, if there is any."""
+        """A sequence's context, with room for `num_tokens`. None if there is no such room."""
         if context := self._contexts.get(sequence):
             if num_tokens <= self._context_length and self.cache.grow(
                 context.page_table, num_tokens
@@ -100,15 +102,15 @@ class ModelDrafter(Drafter):
         end = num_own + len(draft.token_ids)
         if not (context := self._context(sequence, end, num_own - 1)):
             return None
-        first = min(context.num_sure, end - 1)
+        first = min(context.num_confirmed, end - 1)
         wanted, num_kept = sequence.token_ids(first) + draft.token_ids, 0
         for computed, token_id in zip(context.drafted, wanted[:-1], strict=False):
             if computed != token_id:
                 break
             num_kept += 1
         start, stop = first + num_kept, min(end, first + num_kept + most_tokens)
-        context.num_sure = min(stop, num_own)
-        context.drafted = wanted[context.num_sure - first : stop - first]
+        context.num_confirmed = min(stop, num_own)
+        context.drafted = wanted[context.num_confirmed - first : stop - first]
         samples = [replace(draft.next_sample_spec(), num_logprobs=0)] if stop == end else []
         return Chunk(wanted[num_kept : stop - first], start, context.page_table.page_ids, samples)
 
@@ -117,23 +119,25 @@ class ModelDrafter(Drafter):
 
 
 class HeadDrafter(ModelDrafter):
-    """Its position i takes token i + 1, and the model's state at token i.
+    """Drafts with an EAGLE or MTP head, whose position i reads token i + 1 and hidden state i.
 
-    The model computes no state for a token that it has cached. If the head's cache lacks that
-    position too, the state is taken to be zeros.
+    The target computes no hidden state for a token that it has cached. If the head's cache lacks
+    that position too, the hidden state is taken to be zeros.
     """
 
-    reads_states = True
+    reads_hidden_states = True
 
-    def take_states(self, states: Sequence[tuple[SequenceState, int, Floats]]) -> None:
+    def take_hidden_states(self, states: Sequence[tuple[SequenceState, int, Floats]]) -> None:
         batch: list[Chunk] = []
         for sequence, start, rows in states:
             if not (context := self._context(sequence, start + len(rows), start)):
                 continue
-            first = max(start, self._states_end(context))  # The model may have computed some twice.
-            context.states += [(first, rows[first - start :])] if first < start + len(rows) else []
-            while (end := self._states_end(context) - 1) - context.num_sure >= MAX_WAITING_STATES:
-                chunk = self._read_states(sequence, context, end, self.executor.step_tokens)
+            first = max(start, self._hidden_end(context))  # The model may have computed some twice.
+            context.hidden += [(first, rows[first - start :])] if first < start + len(rows) else []
+            while (
+                end := self._hidden_end(context) - 1
+            ) - context.num_confirmed >= MAX_UNREAD_HIDDEN_STATES:
+                chunk = self._read_hidden(sequence, context, end, self.executor.step_tokens)
                 if sum(len(x.token_ids) for x in (*batch, chunk)) > self.executor.step_tokens:
                     self.executor.launch(batch)()
                     batch = []
@@ -149,13 +153,13 @@ class HeadDrafter(ModelDrafter):
         end = num_own + len(draft.token_ids)
         if sequence not in self._contexts or not (context := self._context(sequence, end, 0)):
             return None
-        if draft.token_ids and context.last_state is not None:
-            given = [(end - 1, context.last_state)]
+        if draft.token_ids and context.last_hidden is not None:
+            given = [(end - 1, context.last_hidden)]
             chunk = Chunk(
                 draft.token_ids[-1:], end - 1, context.page_table.page_ids, input_embeddings=given
             )
-        elif context.num_sure < num_own == self._states_end(context):
-            chunk = self._read_states(sequence, context, num_own, most_tokens)
+        elif context.num_confirmed < num_own == self._hidden_end(context):
+            chunk = self._read_hidden(sequence, context, num_own, most_tokens)
         else:  # The model has yet to compute some tokens that a grammar forced.
             return None
         if chunk.start + len(chunk.token_ids) == end:
@@ -164,19 +168,19 @@ class HeadDrafter(ModelDrafter):
 
     def _after(self, asked: Sequence[Draft]) -> None:
         for draft, row in zip(asked, self.executor.hidden_states()() if asked else (), strict=True):
-            self._contexts[draft.sequence].last_state = row[None]
+            self._contexts[draft.sequence].last_hidden = row[None]
 
-    def _read_states(
+    def _read_hidden(
         self, sequence: SequenceState, context: _Context, end: int, most: int
     ) -> Chunk:
-        start, end = context.num_sure, min(end, context.num_sure + most)
-        given = [(at, rows[: end - at]) for at, rows in context.states if at < end]
-        context.states = [
+        start, end = context.num_confirmed, min(end, context.num_confirmed + most)
+        given = [(at, rows[: end - at]) for at, rows in context.hidden if at < end]
+        context.hidden = [
             (max(at, end), rows[max(0, end - at) :])
-            for at, rows in context.states
+            for at, rows in context.hidden
             if at + len(rows) > end
         ]
-        context.num_sure = end
+        context.num_confirmed = end
         return Chunk(
             sequence.token_ids(start + 1, end + 1),
             start,
@@ -185,9 +189,9 @@ class HeadDrafter(ModelDrafter):
         )
 
     @staticmethod
-    def _states_end(context: _Context) -> int:
+    def _hidden_end(context: _Context) -> int:
         return (
-            context.states[-1][0] + len(context.states[-1][1])
-            if context.states
-            else context.num_sure
+            context.hidden[-1][0] + len(context.hidden[-1][1])
+            if context.hidden
+            else context.num_confirmed
         )

@@ -17,20 +17,24 @@ from sapwood.engine.speculation.acceptance import AcceptanceStats
 from sapwood.engine.speculation.cost import StepCost
 from sapwood.engine.speculation.drafts import Draft, Drafter
 
-MAX_PRICE = 0.85  # Above it even a sure guess gains too little to be worth looking for.
-MARGIN = 1.15  # On a price: guesses are chosen for looking good, and so disappoint on average.
-CURIOSITY = 0.01  # The share of time for guesses that are not expected to pay, to see if they do.
+MAX_PRICE = 0.85  # Above this price even a sure guess gains too little to look for.
+MARGIN = 1.15  # Raises prices: guesses are chosen for looking good, so they disappoint on average.
+EXPLORATION = 0.01  # The share of time for guesses that are not expected to pay, in case they do.
 HORIZON = 48  # A drafter's catching up is spread over at most this many of a request's tokens.
 
 
 class ChunkResult(NamedTuple):
+    """How far one sequence got in a step."""
+
     sequence: SequenceState
     chunk: Chunk
-    end: int  # Of the chunk, less its draft.
-    kept: int  # With the drafted tokens that were right.
+    end: int  # The chunk's end, less its draft.
+    kept: int  # That end, moved past the drafted tokens that were right.
 
 
 class DraftLengthPolicy:
+    """Decides, in each step, which sequences draft and how many tokens."""
+
     def __init__(
         self, drafter: Drafter, cache: PrefixCache, max_length: int, step_tokens: int
     ) -> None:
@@ -77,7 +81,7 @@ class DraftLengthPolicy:
     def observe(
         self, chunk_results: Sequence[ChunkResult], elapsed_s: float, states: Floats | None
     ) -> None:
-        num_tokens, own_states = 0, []
+        num_tokens, own_rows = 0, []
         for sequence, chunk, end, kept in chunk_results:
             if num_drafted := chunk.start + len(chunk.token_ids) - end:
                 self.num_drafts += 1
@@ -85,11 +89,11 @@ class DraftLengthPolicy:
                 self.num_accepted += kept - end
             if states is not None and not sequence.is_finished:
                 rows = states[num_tokens : num_tokens + kept - chunk.start]
-                own_states.append((sequence, chunk.start, rows.copy()))
+                own_rows.append((sequence, chunk.start, rows.copy()))
             num_tokens += len(chunk.token_ids)
         self.model_cost.observe(num_tokens, elapsed_s)
-        self._allowance_s = min(1.0, self._allowance_s + CURIOSITY * elapsed_s)
-        self.drafter.take_states(own_states)
+        self._allowance_s = min(1.0, self._allowance_s + EXPLORATION * elapsed_s)
+        self.drafter.take_hidden_states(own_rows)
 
     def forget(self, sequence: SequenceState) -> None:
         if record := self._records.pop(sequence, None):
@@ -103,7 +107,7 @@ class DraftLengthPolicy:
         self.drafter.close()
 
     def _price(self, num_tokens: int, gain: float, spent_s: float) -> float:
-        """Of checking one more token, in a step that should yield `gain` as it stands."""
+        """The cost of checking one more token, in a step expected to yield `gain` tokens."""
         step_s = self.model_cost(num_tokens)
         extra_s = MARGIN * (self.model_cost(num_tokens + 1) - step_s)
         return step_s and extra_s * gain / (step_s + spent_s)
@@ -111,14 +115,15 @@ class DraftLengthPolicy:
     def _worth_asking(
         self, drafts: list[Draft], num_tokens: int, gain: float, spent_s: float
     ) -> list[Draft]:
+        """The drafts whose next guess should pay for the drafter's time, or be explored."""
         if not drafts or (price := self._price(num_tokens, gain, spent_s)) >= MAX_PRICE:
             return []
-        promises = {x: self._records[x.sequence].promise(x.chance, price) for x in drafts}
-        if hopeful := [draft for draft in drafts if promises[draft]]:
+        gains = {x: self._records[x.sequence].expected_gain(x.chance, price) for x in drafts}
+        if hopeful := [draft for draft in drafts if gains[draft]]:
             asking_s, whole_s = self._asking_s(hopeful)
             horizon = min(HORIZON, max(x.sequence.draft_room for x in hopeful))
             cost_s = asking_s + (whole_s - asking_s) / horizon
-            if sum(promises.values()) * (self.model_cost(num_tokens) + spent_s) >= cost_s * gain:
+            if sum(gains.values()) * (self.model_cost(num_tokens) + spent_s) >= cost_s * gain:
                 return hopeful
         drafts = [draft for draft in drafts if draft.chance > price]
         if not drafts or (whole_s := self._asking_s(drafts)[1]) > self._allowance_s:
@@ -127,7 +132,7 @@ class DraftLengthPolicy:
         return drafts
 
     def _asking_s(self, drafts: list[Draft]) -> tuple[float, float]:
-        """Once the drafter has caught up, and now."""
+        """The drafter's time for one guess each: once it has caught up, and as things stand."""
         backlog = sum(map(self.drafter.backlog, drafts))
         return self.drafter_cost(len(drafts)), self.drafter_cost(backlog)
 

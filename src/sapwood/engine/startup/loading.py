@@ -81,7 +81,7 @@ def make_core(executor: Executor, sizes: StateSizes, options: EngineOptions) -> 
 
 
 def _open_model(options: EngineOptions) -> Model:
-    """Again, for another process."""
+    """Opens the model again, in another rank's process."""
     model = build_model(open_checkpoint(options)[1])
     return build_draft(read_settings(options, warns=False), model, options, None)[0]
 
