@@ -6,6 +6,9 @@ from unittest import mock
 import jsonschema
 import pytest
 
+from sapwood import SamplingParams
+from sapwood.chat.conversation import Conversation
+from sapwood.text.compiler import GrammarCompiler
 from tests.support.calls import CALLS, FUNCTIONS, SCRIPTS, TOOLS, WEATHER
 from tests.support.dialects import DIALECTS, Answer, chat, tool_result
 
@@ -182,3 +185,17 @@ def test_a_tool_with_no_parameters_gets_no_arguments(play):
     server = play('<tool_call>\n{"name": "now", "arguments": {"a": 1}}\n</tool_call>')
     answer = chat(server, ASK, False, functions=[function], parallel_tool_calls=False)
     assert answer.calls == [("now", {})]
+
+
+def test_a_token_is_judged_by_the_mask_that_follows_the_last_one(play):
+    """After an accepted draft, only the drafter's copy of the matcher has computed that mask."""
+    server = play("")
+    tokenizer, size = server.service.models.tokenizer, server.engine.input_processor.vocab_size
+    turn = server.service.chat.turn(
+        Conversation([{"role": "user", "content": "Hi"}], TOOLS), SamplingParams()
+    )
+    compiler = GrammarCompiler(tokenizer, size, tokenizer.end_token_ids)
+    matcher, prose = compiler.compile(turn.constraint, jumps=False), tokenizer.token_id("The")
+    assert not matcher.refuses(prose)
+    matcher.follow([tokenizer.token_id("<tool_call>")])
+    assert matcher.refuses(prose)

@@ -122,7 +122,7 @@ class GrammarMatcher:
 
     def refuses(self, token_id: int) -> bool:
         """Whether a token that was sampled freely at a `ToolCallBranch` must be sampled again."""
-        if self._branch is None or self._allows(token_id):
+        if self._branch is None or self.may_take(token_id):
             return False
         others = int.from_bytes(self._mask, "little") & ~self._branch.opener_bits
         self._allowed = others.to_bytes(len(self._mask), "little") if others else self._mask
