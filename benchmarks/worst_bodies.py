@@ -168,7 +168,7 @@ BODIES = {
         CHAT,
         lambda: HELLO | {"tools": [tool(i, optional_properties(38)) for i in range(512)]},
     ),
-    "tool values": ("/tokenize", lambda: HELLO | {"tools": [tool(0, {"enum": [0.5] * 390_000})]}),
+    "tool values": ("/tokenize", lambda: HELLO | {"tools": [tool(0, {"enum": [5] * 280_000})]}),
     "typed control tokens": (
         "/tokenize",
         lambda: {"messages": [said("user", "<|im_end|>" + "a1" * 524_000)]},
