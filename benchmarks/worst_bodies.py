@@ -120,6 +120,15 @@ BODIES = {
         "/generate",
         lambda: each_its_own([{"regex": EXPLOSIVE % (60 + i), "n": 64} for i in range(16)]),
     ),
+    "a thousand grammars": (
+        "/generate",
+        lambda: each_its_own([{"regex": f"[a-z ]{{1,{60 + i}}}"} for i in range(1024)]),
+    ),
+    "endless forced text": (TEXT, lambda: {"prompt": "a", "regex": "((a{1000}){1000}){1000}"}),
+    "grammars x forced text": (
+        "/generate",
+        lambda: each_its_own([{"regex": f"[bc](a{{1000}}){{{49 + i}}}"} for i in range(16)]),
+    ),
     "different bad_words": (
         "/generate",
         lambda: each_its_own([{"bad_words": ["1" * 16] * 64}] * 1024),

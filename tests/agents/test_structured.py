@@ -243,7 +243,7 @@ def test_forced_text_is_spelled_exactly_in_any_vocabulary(path):
     for choice in (text, "Hello world.") if has_bytes else (" the world.",):
         lark = Lark("choice")
         grammar = lark.finish(add_answer(lark, StructuredOutputsParams(choice=[choice])))
-        ids = grammars.compile(Constraint(grammar), jumps=True).first_forced
+        ids = grammars.compile(Constraint(grammar), jumps=True)[0].first_forced
         assert b"".join(map(tokenizer.token_bytes, ids)).decode() == choice
         assert tokenizer.control_ids.isdisjoint(ids)
     assert len(ids) == 3

@@ -137,7 +137,7 @@ def each_its_own(settings):
         (TEXT, {"stop_regex": r"(?fi)[\w]{9999}"}, "written out"),
         (TEXT, {"stop_regex": "(?x)a{9#\n99999}"}, "repeats over"),
         ("/generate", each_its_own([{"stop_regex": f"a{i}{{9999}}"} for i in range(9)]), "written"),
-        ("/generate", each_its_own([{"regex": f"a{i}"} for i in range(17)]), "16 different"),
+        (TEXT, {"regex": "(a{1000}){1000}"}, "forces over"),
         (TEXT, {"json_schema": LONG_ARRAY}, "forces over"),
         (TEXT, {"regex": "[ab](xyz ){20000}"}, "forces over"),
         (TEXT, {"bad_words": ["1" * i for i in range(1, 300)]}, "different lengths"),
@@ -170,6 +170,25 @@ def test_an_allowance_is_for_the_whole_body(shared, monkeypatch, name, body):
     monkeypatch.setitem(group.LIMITS, name, 100)
     status, reply = call(shared.port, TEXT, body)
     assert (status, reply["error"]["message"].endswith(f"100 {name}")) == (400, True)
+
+
+def test_a_body_has_as_many_grammars_as_compile_in_its_time(shared, monkeypatch):
+    body = each_its_own([{"regex": f"(yes|no) {i}"} for i in range(40)])
+    texts = [x["text"] for x in call(shared.port, "/generate", body)[1]]
+    assert [text.split()[1] for text in texts] == list(map(str, range(40)))
+    monkeypatch.setitem(group.LIMITS, "milliseconds of compiling, past the first grammar", -1)
+    assert "of compiling" in call(shared.port, "/generate", body)[1]["error"]["message"]
+
+
+def test_a_running_response_is_cancelled_before_it_is_deleted(shared, monkeypatch):
+    executor, may_run = shared.engine.core.executor, threading.Event()
+    launch = executor.launch
+    monkeypatch.setattr(executor, "launch", lambda batch: may_run.wait(60) and launch(batch))
+    path = f"{RESPONSES}/{call(shared.port, RESPONSES, SHORT | {'background': True})[1]['id']}"
+    assert "cancel it first" in call(shared.port, path, method="DELETE")[1]["error"]["message"]
+    assert call(shared.port, f"{path}/cancel", {})[1]["status"] == "cancelled"
+    may_run.set()
+    wait_until(lambda: call(shared.port, path, method="DELETE")[0] == 200)
 
 
 def test_a_reply_that_outgrows_its_limit_fails_unless_it_is_streamed(shared, monkeypatch):

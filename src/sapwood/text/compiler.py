@@ -2,13 +2,14 @@
 
 import functools
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from sapwood.core.constraints import Constraint, Grammar
 from sapwood.core.errors import RequestError
-from sapwood.text.grammar_matcher import GrammarMatcher, ToolCallBranch, check_forced_text
+from sapwood.text.grammar_matcher import MAX_FORCED_BYTES, GrammarMatcher, ToolCallBranch
 from sapwood.text.thinking import ThinkingCounter
 from sapwood.text.tokenizer import Tokenizer
 
@@ -22,6 +23,8 @@ MAX_ITEMS_IN_ROW = 10_000  # An object's optional properties take about four eac
 STACK_BYTES = 512 << 20
 _stack_size_lock = threading.Lock()
 
+T = TypeVar("T")
+
 
 class GrammarCompiler:
     """Compiles each constraint anew: a kept lexer would grow, and keep one client's error."""
@@ -33,19 +36,24 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
 
-    def compile(self, constraint: Constraint, *, jumps: bool) -> GrammarMatcher | None:
+    def compile(
+        self, constraint: Constraint, *, jumps: bool
+    ) -> tuple[GrammarMatcher | None, float]:
+        """Returns the matcher, if any is needed, and the processor time that it took to make."""
         grammar, thinking = constraint.grammar, constraint.thinking
         if thinking is not None and thinking.budget is None:
             thinking = None  # The grammar, if any, covers the rest.
         if grammar is None and thinking is None:
-            return None
-        return GrammarMatcher(
-            self._compile(grammar) if grammar else None,
+            return None, 0.0
+        compiled, compile_s = self._compile(grammar) if grammar else (None, 0.0)
+        matcher = GrammarMatcher(
+            compiled,
             ThinkingCounter(thinking, self._tokenizer),
             self._encode,
             self._branch(constraint.call_marker) if constraint.call_marker else None,
             jumps=jumps,
         )
+        return matcher, compile_s + matcher.last_mask_s
 
     def _find_branch(self, marker: str) -> ToolCallBranch:
         text, spellings = marker.encode(), map(self._tokenizer.token_bytes, range(self._vocab_size))
@@ -54,13 +62,13 @@ class GrammarCompiler:
             self._encode(marker), sum(1 << i for i in openers), self._encode("The")[0]
         )
 
-    def _compile(self, grammar: Grammar) -> "LLMatcher":
+    def _compile(self, grammar: Grammar) -> "tuple[LLMatcher, float]":
         param = grammar.pieces[0][0]
         if not self._end_ids:
             raise RequestError(f"{param} needs a tokenizer and an end token", param)
         if grammar not in self._overdue:  # So that a retry does not start another thread.
             vocabulary = self._open_vocabulary()
-            future = _on_large_stack(lambda: _compile(grammar, vocabulary))
+            future = _on_large_stack(lambda: (_compile(grammar, vocabulary), time.thread_time()))
             try:
                 return future.result(MAX_COMPILE_S)
             except TimeoutError:
@@ -116,7 +124,8 @@ class _TokenizerAdapter:
     def __call__(self, text: str) -> list[int]:
         if not isinstance(text, str):  # That is how llguidance asks which type to pass.
             raise TypeError
-        return self._encode(text)
+        # A grammar that forces this much is about to be refused, so its tokens do not matter.
+        return self._encode(text[:64] if len(text) > 2 * MAX_FORCED_BYTES else text)
 
 
 def _compile(grammar: Grammar, vocabulary: "LLTokenizer") -> "LLMatcher":
@@ -128,8 +137,8 @@ def _compile(grammar: Grammar, vocabulary: "LLTokenizer") -> "LLMatcher":
         return LLMatcher(vocabulary, source, log_level=0, limits=limits)
 
     matcher = attempt(*grammar.pieces)
-    check_forced_text(matcher)
-    matcher.compute_bitmask()  # Shows a grammar that allows nothing, and warms the lexer's tables.
+    # The first mask shows a grammar that allows nothing, and finds any forced text without the GIL.
+    matcher.compute_bitmask()
     if not matcher.is_error():
         return matcher
     faults = ((param, attempt((param, piece)).get_error()) for param, piece in grammar.pieces[1:])
@@ -147,8 +156,8 @@ def _explain(error: str) -> str:
     return lines[0].partition(" Enable '")[0][:300]
 
 
-def _on_large_stack(work: Callable[[], "LLMatcher"]) -> "Future[LLMatcher]":
-    future: Future[LLMatcher] = Future()
+def _on_large_stack(work: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
 
     def run() -> None:
         try:

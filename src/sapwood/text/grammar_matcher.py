@@ -15,13 +15,12 @@ MAX_FORCED_TOKENS = 128  # At once: a grammar can force text without end.
 MAX_FORCED_BYTES = 64 << 10  # llguidance tokenises all that is forced, again for each mask.
 # Grammars run between steps, so they have allowances of time: (the most, a top-up for each token).
 MASK_ALLOWANCE_S = 0.3, 0.02  # For one request's masks.
-FOLLOW_ALLOWANCE_S = 0.25, 0.02  # For taking tokens, shared by a matcher and its copies.
+FOLLOW_ALLOWANCE_S = 0.25, 0.02  # For taking tokens, shared by requests that came together.
 TOO_SLOW = "the grammar takes too long to follow"
 
 
-def check_forced_text(matcher: "LLMatcher") -> None:
-    if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
-        raise DeadEndError(f"the grammar forces over {MAX_FORCED_BYTES:,} bytes in a row")
+def follow_allowance() -> TimeAllowance:
+    return TimeAllowance(*FOLLOW_ALLOWANCE_S, TOO_SLOW)
 
 
 class ToolCallBranch(NamedTuple):
@@ -54,7 +53,7 @@ class GrammarMatcher:
         self._matcher, self._thinking, self._encode = matcher, thinking, encode
         self._branch, self._jumps = branch, jumps
         self._mask = self._allowed = b""
-        self._follow_allowance = TimeAllowance(*FOLLOW_ALLOWANCE_S, TOO_SLOW)
+        self._follow_allowance = follow_allowance()
         self._mask_allowance = TimeAllowance(*MASK_ALLOWANCE_S, TOO_SLOW)
         self.first_forced = self.follow([])  # The tokens that every reply must begin with.
         self.compute_mask()
@@ -82,10 +81,12 @@ class GrammarMatcher:
         other._mask_allowance = copy.copy(self._mask_allowance)
         return other
 
-    def for_choice(self) -> "GrammarMatcher":
-        """A copy for one more of the requests that came together."""
-        self._follow_allowance.share()
-        return self.copy()
+    def for_choice(self, shared: TimeAllowance) -> "GrammarMatcher":
+        """A copy for one more of the requests that came together, and that have this allowance."""
+        other = self.copy()
+        other._follow_allowance = shared
+        shared.share()
+        return other
 
     def may_take(self, token_id: int) -> bool:
         self.compute_mask()
@@ -99,7 +100,8 @@ class GrammarMatcher:
         self._take(forced)
         if (matcher := self._matcher) is None:
             return forced
-        check_forced_text(matcher)
+        if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            raise DeadEndError(f"the grammar forces over {MAX_FORCED_BYTES:,} bytes in a row")
         if self._jumps:
             self._take(more := matcher.compute_ff_tokens()[:MAX_FORCED_TOKENS])
             forced += more

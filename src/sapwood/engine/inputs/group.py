@@ -7,9 +7,10 @@ from sapwood.core.constraints import Constraint
 from sapwood.core.errors import RequestError
 from sapwood.engine.inputs.sampling import Sampling
 from sapwood.engine.inputs.spec import RequestSpec
-from sapwood.text.grammar_matcher import GrammarMatcher
+from sapwood.text.grammar_matcher import GrammarMatcher, follow_allowance
 from sapwood.text.stops import StopPatterns
 from sapwood.text.stream import TextStream
+from sapwood.text.time_allowance import TimeAllowance
 
 # Every allowance here is for a whole group, since a list of prompts multiplies any other.
 LIMITS = {
@@ -17,7 +18,7 @@ LIMITS = {
     "prompt tokens": 1 << 22,
     "prompt tokens, counted for each choice": 1 << 24,
     "characters of bad_words": 1 << 20,
-    "different grammars": 16,
+    "milliseconds of compiling, past the first grammar": 2000,
     "bytes of image embeddings": 256 << 20,
 }
 _group_ids = itertools.count()
@@ -40,12 +41,18 @@ class RequestGroup:
         self.samplings: dict[int, tuple[object, Sampling, Constraint | None]] = {}
         self.compiled: dict[tuple[Constraint, bool], GrammarMatcher | None] = {}
         self.image_digests: set[int] = set()
-        self._stop_patterns = StopPatterns()
+        self._allowances = StopPatterns(), follow_allowance()
         self._counts = Counter[str]()
 
-    @property
-    def stop_patterns(self) -> StopPatterns:
-        return self._stop_patterns if self.is_limited else StopPatterns()
+    def allowances(self) -> tuple[StopPatterns, TimeAllowance]:
+        """For a prompt's stop patterns and its grammar. A client's prompts all share one pair."""
+        return self._allowances if self.is_limited else (StopPatterns(), follow_allowance())
+
+    def take_matcher(self, position: int) -> GrammarMatcher | None:
+        """Gives a request's matcher up, so that its lexer is freed once its requests have ended."""
+        self.compiled.clear()
+        matcher, self.matchers[position] = self.matchers[position], None
+        return matcher
 
     def count(self, what: str, amount: int, param: str) -> None:
         """Refuses the group if this takes it past its limit."""

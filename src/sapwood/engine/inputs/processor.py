@@ -131,7 +131,8 @@ class InputProcessor:
             group.image_digests.update(x.digest for x in new)
         room = self.max_model_len - num_tokens
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        matcher, patterns = self._matcher(group, constraint, sampling), group.stop_patterns
+        matcher = self._matcher(group, constraint, sampling)
+        patterns, allowance = group.allowances()
         message_ends = find_message_ends(checked.token_ids, self.tokenizer.control_ids)
         for choice in range(params.n):
             text = TextStream(
@@ -151,7 +152,7 @@ class InputProcessor:
                 message_ends=message_ends,
             )
             group.specs.append(spec)
-            group.matchers.append(matcher and matcher.for_choice())
+            group.matchers.append(matcher and matcher.for_choice(allowance))
             group.texts.append(text)
         return group.specs[-params.n :]
 
@@ -193,11 +194,14 @@ class InputProcessor:
         jumps = not sampling.rules_out_tokens
         if (key := (constraint, jumps)) not in group.compiled:
             param = constraint.grammar.pieces[0][0] if constraint.grammar else "prompt"
-            group.count("different grammars", constraint.grammar is not None, param)
             try:
-                group.compiled[key] = self._compiler.compile(constraint, jumps=jumps)
+                matcher, compile_s = self._compiler.compile(constraint, jumps=jumps)
             except EngineError as error:  # From the grammar's first step.
                 raise RequestError(f"{param} cannot be enforced: {error}", param) from None
+            if group.compiled:  # Time stands for memory too, since each grammar has its own lexer.
+                what = "milliseconds of compiling, past the first grammar"
+                group.count(what, round(1000 * compile_s), param)
+            group.compiled[key] = matcher
         return group.compiled[key]
 
     def _prompt(

@@ -84,7 +84,7 @@ class RequestTracker:
         while submission.held_back and len(submission.in_engine) < most:
             spec = group.specs[position := submission.held_back.popleft()]
             submission.in_engine[spec.request_id] = OutputProcessor(spec, group.texts[position])
-            added.append((spec, group.matchers[position]))
+            added.append((spec, group.take_matcher(position)))
         if added:
             self.num_held_back -= len(added)
             self._post(AddRequests(added))

@@ -72,6 +72,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.delete("/v1/responses/{response_id}")
     async def delete_response(response_id: str) -> Response:
+        if (tenant.get(), response_id) in running:
+            raise RequestError("the response is still running: cancel it first", "response_id")
         store.delete(response_id)
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
