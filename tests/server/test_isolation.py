@@ -8,6 +8,7 @@ import pytest
 
 from sapwood.engine import core
 from sapwood.engine.inputs import group, processor
+from sapwood.server.middleware import limits
 from sapwood.server.replies import size_limits
 from sapwood.server.responses import store
 from tests.support.http import begin, call, wait_until
@@ -209,3 +210,19 @@ def test_every_streamed_choice_has_the_scores_of_its_prompt(shared):
     assert {x["index"] for x in chunks if x["meta_info"]["finish_reason"]} == {0, 1, 2}
     assert len(expected) == 295
     assert all(x["meta_info"]["input_token_logprobs"] == expected for x in chunks)
+
+
+def test_large_bodies_in_flight_shut_out_neither_small_ones_nor_another_key(tiny, monkeypatch):
+    for name, value in (("MAX_HELD_BYTES", 1 << 20), ("KEY_BYTES", 2 << 20)):
+        monkeypatch.setattr(limits, name, value)
+    large = SHORT | {"background": True, "unused": ["ab"] * 20_000}  # 120 kB, and 1.4 MB parsed.
+    with Running(tiny, api_key=["a", "b"]) as server:
+        executor, may_run = server.engine.core.executor, threading.Event()
+        launch = executor.launch
+        executor.launch = lambda batch: may_run.wait(60) and launch(batch)
+        asked = ("a", large), ("a", large), ("a", large | {"unused": 0}), ("b", large)
+        statuses = [call(server.port, RESPONSES, x, headers={"x-api-key": k})[0] for k, x in asked]
+        may_run.set()
+        assert statuses == [200, 503, 200, 200]
+        wait_until(lambda: not server.service.queue_limit.num_inside)
+        assert call(server.port, RESPONSES, large, headers={"x-api-key": "a"})[0] == 200

@@ -76,7 +76,8 @@ def _memory_rows(model: Model, context: int, options: EngineOptions) -> dict[str
     available = machine.available_bytes()
     spare, here = available - sizing.WORKING_BYTES, f"the {sizing.size(available)} available"
     if spare > model.weight_bytes:
-        num_tokens = sizes.longest_sequence((spare - model.weight_bytes) // page_bytes)
-        return rows | {"Main memory": f"fits in {here}, with room for {num_tokens:,} tokens"}
+        cache_bytes = sizing.host_cache_bytes(model.weight_bytes, options.kv_cache_memory_bytes)
+        num_tokens = sizes.longest_sequence(cache_bytes // page_bytes)
+        return rows | {"Main memory": f"fits in {here}, with a cache for {num_tokens:,} tokens"}
     how = "; it would run from its file, slowly" if spare > model.converted_bytes else ""
     return rows | {"Main memory": f"does not fit in {here}{how}"}

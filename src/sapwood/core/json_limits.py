@@ -13,16 +13,20 @@ COUNTED = (
     (b".eE", MAX_KEYS, "fractions, exponents and booleans"),
 )
 LONG_DIGITS, MAX_LONG_DIGIT_RUNS = 32, 10_000  # Parsing a number is quadratic in its length.
+VALUE_BYTES = 64  # Of a small Python object, and its place in a list.
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEPS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff")
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
 
 
-def check_json(data: bytes | bytearray, name: str, param: str | None = None) -> None:
-    """Reads only the punctuation outside strings. `name` is the data's name in errors."""
+def check_json(data: bytes | bytearray, name: str, param: str | None = None) -> int:
+    """Reads only the punctuation outside strings. `name` is the data's name in errors.
+
+    Returns about how many bytes the parsed value will take.
+    """
     if len(data) <= MAX_KEYS and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
-        return
+        return len(data) + VALUE_BYTES * data.count(b",")
     cells = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside = cells[~np.logical_xor.accumulate(cells == ord('"'))].tobytes()
     steps = np.frombuffer(outside.translate(_STEPS, _NOT_BRACKETS), np.int8)
@@ -35,3 +39,4 @@ def check_json(data: bytes | bytearray, name: str, param: str | None = None) -> 
             raise RequestError(f"{name} has over {limit:,} {things}", param)
     if outside.translate(_DIGITS_AS_ZERO).count(b"0" * LONG_DIGITS) > MAX_LONG_DIGIT_RUNS:
         raise RequestError(f"{name} has too many numbers of over {LONG_DIGITS} digits", param)
+    return len(data) + VALUE_BYTES * (outside.count(b",") + outside.count(b":") + len(steps))

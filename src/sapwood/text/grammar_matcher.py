@@ -16,6 +16,7 @@ MAX_FORCED_BYTES = 64 << 10  # llguidance tokenises all that is forced, again fo
 # Grammars run between steps, so they have allowances of time: (the most, a top-up for each token).
 MASK_ALLOWANCE_S = 0.3, 0.02  # For one request's masks.
 FOLLOW_ALLOWANCE_S = 0.25, 0.02  # For taking tokens, shared by requests that came together.
+FORCED_TOKEN_S = 1e-5  # Free for each forced token, which has to be tokenised.
 TOO_SLOW = "the grammar takes too long to follow"
 
 
@@ -106,7 +107,7 @@ class GrammarMatcher:
             self._take(more := matcher.compute_ff_tokens()[:MAX_FORCED_TOKENS])
             forced += more
         self._check(matcher)
-        self._follow_allowance.end(began, num_tokens=len(forced))
+        self._follow_allowance.end(began, FORCED_TOKEN_S * len(forced))
         self.needs_mask = True
         return forced
 

@@ -26,10 +26,10 @@ class TimeAllowance:
         self._left_s = min(self._most_s, self._left_s + num_tokens * self._per_token_s)
         return time.thread_time()
 
-    def end(self, began: float, num_tokens: int = 0) -> float:
-        """Returns the time that was spent. `num_tokens` are those that `begin` did not count."""
+    def end(self, began: float, free_s: float = 0) -> float:
+        """Returns the time that was spent. As much as `free_s` of it is not charged."""
         spent_s = time.thread_time() - began
-        self._left_s += min(0, num_tokens * self._per_token_s - spent_s)
+        self._left_s += min(0, free_s - spent_s)
         self._check()
         return spent_s
 

@@ -1,7 +1,10 @@
 """Bounds what one client can make the server hold: a place in the queue, a body, and a reply."""
 
 import asyncio
-from contextlib import nullcontext, suppress
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -9,10 +12,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sapwood.core.errors import BusyError, RequestError
 from sapwood.core.json_limits import check_json
 from sapwood.server.errors import error_response, unavailable
-from sapwood.server.middleware.auth import OPEN_PATHS
+from sapwood.server.middleware.auth import OPEN_PATHS, tenant
 from sapwood.server.middleware.queue_limit import QueueLimit
 
 MAX_BODY_BYTES, MAX_HELD_BYTES = 16 << 20, 512 << 20
+SMALL_BYTES, KEY_BYTES = 256 << 10, 32 << 20
 PATIENCE_S = 60  # For a whole body to arrive, and for each piece of a reply to be taken.
 PIECE_BYTES = 1 << 18
 
@@ -26,7 +30,7 @@ class BodyLimitsMiddleware:
 
     def __init__(self, app: ASGIApp, queue_limit: QueueLimit) -> None:
         self._app, self._queue_limit = app, queue_limit
-        self._num_held_bytes = 0
+        self._held_bytes = Counter[str]()  # By API key.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -34,47 +38,62 @@ class BodyLimitsMiddleware:
         if scope["path"] in OPEN_PATHS:  # These need no key, so no body is read for them.
             return await self._app(scope, _replaying(b"", receive), send)
         is_work = scope["method"] in ("POST", "PUT") and not scope["path"].endswith("/cancel")
-        body = bytearray()
         try:
             with (
                 self._queue_limit.holding(1) if is_work else nullcontext(),
+                self._holding_memory() as hold,
                 suppress(_ClientLeftError),
             ):
-                await self._read(receive, body)
-                await self._app(scope, _replaying(bytes(body), receive), _impatient(send))
+                body = await self._read(receive, hold)
+                await self._app(scope, _replaying(body, receive), _impatient(send))
         except BusyError as error:
             await unavailable(scope, error)(scope, receive, send)
         except HTTPException as error:
             await error_response(scope, error.status_code, error.detail)(scope, receive, send)
-        finally:
-            self._num_held_bytes -= len(body)
         return None
 
-    async def _read(self, receive: Receive, body: bytearray) -> None:
+    async def _read(self, receive: Receive, hold: Callable[[int], None]) -> bytes:
+        body = bytearray()
         message: Message = {"more_body": True}
         try:
             async with asyncio.timeout(PATIENCE_S):
                 while message.get("more_body"):
                     if (message := await receive())["type"] == "http.disconnect":
                         raise _ClientLeftError
-                    self._add(body, message.get("body", b""))
+                    body += (piece := message.get("body", b""))
+                    if len(body) > MAX_BODY_BYTES:
+                        problem = f"the body is over the limit of {MAX_BODY_BYTES} bytes"
+                        raise HTTPException(413, problem)
+                    hold(len(piece))
         except TimeoutError:
             raise HTTPException(408, f"the body took over {PATIENCE_S} s to arrive") from None
+        check = partial(check_json, body, "the body")
         try:
-            if len(body) > PIECE_BYTES:
-                await asyncio.to_thread(check_json, body, "the body")
-            else:
-                check_json(body, "the body")
+            hold(await asyncio.to_thread(check) if len(body) > PIECE_BYTES else check())
         except RequestError as error:
             raise HTTPException(400, str(error)) from None
+        return bytes(body)
 
-    def _add(self, body: bytearray, piece: bytes) -> None:
-        body += piece
-        self._num_held_bytes += len(piece)
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
-        if piece and self._num_held_bytes > MAX_HELD_BYTES:
-            raise BusyError("the server holds too many large requests; try again soon")
+    @contextmanager
+    def _holding_memory(self) -> Iterator[Callable[[int], None]]:
+        """Yields a way to count the bytes that a body takes, raw and parsed, until it is answered.
+
+        A small body always passes, and so does any of a key that holds little.
+        """
+        owner, num_own = tenant.get(), 0
+
+        def hold(num_bytes: int) -> None:
+            nonlocal num_own
+            num_own += num_bytes
+            self._held_bytes[owner] += num_bytes
+            is_small = num_own <= SMALL_BYTES or self._held_bytes[owner] <= KEY_BYTES
+            if not is_small and self._held_bytes.total() > MAX_HELD_BYTES:
+                raise BusyError("the server holds too many large requests; try again soon")
+
+        try:
+            yield hold
+        finally:
+            self._held_bytes[owner] -= num_own
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:
