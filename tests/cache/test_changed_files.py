@@ -72,7 +72,7 @@ def test_other_changes_do_no_harm(tiny, weights, load_format, change):
 
 
 def test_weights_that_change_between_loading_and_fingerprinting(weights, tmp_path, monkeypatch):
-    add_tiers = loading.add_tiers
-    monkeypatch.setattr(loading, "add_tiers", lambda *x: overwrite(weights) or add_tiers(*x))
+    open_tiers = loading.open_tiers
+    monkeypatch.setattr(loading, "open_tiers", lambda *x: overwrite(weights) or open_tiers(*x))
     with pytest.raises(LoadError, match="was overwritten"):
         open_llm(weights.parent, cache_storage=str(tmp_path / "kv"))

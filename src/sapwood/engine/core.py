@@ -47,12 +47,19 @@ class PendingStep:
 class EngineCore:
     """Handles messages and runs steps, in the one thread that `Engine` gives it."""
 
-    def __init__(self, executor: Executor, scheduler: Scheduler, token_budget: TokenBudget) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        scheduler: Scheduler,
+        token_budget: TokenBudget,
+        draft_policy: DraftLengthPolicy | None = None,
+        slots: LoraSlots | None = None,
+    ) -> None:
         self.executor = executor
         self.scheduler = scheduler
         self.token_budget = token_budget
-        self.draft_policy: DraftLengthPolicy | None = None
-        self.slots: LoraSlots | None = None
+        self.draft_policy = draft_policy
+        self.slots = slots
         self.sequences: dict[RequestId, SequenceState] = {}  # Those that have not finished.
         self._pending: PendingStep | None = None
         self._outputs: list[EngineOutput] = []

@@ -18,9 +18,9 @@ _by_rank = attrgetter("rank")
 class Scheduler:
     """Keeps the waiting and the running sequences, and plans each step."""
 
-    def __init__(self, cache: PrefixCache, max_running: int) -> None:
+    def __init__(self, cache: PrefixCache, max_running: int, tiers: Tiers | None = None) -> None:
         self.cache = cache
-        self.tiers: Tiers | None = None
+        self.tiers = tiers
         self.running: list[SequenceState] = []  # Both are sorted by rank.
         self.waiting: list[SequenceState] = []
         self.num_preemptions = 0

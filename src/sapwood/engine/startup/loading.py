@@ -22,7 +22,7 @@ from sapwood.engine.speculation.policy import DraftLengthPolicy
 from sapwood.engine.speculation.settings import read_settings
 from sapwood.engine.startup.checkpoints import Opened, cut_context, open_checkpoint, open_tokenizer
 from sapwood.engine.startup.prefix_cache import fit_context, make_cache, measure_state
-from sapwood.engine.startup.tiers import add_tiers
+from sapwood.engine.startup.tiers import open_tiers
 from sapwood.models.registry import build_model
 from sapwood.text.tokenizer import Tokenizer
 from sapwood.weights.checkpoint import Checkpoint
@@ -65,19 +65,26 @@ def load(
         adapters=adapters,
         vision=vision,
     )
-    add_tiers(core := make_core(executor, sizes, options), model, options)
-    if drafter:
-        limits = speculation.max_length, executor.step_tokens
-        core.draft_policy = DraftLengthPolicy(drafter, core.scheduler.cache, *limits)
-    if adapters:
-        core.slots = open_slots(adapters, executor, options)
-    return input_processor, core
+    cache, token_budget = make_cache(executor, sizes, options), TokenBudget(executor.step_tokens)
+    tiers = open_tiers(model, executor, cache, token_budget, options)
+    draft_limits = speculation.max_length, executor.step_tokens
+    return input_processor, EngineCore(
+        executor,
+        Scheduler(cache, _max_running(executor, options), tiers),
+        token_budget,
+        DraftLengthPolicy(drafter, cache, *draft_limits) if drafter else None,
+        open_slots(adapters, executor, options) if adapters else None,
+    )
 
 
 def make_core(executor: Executor, sizes: StateSizes, options: EngineOptions) -> EngineCore:
-    cache = make_cache(executor, sizes, options)
-    scheduler = Scheduler(cache, min(options.max_num_seqs, executor.step_tokens))
+    """A core with no tiers, drafts or adapters, around an executor that is already open."""
+    scheduler = Scheduler(make_cache(executor, sizes, options), _max_running(executor, options))
     return EngineCore(executor, scheduler, TokenBudget(executor.step_tokens))
+
+
+def _max_running(executor: Executor, options: EngineOptions) -> int:
+    return min(options.max_num_seqs, executor.step_tokens)
 
 
 def _open_model(options: EngineOptions) -> Model:

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from sapwood.backends import machine, sizing
+from sapwood.cache.prefix_cache import PrefixCache
 from sapwood.cache.records import Records
 from sapwood.cache.stores.base import Store
 from sapwood.cache.stores.folder import FolderStore
@@ -18,7 +19,7 @@ from sapwood.core.errors import LoadError, first_line
 from sapwood.core.executor import Executor
 from sapwood.core.ops import Model
 from sapwood.core.options import EngineOptions
-from sapwood.engine.core import EngineCore
+from sapwood.engine.scheduling.token_budget import TokenBudget
 from sapwood.engine.startup.prefix_cache import measure_state
 
 logger = logging.getLogger(__name__)
@@ -27,11 +28,16 @@ REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
 DEFAULT_HOST_RATIO = 2
 
 
-def add_tiers(core: EngineCore, model: Model, options: EngineOptions) -> None:
-    executor, scheduler = core.executor, core.scheduler
+def open_tiers(
+    model: Model,
+    executor: Executor,
+    cache: PrefixCache,
+    token_budget: TokenBudget,
+    options: EngineOptions,
+) -> Tiers | None:
     place, host_bytes = _storage_place(options), _host_bytes(executor, options)
     if place is None and not host_bytes:
-        return
+        return None
     if not options.enable_prefix_caching:
         raise LoadError("the cache's tiers need prefix caching, which is switched off")
 
@@ -55,9 +61,7 @@ def add_tiers(core: EngineCore, model: Model, options: EngineOptions) -> None:
         longest = max(records.record_bytes, ungrouped.records.record_bytes if ungrouped else 0)
         stores["storage"] = _open_storage(place, size, longest)
         logger.info("cache storage: up to %s", sizing.size(options.cache_storage_size))
-    scheduler.tiers = Tiers(
-        scheduler.cache, executor, records, stores, core.token_budget.seconds_per_token, ungrouped
-    )
+    return Tiers(cache, executor, records, stores, token_budget.seconds_per_token, ungrouped)
 
 
 def _storage_place(options: EngineOptions) -> str | None:
