@@ -179,3 +179,23 @@ listening.create_server(app, ServerOptions()).run([bound])
             assert call(port, "/")[0] == 200
         finally:
             server.kill()
+
+
+@pytest.mark.parametrize("cut", [0, 5])
+def test_an_offer_of_http_2_is_ignored_and_its_body_is_read(port, cut):
+    offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n"
+    request = b"POST /read HTTP/1.1\r\n%bContent-Length: 5\r\n\r\nhello" % offer
+    with connect(port) as client:
+        for _ in range(2):
+            client.sendall(request[: len(request) - cut])
+            time.sleep(0.01)
+            client.sendall(request[len(request) - cut :])
+            reply = b""
+            while not reply.endswith(b"headers"):
+                reply += client.recv(1000) or pytest.fail("the connection was closed")
+            assert reply.endswith(b"5 bytes, 3 headers")
+
+
+def test_a_tunnel_is_refused(port):
+    with connect(port, b"CONNECT x:1 HTTP/1.1\r\n\r\n") as client:
+        assert client.recv(1000).startswith(b"HTTP/1.1 405")

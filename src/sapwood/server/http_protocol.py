@@ -7,6 +7,7 @@ import asyncio
 from http import HTTPStatus
 from typing import Any, NoReturn
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from sapwood.server.errors import RETRY_AFTER_S, encode, error_body
@@ -64,7 +65,7 @@ class BoundedHttpProtocol(HttpToolsProtocol):
                 self._discarded_bytes += len(piece)
                 continue
             self._framing_bytes += len(piece)
-            super().data_received(piece)
+            self._parse(piece)
             if not self._is_in_body and self._framing_bytes > MAX_HEAD_BYTES:
                 self._refuse(*HEAD_TOO_LARGE)
             elif self._framing_bytes > MAX_FRAMING_BYTES:
@@ -97,6 +98,8 @@ class BoundedHttpProtocol(HttpToolsProtocol):
             super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():  # `_parse` reads this head again.
+            return
         super().on_headers_complete()
         self._is_in_head, self._is_in_body = False, True
         self._unanswered.append(self.cycle)
@@ -108,6 +111,8 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._is_in_body, self._framing_bytes, self._discarded_bytes = False, 0, 0
         super().on_message_complete()
 
@@ -116,9 +121,21 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         super().on_response_complete()
         self._update_timer()
 
-    def send_400_response(self, msg: str) -> None:
-        """uvicorn calls this for any error in the parser or in its callbacks."""
-        self._refuse(*self._refusal)
+    def _parse(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:  # Or an error in one of the parser's callbacks.
+            self._refuse(*self._refusal)
+        except httptools.HttpParserUpgrade as upgrade:
+            # Java's client and curl offer HTTP/2 in this way, and the parser would skip the body.
+            fields = [b"%b: %b" % field for field in self.headers if field[0] != b"upgrade"]
+            if len(fields) == len(self.headers):
+                self._refuse(405, "this server opens no tunnels")
+                return
+            line = b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)
+            self.parser = httptools.HttpRequestParser(self)
+            self._parse(b"\r\n".join([line, *fields, b"", data[upgrade.args[0] :]]))
 
     def _stop_parser(self, status: int, message: str) -> NoReturn:
         self._refusal = status, message
