@@ -195,7 +195,7 @@ def test_a_token_is_judged_by_the_mask_that_follows_the_last_one(play):
         Conversation([{"role": "user", "content": "Hi"}], TOOLS), SamplingParams()
     )
     compiler = GrammarCompiler(tokenizer, size, tokenizer.end_token_ids)
-    matcher, prose = compiler.compile(turn.constraint, jumps=False), tokenizer.token_id("The")
+    matcher, prose = compiler.compile(turn.constraint, jumps=False)[0], tokenizer.token_id("The")
     assert not matcher.refuses(prose)
     matcher.follow([tokenizer.token_id("<tool_call>")])
     assert matcher.refuses(prose)

@@ -26,7 +26,7 @@ def send(policy, routing_key, loads=IDLE):
     return choice
 
 
-def clues_of(body, path="/v1/chat/completions", tenant=""):
+def key_of(body, path="/v1/chat/completions", tenant=""):
     return read_routing_key(path, json.dumps(body).encode(), tenant, ["m", "org/m:Q4"])
 
 
@@ -150,9 +150,9 @@ def test_the_table_forgets_its_oldest(monkeypatch):
 
 def test_a_later_turn_begins_with_the_earlier_however_it_is_written():
     part = {"type": "text", "text": "one", "cache_control": {"type": "ephemeral"}}
-    first = clues_of({"messages": [{"role": "user", "content": [part]}], "system": "be brief"})
+    first = key_of({"messages": [{"role": "user", "content": [part]}], "system": "be brief"})
     turns = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
-    later = clues_of({"system": "be brief", "seed": 1, "messages": turns})
+    later = key_of({"system": "be brief", "seed": 1, "messages": turns})
     assert "one" in first.text and later.text.startswith(first.text)
 
 
@@ -166,12 +166,12 @@ def test_a_later_turn_begins_with_the_earlier_however_it_is_written():
     ],
 )
 def test_each_way_to_name_an_adapter(body, adapter):
-    assert clues_of(body).adapter == adapter
+    assert key_of(body).adapter == adapter
 
 
 def test_keys_and_salts_are_partitions():
     pairs = [(key, {"cache_salt": salt}) for key in ("", "k") for salt in (None, "s")]
-    assert len({clues_of(body, tenant=key).partition for key, body in pairs}) == 4
+    assert len({key_of(body, tenant=key).partition for key, body in pairs}) == 4
 
 
 ANY_JSON = st.recursive(
@@ -186,9 +186,9 @@ FIELDS = [*PROMPT_FIELDS, "model", "lora_path", "cache_salt", "previous_response
     st.sampled_from(PROMPT_ROUTES), ANY_JSON | st.dictionaries(st.sampled_from(FIELDS), ANY_JSON)
 )
 def test_any_body_can_be_routed(path, body):
-    assert send(RoutingPolicy(), clues_of(body, path)).replica in IDLE
+    assert send(RoutingPolicy(), key_of(body, path)).replica in IDLE
 
 
 def test_half_a_surrogate_pair_can_be_routed():
-    routing_key = clues_of({"prompt": "\ud800" * 300, "model": "\ud800", "cache_salt": "\ud800"})
+    routing_key = key_of({"prompt": "\ud800" * 300, "model": "\ud800", "cache_salt": "\ud800"})
     assert send(RoutingPolicy(), routing_key).reason == "new"

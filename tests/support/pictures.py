@@ -8,7 +8,6 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image, ImageDraw
-from tokenizers import Tokenizer
 
 from tests.support.architectures import GEMMA
 from tests.support.tiny import SHAPE, TEMPLATE, train_tokenizer
@@ -70,7 +69,7 @@ def save_gemma(folder):
             is_plain_norm = "vision" in name and "norm" in name and "weight" in name
             parameter.normal_(float(is_plain_norm), 0.3 if parameter.ndim == 1 else 0.12)
     model.save_pretrained(folder)
-    backend = Tokenizer.from_str(train_tokenizer().to_str())
+    backend = train_tokenizer()
     backend.add_special_tokens(list(GEMMA_TOKENS.values()))
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<|im_end|>", extra_special_tokens=GEMMA_TOKENS

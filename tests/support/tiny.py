@@ -32,8 +32,13 @@ SHAPE = {
 }
 
 
-@functools.cache
 def train_tokenizer():
+    """A copy of its own for each caller, since some add tokens."""
+    return tokenizers.Tokenizer.from_str(_trained_tokenizer().to_str())
+
+
+@functools.cache
+def _trained_tokenizer():
     tokenizer = tokenizers.Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
