@@ -24,7 +24,7 @@ from PIL import Image
 from benchmarks.peer import SAPWOOD, request, serving
 
 MAX_MEGABYTES, MAX_WAIT_S = 500, 0.5
-PATIENCE_S = 20  # A body that takes longer is watched for this long, and then hung up on.
+PATIENCE_S = 10  # A body that takes longer is watched for this long, and then hung up on.
 TINY = {"num_hidden_layers": 1, "hidden_size": 72, "intermediate_size": 96}
 GENERATOR = [
     *("HuggingFaceTB/SmolLM2-135M-Instruct", "--load-format", "dummy"),
@@ -71,15 +71,15 @@ def with_scores(**fields):
 # Each is a route, and a way to make its body.
 BODIES = {
     "floats": (TEXT, lambda: {"prompt": "a", "x": [1 / 3] * 299_000}),
-    "strings": (TEXT, lambda: {"prompt": "a", "x": ["abc"] * 2_000_000}),
+    "strings": (TEXT, lambda: {"prompt": "a", "x": ["abc"] * 1_190_000}),
     "keys": (TEXT, lambda: {"prompt": "a", **dict.fromkeys(map(str, range(299_000)), 1.5)}),
-    "lists": (TEXT, lambda: {"prompt": "a", "x": [[1] * 10] * 199_000}),
+    "lists": (TEXT, lambda: {"prompt": "a", "x": [[1] * 5] * 199_000}),
     "long numbers": (TEXT, lambda: {"prompt": "a", "x": [10**4000] * 4000}),
-    "token ids": (TEXT, lambda: {"prompt": [LONG] * 260, "max_tokens": 1}),
+    "token ids": (TEXT, lambda: {"prompt": [LONG] * 148, "max_tokens": 1}),
     "prompt text": (TEXT, lambda: {"prompt": ["a1" * 4000] * 520, "max_tokens": 1}),
     "prompts x choices": (TEXT, lambda: {"prompt": [LONG] * 8, "n": 128, "max_tokens": 100}),
     "prompts x logit_bias": (TEXT, lambda: MANY | ENDLESS | {"logit_bias": bias()}),
-    "prompts x allowed ids": (TEXT, lambda: MANY | {"allowed_token_ids": [9] * 2_000_000}),
+    "prompts x allowed ids": (TEXT, lambda: MANY | {"allowed_token_ids": [9] * 1_190_000}),
     "prompts x stop ids": (
         TEXT,
         lambda: MANY | {"stop_token_ids": list(VOCABULARY)[9:], "min_tokens": 16},
@@ -160,7 +160,7 @@ BODIES = {
     ),
     "echoed metadata": (
         RESPONSES,
-        lambda: SHORT_RESPONSE | {"stream": True, "metadata": {"x": ["abc"] * 2_000_000}},
+        lambda: SHORT_RESPONSE | {"stream": True, "metadata": {"x": ["abc"] * 1_190_000}},
     ),
     "tool call arguments": (
         CHAT,

@@ -146,7 +146,7 @@ def each_its_own(settings):
         (TEXT, {"prompt": [5] * 1000, "n": 99, "logprobs": 20, "echo": True}, "logprobs"),
         ("/generate", {"text": ["a", "b"], "rid": "x" * 2000}, "rid"),
         ("/detokenize", {"tokens": [5] * 300_000}, "limit"),
-        (TEXT, {"x": [0] * 2_200_000}, "values"),
+        (TEXT, {"x": [0] * 1_210_000}, "values"),
         (TEXT, {"x": dict.fromkeys(map(str, range(410_000)), 0)}, "keys"),
         (TEXT, {"x": [0.5] * 310_000}, "fractions"),
         (TEXT, {"x": [10**4000] * 200}, "digits"),

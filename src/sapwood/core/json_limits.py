@@ -5,7 +5,8 @@ import numpy as np
 from sapwood.core.errors import RequestError
 
 MAX_DEPTH, MAX_CONTAINERS = 256, 200_000
-MAX_VALUES, MAX_KEYS = 1 << 21, 300_000  # A bias for each token of any vocabulary fits.
+MAX_VALUES = 1_200_000  # The ids of a prompt of a million tokens fit.
+MAX_KEYS = 300_000  # A bias for each token of any vocabulary fits.
 # The bytes by which each kind of thing is counted, and its limit.
 COUNTED = (
     (b",", MAX_VALUES, "values"),
