@@ -3,6 +3,7 @@
 A node's base class declares how tensor parallelism may split it: see `backends/sharding.py`.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, TypeVar
@@ -51,20 +52,20 @@ class Heads(NamedTuple):
     group_size: int  # How many neighbouring heads share their keys, and had best share a rank.
 
 
-class Headwise(Columnwise):
+class Headwise(Columnwise, ABC):
     """A node with independent heads, which the ranks divide between them."""
 
     @property
-    def heads(self) -> Heads:
-        raise NotImplementedError
+    @abstractmethod
+    def heads(self) -> Heads: ...
 
 
-class MlpNode(Node):
+class MlpNode(Node, ABC):
     """A node whose hidden units the ranks divide, and whose partial results they add up."""
 
     @property
-    def down(self) -> Weight:
-        raise NotImplementedError
+    @abstractmethod
+    def down(self) -> Weight: ...
 
 
 def head_columns(heads: Iterable[int], dim: int) -> Columns:

@@ -12,6 +12,7 @@ from sapwood.chat.tools import ToolChoice
 from sapwood.core.constraints import StructuredOutputsParams
 from sapwood.core.errors import RequestError
 from sapwood.core.sampling_params import SamplingParams
+from sapwood.engine.inputs.group import LIMITS
 
 T = TypeVar("T")
 B = TypeVar("B", bound=BaseModel)
@@ -24,7 +25,7 @@ UNSUPPORTED = (
     *("functions", "use_beam_search", "suffix", "chat_template", "prompt_embeds"),
     *("mm_processor_kwargs", "custom_logit_processor", "logits_processors"),
 )
-MAX_CHOICES_PER_BODY = 1024
+MAX_CHOICES_PER_BODY = LIMITS["choices"]
 # Top-level fields of SGLang, llama.cpp and older vLLM, and what each is in `structured_outputs`.
 CONSTRAINT_FIELDS = {
     **{f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")},
@@ -130,6 +131,7 @@ def split_prompts(given: str | list[Any], param: str) -> list[str | list[int]]:
 
 
 def check_choices(count: int, param: str) -> None:
+    """Refuses, before any prompt is tokenised, a body that its `RequestGroup` would refuse."""
     if count > MAX_CHOICES_PER_BODY:
         raise RequestError(
             f"{param} makes {count} choices in all; the limit is {MAX_CHOICES_PER_BODY}", param
