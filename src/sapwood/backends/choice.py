@@ -17,7 +17,7 @@ from sapwood.core.options import EngineOptions
 logger = logging.getLogger(__name__)
 
 GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL.
-INSTALL = 'run `pip install ".[gpu]"` in Sapwood\'s folder'
+INSTALL = 'run `pip install ".[{}]"` in Sapwood\'s folder'
 
 
 class Backend:
@@ -84,11 +84,11 @@ def resolve(options: EngineOptions) -> EngineOptions:
         able = " or ".join(sorted(x.name for x in backends.values() if x.can_be_deterministic))
         raise LoadError(f"--deterministic needs the {able} backend, not --backend {backend}")
     if missing := _missing_package(spec):
-        raise LoadError(f"the {backend} backend needs {missing}: {INSTALL}")
+        raise LoadError(f"the {backend} backend needs {missing}: {INSTALL.format(spec.extra)}")
     if device == "cuda" and (count := _count_gpus()) < options.tensor_parallel_size:
         raise LoadError(f"PyTorch sees {count} GPUs, and {options.tensor_parallel_size} are needed")
 
-    unused = ["threads" if device == "cuda" else "gpu_memory_utilization", *spec.unused_options]
+    unused = ["gpu_memory_utilization" if device == "cpu" else "threads", *spec.unused_options]
     for name in unused:
         if getattr(options, name) != getattr(EngineOptions, name):
             flag = name.replace("_", "-")
@@ -114,7 +114,8 @@ def _has_usable_gpu() -> bool:
     if not any(Path(file).exists() for file in GPU_DEVICE_FILES):
         return False
     if missing := _missing_package(_default_backend("cuda")):
-        logger.warning("using the CPU: there is a GPU, but no %s; %s", missing, INSTALL)
+        advice = INSTALL.format("gpu")
+        logger.warning("using the CPU: there is a GPU, but no %s; %s", missing, advice)
     elif _count_gpus() == 0:
         logger.warning("using the CPU: there is a GPU, but this build of PyTorch sees none")
     else:

@@ -33,6 +33,7 @@ class BackendSpec:
     devices: tuple[str, ...]  # The values of --device that it takes.
     default_for: str | None = None  # The device on which `--backend auto` chooses it.
     packages: tuple[str, ...] = ()  # Those that it needs beyond the base install.
+    extra: str = "gpu"  # The extra of Sapwood's package that installs those.
     unused_options: tuple[str, ...] = ()
     has_tensor_parallelism: bool = False
     can_be_deterministic: bool = False

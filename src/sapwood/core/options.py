@@ -269,12 +269,13 @@ class EngineOptions(Options):
     device: str = option(
         "auto",
         "auto takes a GPU if one is usable; cuda covers ROCm too",
-        choices=("auto", "cpu", "cuda"),
+        choices=("auto", "cpu", "cuda", "tpu"),
     )
     backend: str = option(
         "auto",
-        "whose kernels run: auto is native on a CPU and triton on a GPU; torch is plain PyTorch",
-        choices=("auto", "native", "triton", "torch"),
+        "whose kernels run: auto is native on a CPU, triton on a GPU and jax on a TPU; torch is "
+        "plain PyTorch",
+        choices=("auto", "native", "triton", "torch", "jax"),
     )
     dtype: str = option(
         "auto",
