@@ -76,6 +76,16 @@ def read(line):
         ("m --generation-config vllm --seed 1", "m --sampling-defaults openai --random-seed 1"),
         ("m -tp 2 --enforce-eager", "m --tp-size 2 --disable-decode-cuda-graph -pp 1"),
         (
+            "m -pp 4 -tp 2 -ep --distributed-executor-backend ray",
+            "m --pp-size 4 --tp 2 --ep-size 2 --use-ray",
+            "m --pipeline_parallel_size 4 --tp-size 2 --ep 2 --use-ray -ngl auto -fit on",
+        ),
+        (
+            "m --n-gpu-layers all --n-cpu-moe 3 --cpu-moe",
+            "-m m -ngl -2 -ncmoe 3 -cmoe",
+            "-m m --fit off -ncmoe 3 -cmoe",
+        ),
+        (
             "m --api-key a b --max-num-queued-reqs 3",
             "m --api-key a --api_key b --max-queued-requests 3",
         ),
@@ -90,12 +100,11 @@ def test_each_spelling_means_the_same(lines):
 
 
 def test_tuning_flags_warn_once_and_others_are_refused(caplog, tiny):
-    assert read("--trust-remote-code m --block-size 32 -ngl 99 --enable-metrics") == read("m")
+    assert read("--trust-remote-code m --block-size 32 -ncffn 9 --enable-metrics") == read("m")
     assert [x.getMessage().split()[0] for x in caplog.records] == [
-        *("--block-size", "--enable-metrics", "--n-gpu-layers", "--trust-remote-code")
+        *("--block-size", "--enable-metrics", "--n-cpu-ffn", "--trust-remote-code")
     ]
     for flag in (
-        "--pipeline-parallel-size 2",
         "--logprobs-mode processed_logprobs",
         "--disaggregation-mode prefill --disaggregation-ib-device mlx5_0",
         "--mirostat 2",

@@ -17,6 +17,7 @@ from sapwood.core.options import EngineOptions
 logger = logging.getLogger(__name__)
 
 GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL.
+OFFLOAD_OPTIONS = ["n_gpu_layers", "n_cpu_moe", "cpu_moe"]
 INSTALL = 'run `pip install ".[{}]"` in Sapwood\'s folder'
 
 
@@ -54,6 +55,8 @@ class Backend:
         options = replace(
             self.options,
             tensor_parallel_size=1,
+            pipeline_parallel_size=1,
+            enable_expert_parallel=False,
             enable_lora=False,
             kv_cache_memory_bytes=None,
             kv_cache_dtype="auto",
@@ -76,19 +79,17 @@ def resolve(options: EngineOptions) -> EngineOptions:
 
     if device not in spec.devices:
         raise LoadError(f"--backend {backend} runs only with --device {' or '.join(spec.devices)}")
-    if options.tensor_parallel_size > 1 and not spec.has_tensor_parallelism:
-        raise LoadError(
-            "--tensor-parallel-size needs GPUs, or --backend torch; a CPU has --threads"
-        )
+    _check_parallelism(options, spec)
     if options.deterministic and not spec.can_be_deterministic:
         able = " or ".join(sorted(x.name for x in backends.values() if x.can_be_deterministic))
         raise LoadError(f"--deterministic needs the {able} backend, not --backend {backend}")
     if missing := _missing_package(spec):
         raise LoadError(f"the {backend} backend needs {missing}: {INSTALL.format(spec.extra)}")
-    if device == "cuda" and (count := _count_gpus()) < options.tensor_parallel_size:
-        raise LoadError(f"PyTorch sees {count} GPUs, and {options.tensor_parallel_size} are needed")
+    if device == "cuda" and (count := _count_gpus()) < options.num_ranks:
+        raise LoadError(f"PyTorch sees {count} GPUs, and {options.num_ranks} are needed")
 
     unused = ["gpu_memory_utilization" if device == "cpu" else "threads", *spec.unused_options]
+    unused += [] if spec.can_offload else OFFLOAD_OPTIONS
     for name in unused:
         if getattr(options, name) != getattr(EngineOptions, name):
             flag = name.replace("_", "-")
@@ -100,6 +101,33 @@ def resolve(options: EngineOptions) -> EngineOptions:
         logger.warning("--kv-cache-dtype %s is kept as int8, with a scale for each head", kv_type)
         kv_type = "int8"
     return replace(options, device=device, backend=backend, kv_cache_dtype=kv_type)
+
+
+def _check_parallelism(options: EngineOptions, spec: BackendSpec) -> None:
+    has_ranks, is_wide = options.num_ranks > 1, options.tensor_parallel_size > 1
+    asked = {
+        "--tensor-parallel-size": (is_wide, spec.has_tensor_parallelism),
+        "--pipeline-parallel-size": (
+            options.pipeline_parallel_size > 1,
+            spec.has_pipeline_parallelism,
+        ),
+        "--enable-expert-parallel": (
+            is_wide and options.enable_expert_parallel,
+            spec.has_expert_parallelism,
+        ),
+        "--distributed-executor-backend ray": (
+            has_ranks and options.distributed_executor_backend == "ray",
+            spec.can_span_machines,
+        ),
+    }
+    for flag, (is_asked, is_able) in asked.items():
+        if is_asked and not is_able:
+            advice = "; a CPU has --threads" if spec.default_for == "cpu" else ""
+            raise LoadError(f"{flag} needs GPUs, or --backend torch{advice}")
+    if options.enable_expert_parallel and not is_wide:
+        logger.warning("--enable-expert-parallel has no effect without --tensor-parallel-size")
+    if options.distributed_executor_backend == "ray" and not has_ranks:
+        logger.warning("--distributed-executor-backend has no effect on one rank")
 
 
 def release_device_memory(options: EngineOptions) -> None:

@@ -36,6 +36,10 @@ class BackendSpec:
     extra: str = "gpu"  # The extra of Sapwood's package that installs those.
     unused_options: tuple[str, ...] = ()
     has_tensor_parallelism: bool = False
+    has_pipeline_parallelism: bool = False
+    has_expert_parallelism: bool = False
+    can_span_machines: bool = False  # Whether its ranks can be Ray's actors.
+    can_offload: bool = False  # Whether it can leave layers or experts to the CPU's kernels.
     can_be_deterministic: bool = False
     can_map_weights: bool = False
     has_fp8_cache: bool = False

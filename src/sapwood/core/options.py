@@ -51,6 +51,13 @@ def count_or_auto(text: str) -> int | None:
     return None if text in ("auto", "-1") else count(text)
 
 
+def layer_count(text: str) -> int | str | None:
+    """As in llama.cpp, -1 is auto, and any lower number is all."""
+    if text in ("auto", "-1"):
+        return None
+    return "all" if text == "all" or int(text) < 0 else int(text)
+
+
 def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value := json.loads(text), dict):
         raise ValueError("expected a JSON object")
@@ -296,8 +303,36 @@ class EngineOptions(Options):
         aliases=("enable-deterministic-inference",),
     )
     tensor_parallel_size: int = option(
-        1, "how many GPUs share the model", parse=count, aliases=("tp-size", "tp")
+        1, "how many GPUs share each layer", parse=count, aliases=("tp-size", "tp")
     )
+    pipeline_parallel_size: int = option(
+        1,
+        "how many stages share the layers, each on its own GPUs",
+        parse=count,
+        aliases=("pp-size", "pp"),
+    )
+    enable_expert_parallel: bool = option(
+        False, "give each tensor-parallel rank whole experts, in place of a part of every expert"
+    )
+    distributed_executor_backend: str | None = option(
+        None,
+        "mp starts the ranks on this machine, and ray across a cluster (default: ray inside a "
+        "placement group)",
+        choices=("mp", "ray"),
+    )
+    # No flag sets this. It has how to reach each rank that Ray has placed, and "" for a local one.
+    rank_hosts: Sequence[str] = field(default=(), repr=False)
+    n_gpu_layers: int | str | None = option(
+        None,
+        "how many of the last layers are on the GPU, counting the head as one, or all; the others "
+        "run on the CPU (default: as many as fit)",
+        parse=layer_count,
+        aliases=("gpu-layers",),
+    )
+    n_cpu_moe: int | None = option(
+        None, "run the experts of so many of the first layers on the CPU", parse=whole
+    )
+    cpu_moe: bool = option(False, "run all experts on the CPU, and the rest on the GPU")
     engine_isolation: str = option(
         "auto",
         "where the engine's loop runs: auto is a process on a GPU, and a thread on a CPU",
@@ -322,6 +357,11 @@ class EngineOptions(Options):
     reasoning_budget: int | None = option(
         None, "most tokens of thinking, in a chat that sets no limit of its own", parse=whole
     )
+
+    @property
+    def num_ranks(self) -> int:
+        """How many devices share the model, each with a process of its own if there are several."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def speculates(self) -> bool:

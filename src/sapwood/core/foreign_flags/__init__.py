@@ -102,7 +102,7 @@ def _laid_over(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, A
 def engine_options(model: str, given: Mapping[str, Any]) -> EngineOptions:
     """Reads the engine's options from keywords, in any engine's spelling."""
     names = {}
-    for item in fields(EngineOptions)[1:]:
+    for item in (x for x in fields(EngineOptions) if "option" in x.metadata):
         for alias in (item.name, *item.metadata["option"].aliases):
             names[alias.replace("-", "_")] = item.name
     given = restate(

@@ -1,10 +1,7 @@
 """Flags that would change results or security, by the feature that they need and Sapwood lacks."""
 
 MISSING = {
-    "there is no pipeline parallelism; use --tensor-parallel-size": (
-        "pipeline_parallel_size= pp_size="
-    ),
-    "a replica runs on one machine; for replicas on several, see --ray-address": (
+    "Ray starts the other machines' work; see --distributed-executor-backend and --ray-address": (
         "nnodes= node_rank= headless data_parallel_rank= data_parallel_start_rank= "
         "data_parallel_*_lb *elastic_e*? enable_scale_out *fault_tolerance*? rpc="
     ),
@@ -105,7 +102,7 @@ MISSING = {
 }
 # The values of those flags that need nothing. 1 stands for 1.0 too.
 ASKS_NOTHING = {
-    **dict.fromkeys(("pipeline_parallel_size=", "pp_size=", "nnodes=", "gpu_id_step="), "1"),
+    **dict.fromkeys(("nnodes=", "gpu_id_step="), "1"),
     **dict.fromkeys(("node_rank=", "base_gpu_id=", "main_gpu=", "mirostat="), "0"),
     **dict.fromkeys(("yarn_ext_factor=", "yarn_attn_factor="), "-1 1"),
     **dict.fromkeys(("root_path=", "fastapi_root_path=", "api_prefix="), "/"),

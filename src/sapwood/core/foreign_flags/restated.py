@@ -25,6 +25,8 @@ _SAMPLING_FLAGS = {
     **{"top_nsigma": "top_n_sigma", "n_predict": "max_tokens", "predict": "max_tokens"},
 }
 _SIXTEEN_BITS = ("f16", "bf16", "float16", "bfloat16")
+_EXPERT_SIZES = ("ep", "ep_size", "expert_parallel_size")
+_OFF = ("off", "false", "0")
 _POOLINGS = {"mean": "mean", "cls": "cls", "last": "lasttoken"}
 # Our options, with values of theirs that mean one of ours.
 _VALUES: dict[str, Mapping[str, str | None]] = {
@@ -37,6 +39,7 @@ _VALUES: dict[str, Mapping[str, str | None]] = {
     "reasoning_parser": {"qwen3-thinking": "deepseek_r1"},
     "generation_config": {"openai": "vllm", "model": "auto"},
     "runner": dict.fromkeys(("embed", "embedding", "score"), "pooling") | {"none": "auto"},
+    "distributed_executor_backend": {"uni": "mp"},
     "max_model_len": {"0": "auto"},
     "max_loaded_models": {"0": None},
     **{name: {"-1": None} for name in ("threads", "seed", "reasoning_budget")},
@@ -97,13 +100,6 @@ def _cache_type(given: str) -> Settings:
         logger.warning("there is no KV cache of f32: it takes 16 bits")
     is_plain = given in (*_SIXTEEN_BITS, "f32")
     return {} if is_plain else {"kv_cache_dtype": "fp8_e4m3" if given == "f8_e4m3" else given}
-
-
-def _gpu_layers(given: Any) -> Settings:
-    if str(given) == "0":
-        return {"device": "cpu"}
-    logger.warning("--n-gpu-layers has no effect unless it is 0: a GPU takes all layers or none")
-    return {}
 
 
 def _pooling(given: Any) -> Settings:
@@ -196,7 +192,12 @@ RESTATED: dict[str, Callable[[Any], Settings]] = {
     **_each("ctx_size= kv_unified_per_slot=", lambda x: {"max_model_len": x}),
     "parallel=": lambda x: {} if str(x) == "-1" else {"max_num_seqs": x},
     **_each("cache_type_k= cache_type_v=", _cache_type),
-    **_each("n_gpu_layers= gpu_layers=", _gpu_layers),
+    "fit?": lambda x: _choose(x, {word: {} for word in ("on", "true", "1", *_OFF)}),
+    **_each(
+        " ".join(f"{x}=" for x in _EXPERT_SIZES),
+        lambda x: {"enable_expert_parallel": True} if int(x) > 1 else {},
+    ),
+    "use_ray": _switch(distributed_executor_backend="ray"),
     "device_memory_utilization=": lambda x: {"gpu_memory_utilization": x},
     "disable_radix_cache": _switch(enable_prefix_caching=False),
     "cache_prompt": lambda is_on: {"enable_prefix_caching": is_on},
@@ -246,6 +247,15 @@ def restate_together(ours: Settings, theirs: Mapping[str, Any]) -> Settings:
         raise LoadError(f"{scales[0]} needs --rope-scaling linear or yarn")
     if float(theirs.get("--repeat-penalty", 1)) != 1:  # Or it would count the whole context.
         ours["override_generation_config"].setdefault("repeat_last_n", REPEAT_LAST_N)
+    if str(ours.get("n_gpu_layers")) == "0":
+        del ours["n_gpu_layers"]
+        if ours.setdefault("device", "cpu") != "cpu":
+            raise LoadError("--n-gpu-layers 0 contradicts --device")
+    elif str(theirs.get("--fit")).lower() in _OFF:
+        ours.setdefault("n_gpu_layers", "all")
+    for flag in (f"--{x}".replace("_", "-") for x in _EXPERT_SIZES):
+        if str(theirs.get(flag, 1)) not in ("1", str(ours.get("tensor_parallel_size"))):
+            logger.warning("%s is taken to be --tensor-parallel-size", flag)
     # With this flag, SGLang's --dp-size divides the GPUs of --tp-size, and does not multiply them.
     if theirs.get("--enable-dp-attention") and ours.pop("data_parallel_size", None):
         logger.warning("--dp-size has no effect beside --enable-dp-attention: one replica starts")

@@ -18,13 +18,16 @@ UNUSED = {
     "a model's files say whether it reranks": "reranking rerank",
     # Memory.
     "a page is 16 tokens": "block_size= page_size= c128_page_size= prefix_match_unit=",
-    "a GPU takes all of a model or none; see --device and --tensor-parallel-size": (
-        "*offload_params+ cpu_offload_gb= offload_*= ple_offload_*? override_tensor= cpu_moe "
-        "n_cpu_moe= n_cpu_ffn= moe_cache_*= kv_offload op_offload no_host mmproj_offload "
-        "mmproj_device= split_mode= tensor_split= *paged_experts*? kt_*="
+    "what does not fit on a GPU runs on the CPU; see --n-cpu-moe and --n-gpu-layers": (
+        "*offload_params+ cpu_offload_gb= offload_*= ple_offload_*? override_tensor= "
+        "n_cpu_ffn= moe_cache_*= kv_offload op_offload no_host mmproj_offload "
+        "mmproj_device= *paged_experts*? kt_*="
+    ),
+    "several GPUs take equal shares; see --pipeline-parallel-size and --tensor-parallel-size": (
+        "split_mode= tensor_split="
     ),
     "the cache takes what memory is left; see --kv-cache-memory-bytes": (
-        "fit? fit_target= fit_ctx= cache_ram= num_gpu_blocks_override= num_reserved_decode_tokens="
+        "fit_target= fit_ctx= cache_ram= num_gpu_blocks_override= num_reserved_decode_tokens="
     ),
     "all requests and layers share one cache, which places its own checkpoints": (
         "kv_unified cache_idle_slots slot_prompt_similarity= swa_full swa_*? *_swa_*? *mamba*? "
@@ -70,9 +73,9 @@ UNUSED = {
     "a model's own MTP head drafts unasked": "enable_mtp",
     "grammars always use llguidance": "guided_decoding_backend= grammar_backend=",
     "JSON under a schema has fixed separators": "constrained_json_*?",
-    "there is one way to use several GPUs, and each holds a part of every expert": (
-        "distributed_executor_backend= disable_custom_all_reduce enable_p2p_check use_ray "
-        "enable_expert_parallel enable_ep_* ep= ep_*= expert_*= max_ep_size= *eplb*? deepep_*= "
+    "tensor, pipeline and expert parallelism have no other settings": (
+        "disable_custom_all_reduce enable_p2p_check "
+        "enable_ep_* ep_*= expert_*= max_ep_size= *eplb*? deepep_*= "
         "fuseep_mode= enable_deepep_moe init_expert_location= moe_*_size= *dwdp_size= "
         "moe_data_parallel_size= *context_parallel_size= dcp_*? cp_*= attn_*_size= "
         "attention_data_parallel_size= enable_*_cp *_cp_mode= enable_cp_* enable_dp_* *_attn_tp*? "
