@@ -1,5 +1,6 @@
 """What reads a model's graph: lowering, state groups and sharding."""
 
+import threading
 from functools import partial
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from sapwood import LoadError
 from sapwood.backends.cpu.pages import measure_pages
+from sapwood.backends.rank_hosts import RankHost, RemoteRank
 from sapwood.backends.sharding import plan_shards
 from sapwood.backends.state_groups import assign_groups
 from sapwood.core.batch import Chunk, SampleSpec
@@ -50,11 +52,19 @@ def test_the_cpu_and_two_ranks_agree_with_the_plain_definitions(caplog):
     assert plain.std() > 0.3
     # The CPU keeps keys and values in FP16.
     np.testing.assert_allclose(logits_in_two_steps(open_executor(hybrid())), plain, atol=5e-3)
-    executor = open_executor(hybrid(), hybrid, backend="torch", tensor_parallel_size=2)
+    # The second rank is reached over TCP, as on another machine, by whoever has its host's key.
+    key, ip, port = (host := RankHost()).listen("127.0.0.1").split()
+    (running := threading.Thread(target=host.run, args=[{}, "."], daemon=True)).start()
+    with pytest.raises(LoadError, match="cannot reach a rank on 127"):
+        RemoteRank(f"{'0' * len(key)} {ip} {port}")
+    ranks = {"tensor_parallel_size": 2, "rank_hosts": ["", f"{key} {ip} {port}"]}
+    executor = open_executor(hybrid(), hybrid, backend="torch", **ranks)
     try:
         np.testing.assert_allclose(logits_in_two_steps(executor), plain, atol=1e-4)
     finally:
         executor.close()
+    running.join(10)
+    assert not running.is_alive()
     assert "whole, with their inputs: Attention (1)" in caplog.text
 
 

@@ -1,25 +1,41 @@
 """How a model is split among ranks, and what happens when one fails."""
 
 import os
+import pickle
 import re
 import signal
 import subprocess
 import sys
+import time
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from benchmarks.gpu.models import LLAMA_8B
 from benchmarks.synthetic import make_model
-from sapwood import EngineError, LoadError, SamplingParams
+from sapwood import EngineError, LoadError, LoRARequest, SamplingParams
+from sapwood.backends.choice import resolve
+from sapwood.backends.gpu.executor import GpuExecutor
 from sapwood.backends.gpu.matrices.matrix import block_size
 from sapwood.backends.sharding import plan_shards
+from sapwood.backends.stages import pipeline_stages
 from sapwood.core.ops import trace
 from sapwood.core.ops.attention import Attention
 from sapwood.core.ops.products import FeedForward
+from sapwood.core.options import EngineOptions
+from sapwood.core.weight import Weight
+from sapwood.engine.startup.checkpoints import open_checkpoint
+from sapwood.engine.startup.loading import _copied_head, _open_model
+from sapwood.models.registry import build_model
+from tests.support.adapters import save_adapter
+from tests.support.architectures import CASES
+from tests.support.fake import draft_always
 from tests.support.http import call, read_port, wait_until
-from tests.support.runs import open_llm
-from tests.support.tiny import with_f64_head
+from tests.support.runs import open_llm, random_ids
+from tests.support.tiny import save_model, with_f64_head, with_tensors
 
 ONE_LAYER = LLAMA_8B | {"num_hidden_layers": 1, "vocab_size": 4000}
 SMOLLM = ONE_LAYER | {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -69,24 +85,84 @@ def test_a_size_that_cannot_work_is_refused_with_those_that_can(tiny):
 
 def test_a_ranks_refusal_reaches_the_user(tiny, tmp_path):
     with pytest.raises(LoadError, match="no kernel for tensor type F64"):
-        open_llm(with_f64_head(tiny, tmp_path), backend="torch", tensor_parallel_size=2)
+        open_llm(with_f64_head(tiny, tmp_path), backend="torch", pipeline_parallel_size=2)
 
 
-def test_a_rank_outlives_sigterm_and_its_death_in_a_step_fails_the_requests(tiny):
-    with open_llm(tiny, backend="torch", tensor_parallel_size=2) as llm:
-        executor = llm._engine.core.executor
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """Recurrent and full layers with experts, and a stored copy of the embeddings for a head."""
+    kind, settings = CASES["qwen3.5-moe"]
+    layers = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+    settings = settings | layers | {"tie_word_embeddings": True}
+    saved = save_model(tmp_path_factory.mktemp("saved"), kind, **settings)
+    head = load_file(saved / "model.safetensors")["model.embed_tokens.weight"]
+    return with_tensors(saved, tmp_path_factory.mktemp("hybrid"), {"lm_head.weight": head})
+
+
+def test_each_rank_reads_only_its_own_weights(hybrid, monkeypatch):
+    def noted_read(weight, rows):
+        reads[weight.name] += (data := read(weight, rows)).size
+        return data
+
+    sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "enable_expert_parallel": True}
+    options = resolve(EngineOptions(str(hybrid), device="cpu", backend="torch", **sizes))
+    model, read, totals = build_model(open_checkpoint(options)[1]), Weight.read, Counter()
+    reopen = partial(_open_model, options, _copied_head(model), takes_images=False)
+    assert len(pickle.dumps(reopen)) < 4000  # All that a rank is sent of the model.
+    monkeypatch.setattr(Weight, "read", noted_read)
+    for rank in range(4):
+        reads, stage = Counter(), rank // 2
+        GpuExecutor(pipeline_stages(reopen(), 2)[stage], options, True, rank % 2)
+        layers = {int(x[1]) for name in reads if (x := re.search(r"layers\.(\d+)", name))}
+        assert layers == {2 * stage, 2 * stage + 1}
+        assert reads["model.embed_tokens.weight"] < 0.51 * model.embedding.data.size
+        assert "lm_head.weight" not in reads and reads.total() < 0.33 * model.weight_bytes
+        totals.update({name: size for name, size in reads.items() if ".experts." in name})
+    assert totals.total() == sum(x.data.size for x in model.checkpoint.taken if x.name in totals)
+
+
+def test_two_stages_of_two_ranks_agree_with_one_rank_until_one_dies(hybrid, tmp_path):
+    def run(llm):
+        params = SamplingParams(
+            temperature=0, max_tokens=12, logprobs=0, allowed_token_ids=[60, 51]
+        )
+        prompts = [[*random_ids(count, count), 60, 51, 60] for count in (70, 3, 9, 20)]
+        adapters = [None, LoRARequest("a", 1, str(tmp_path / "a"))] * 2
+        return llm.generate(prompts, params, lora_request=adapters)
+
+    save_adapter(hybrid, tmp_path / "a", target_modules=["q_proj", "o_proj", "out_proj"])
+    options = {"backend": "torch", "enable_lora": True, "max_num_batched_tokens": 24}
+    with open_llm(hybrid, **options) as llm:
+        expected = run(llm)
+    options |= {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    options |= {"speculative_config": {"method": "ngram"}, "cache_storage": str(tmp_path / "kv")}
+    with open_llm(hybrid, enable_expert_parallel=True, **options) as llm:
+        core = llm._engine.core
+        draft_always(core.draft_policy)
+        cold = run(llm)
+        tier = core.scheduler.tiers.tiers[0]
+        wait_until(lambda: not (core.has_work or tier.backlog_bytes) and llm._engine.clear_cache())
+        warm = run(llm)
+        assert core.draft_policy.num_accepted > 0 and warm[0].num_cached_tokens >= 64
+        for got, plain in zip([*cold, *warm], expected * 2, strict=True):
+            ours, theirs = got.outputs[0], plain.outputs[0]
+            assert ours.token_ids == theirs.token_ids
+            assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=1e-3)
+
+        executor = core.executor
         victim, forward = executor.ranks.processes[1], executor.forward
         victim.terminate()  # As a supervisor may, while the server is still draining.
         assert llm.generate("a", SamplingParams(max_tokens=2))
 
         def forward_and_kill(batch):
-            victim.send_signal(signal.SIGSTOP)  # So that rank 0 is left waiting for it.
+            victim.send_signal(signal.SIGSTOP)  # So that the others are left waiting for it.
             forward(batch)
             victim.kill()
 
-        executor.forward = forward_and_kill
-        with pytest.raises(EngineError, match="tensor-parallel rank"):
+        executor.forward, began = forward_and_kill, time.monotonic()
+        with pytest.raises(EngineError, match="pipeline rank 1 was killed by signal 9"):
             llm.generate(["a", "b"], SamplingParams(ignore_eos=True))
+        assert time.monotonic() - began < 10
     assert all(process.poll() is not None for process in executor.ranks.processes)
 
 

@@ -1,6 +1,7 @@
 """Tiny random models through the whole engine: padded as for graphs, with planning overlapped."""
 
 import random
+import sys
 from contextlib import closing
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from benchmarks import synthetic
 from benchmarks.synthetic import make_engine
 from sapwood import SamplingParams
+from sapwood.backends import rank_hosts
 from tests.support.device import DEVICE, HAS_GPU
 from tests.support.fake import Driver
 from tests.support.jobs import random_job, results
@@ -83,10 +85,18 @@ def test_triton_under_graphs_agrees_with_plain_eager_steps(quantized):
     assert [-1, -2, -3, 0] in padded  # Three placeholders, in a graph of four rows.
 
 
-def test_deterministic_gives_the_same_bits_in_any_batch(monkeypatch):
+def test_deterministic_gives_the_same_bits_in_any_batch_and_in_a_pipeline(monkeypatch):
     options = {"backend": "triton", "dtype": "float16", "deterministic": True, "config": NARROW}
     alone = start(enable_prefix_caching=False, enforce_eager=True, **options)
     expected = run(alone, together=False)
+    if torch.cuda.device_count() != 1:
+        # The ranks need the same changes to Triton's interpreter that this process has.
+        code = "import runpy, tests.support.device; runpy.run_module('{}', run_name='__main__')"
+        monkeypatch.setattr(
+            rank_hosts, "module_command", lambda x: [sys.executable, "-c", code.format(x)]
+        )
+        stages = start(max_num_batched_tokens=11, pipeline_parallel_size=2, **options)
+        assert run(stages) == expected
     if not HAS_GPU:
         strict_device(monkeypatch, piecewise_rows=8)
     assert run(start(max_num_batched_tokens=11, **options)) == expected
@@ -117,9 +127,9 @@ def test_launching_never_waits_for_the_gpu():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_ranks_agree_with_one():
-    options = {"backend": "triton" if HAS_GPU else "torch", "dtype": "float32"}
+    options = {"backend": "triton", "dtype": "float32"}
     assert_alike(run(start(True, tensor_parallel_size=2, **options)), run(start(True, **options)))
 
 

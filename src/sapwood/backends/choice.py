@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from sapwood.backends.ray_ranks import choose_launcher
 from sapwood.backends.registry import BackendSpec, Device, all_backends
 from sapwood.core.errors import LoadError
 from sapwood.core.executor import Executor
@@ -73,7 +74,7 @@ def resolve(options: EngineOptions) -> EngineOptions:
     device, backends = options.device, all_backends()
     if device == "auto":
         takes_gpu = options.backend == "auto" or "cuda" in backends[options.backend].devices
-        device = "cuda" if takes_gpu and _has_usable_gpu() else "cpu"
+        device = "cuda" if takes_gpu and has_usable_gpu() else "cpu"
     spec = _default_backend(device) if options.backend == "auto" else backends[options.backend]
     backend = spec.name
 
@@ -85,21 +86,27 @@ def resolve(options: EngineOptions) -> EngineOptions:
         raise LoadError(f"--deterministic needs the {able} backend, not --backend {backend}")
     if missing := _missing_package(spec):
         raise LoadError(f"the {backend} backend needs {missing}: {INSTALL.format(spec.extra)}")
-    if device == "cuda" and (count := _count_gpus()) < options.num_ranks:
-        raise LoadError(f"PyTorch sees {count} GPUs, and {options.num_ranks} are needed")
+    launcher = options.distributed_executor_backend
+    if options.num_ranks > 1 and spec.can_span_machines:
+        launcher = choose_launcher(options)
+    num_needed = 1 if launcher == "ray" else options.num_ranks
+    if device == "cuda" and (count := _count_gpus()) < num_needed:
+        raise LoadError(f"PyTorch sees {count} GPUs, and {num_needed} are needed")
 
-    unused = ["gpu_memory_utilization" if device == "cpu" else "threads", *spec.unused_options]
-    unused += [] if spec.can_offload else OFFLOAD_OPTIONS
+    unused = [*spec.unused_options, *["gpu_memory_utilization"] * (device == "cpu")]
+    if not spec.can_offload:  # If it can, only the model shows whether the CPU has work.
+        unused += [*OFFLOAD_OPTIONS, *["threads"] * (device != "cpu")]
     for name in unused:
         if getattr(options, name) != getattr(EngineOptions, name):
             flag = name.replace("_", "-")
             logger.warning("--%s has no effect with the %s backend on %s", flag, backend, device)
-    if options.load_format == "mmap" and not spec.can_map_weights:
+    if options.load_format == "mmap" and not (spec.can_map_weights or spec.can_offload):
         logger.warning("--load-format mmap has no effect with the %s backend", backend)
     kv_type = options.kv_cache_dtype
     if kv_type not in ("auto", "int8") and not (kv_type.startswith("fp8") and spec.has_fp8_cache):
         logger.warning("--kv-cache-dtype %s is kept as int8, with a scale for each head", kv_type)
         kv_type = "int8"
+    options = replace(options, distributed_executor_backend=launcher)
     return replace(options, device=device, backend=backend, kv_cache_dtype=kv_type)
 
 
@@ -124,6 +131,9 @@ def _check_parallelism(options: EngineOptions, spec: BackendSpec) -> None:
         if is_asked and not is_able:
             advice = "; a CPU has --threads" if spec.default_for == "cpu" else ""
             raise LoadError(f"{flag} needs GPUs, or --backend torch{advice}")
+    if is_wide and spec.can_offload and (options.cpu_moe or options.n_cpu_moe):
+        flag = "--cpu-moe" if options.cpu_moe else "--n-cpu-moe"
+        raise LoadError(f"{flag} works with --pipeline-parallel-size, not --tensor-parallel-size")
     if options.enable_expert_parallel and not is_wide:
         logger.warning("--enable-expert-parallel has no effect without --tensor-parallel-size")
     if options.distributed_executor_backend == "ray" and not has_ranks:
@@ -138,7 +148,7 @@ def release_device_memory(options: EngineOptions) -> None:
         torch.cuda.empty_cache()
 
 
-def _has_usable_gpu() -> bool:
+def has_usable_gpu() -> bool:
     if not any(Path(file).exists() for file in GPU_DEVICE_FILES):
         return False
     if missing := _missing_package(_default_backend("cuda")):

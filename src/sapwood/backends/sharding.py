@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 from sapwood.core.errors import LoadError
 from sapwood.core.graph import Columns, Columnwise, Graph, Heads, Headwise, MlpNode, Node
+from sapwood.core.ops.experts import Experts
 from sapwood.core.ops.products import Product
 from sapwood.core.ops.rows import Embed, Split
 from sapwood.core.weight import Weight
@@ -32,6 +33,7 @@ class Shards:
     # Of an embedding's table, or of an MLP's gate and up. The node's result is a partial sum.
     weight_rows: dict[Node, range] = field(default_factory=dict)
     weight_columns: dict[Node, range] = field(default_factory=dict)  # Likewise, of a product.
+    experts: dict[Node, range] = field(default_factory=dict)  # Whole ones, in place of those rows.
     replicated: list[Node] = field(default_factory=list)  # Nodes at which a split could not start.
 
     def held(self, node: Node) -> Columns:
@@ -42,32 +44,41 @@ class _UnsplittableError(Exception):
     pass
 
 
-def plan_shards(graph: Graph, size: int, block_size: BlockSize) -> list[Shards]:
-    """For each of `size` ranks."""
+def plan_shards(
+    graph: Graph, size: int, block_size: BlockSize, by_expert: bool = False
+) -> list[Shards]:
+    """For each of `size` ranks. `by_expert` is expert parallelism."""
     try:
-        return _plan(graph, size, block_size)
+        return _plan(graph, size, block_size, by_expert)
     except _UnsplittableError as error:
-        sizes = ", ".join(str(n) for n in range(1, MAX_RANKS + 1) if _works(graph, n, block_size))
+        works = (n for n in range(1, MAX_RANKS + 1) if _works(graph, n, block_size, by_expert))
+        sizes = ", ".join(map(str, works))
         raise LoadError(
             f"--tensor-parallel-size {size} cannot split {error}; the sizes that work are {sizes}"
         ) from None
 
 
-def _works(graph: Graph, size: int, block_size: BlockSize) -> bool:
+def _works(graph: Graph, size: int, block_size: BlockSize, by_expert: bool) -> bool:
     try:
-        _plan(graph, size, block_size, spreads=False)
+        _plan(graph, size, block_size, by_expert, spreads=False)
     except _UnsplittableError:
         return False
     return True
 
 
-def _plan(graph: Graph, size: int, block_size: BlockSize, *, spreads: bool = True) -> list[Shards]:
+def _plan(
+    graph: Graph, size: int, block_size: BlockSize, by_expert: bool, *, spreads: bool = True
+) -> list[Shards]:
     """Unless it `spreads` the splits, it only finds out whether they can be made."""
     plans = [Shards() for _ in range(size)]
     for node in graph.nodes if size > 1 else ():
         for rank, plan in enumerate(plans):
             if isinstance(node, Embed) and not node.by_position:
                 plan.weight_rows[node] = _vocabulary_share(node.table.shape[0], rank, size)
+            elif isinstance(node, Experts) and by_expert:
+                if len(node.mlps) < size:
+                    raise _UnsplittableError(f"{len(node.mlps)} experts")
+                plan.experts[node] = _share(len(node.mlps), rank, size)
             elif isinstance(node, MlpNode):
                 plan.weight_rows[node] = _hidden_share(node.down, block_size(node.down), rank, size)
 

@@ -48,6 +48,18 @@ def assign_groups(graph: Graph, context_length: int) -> StateGroups:
     return StateGroups(tuple(windows), window_layers)
 
 
+def join_pages(parts: Sequence[tuple[int, UngroupedPage]]) -> UngroupedPage:
+    """For a page that is several devices' pages end to end, given the bytes and layout of each."""
+    layers, start, ungrouped_start = list[LayerPlace](), 0, 0
+    for page_bytes, page in parts:
+        layers += [
+            LayerPlace(group, start + offset, ungrouped_start + ungrouped_offset, num_bytes)
+            for group, offset, ungrouped_offset, num_bytes in page.layers
+        ]
+        start, ungrouped_start = start + page_bytes, ungrouped_start + page.num_bytes
+    return UngroupedPage(ungrouped_start, tuple(layers))
+
+
 def place_layers(layers: Sequence[tuple[int, int]], alignment: int = 1) -> UngroupedPage:
     """Lays out (group, bytes) pairs in order: in their groups' pages, and in one page of all."""
     places, ends, ungrouped_end = [], dict[int, int](), 0

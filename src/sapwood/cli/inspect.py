@@ -1,15 +1,19 @@
 """`sapwood inspect`: what a model is, and whether it will load and fit here."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
 from sapwood.backends import machine, sizing
+from sapwood.backends.choice import has_usable_gpu
 from sapwood.backends.cpu import _native
 from sapwood.backends.cpu.executor import CpuExecutor
 from sapwood.backends.cpu.lowering import OPS
 from sapwood.backends.cpu.matrices import MatrixLoader
 from sapwood.backends.cpu.pages import measure_pages
+from sapwood.backends.offload import OffloadPlanner
+from sapwood.backends.stages import Layers, Stage, pipeline_stages
 from sapwood.cache.sizes import StateSizes
 from sapwood.chat.processor import ChatProcessor
 from sapwood.core.errors import LoadError
@@ -88,7 +92,26 @@ def _generator_rows(opened: Opened, remote: RemoteModel | None, options: EngineO
         build_own_head(model)  # Start-up refuses a head that is asked for and cannot be used.
     if has_own_head(model):
         rows["MTP head"] = _describe_head(model)
-    return rows | _memory_rows(model, tower_bytes, context, options)
+    return rows | _memory_rows(model, tower_bytes, context, options) | _gpu_rows(model, options)
+
+
+def _gpu_rows(model: Model, options: EngineOptions) -> Rows:
+    """How start-up would divide the model: as the flags say, or to fit this machine's card."""
+    rows, room, on_card = Rows(), None, replace(options, device="cuda")
+    for stage in pipeline_stages(model, options.pipeline_parallel_size):
+        if isinstance(stage, Stage):
+            layers, size = stage.layers, sizing.size(stage.weight_bytes)
+            rows[f"Stage {len(rows)}"] = f"layers {layers[0]}-{layers[-1]}, {size}"
+    wants_gpu = options.device in ("auto", "cuda") and options.backend not in ("native", "jax")
+    if wants_gpu and options.num_ranks == 1 and has_usable_gpu():
+        from sapwood.backends.gpu.platform import CudaPlatform
+
+        room = CudaPlatform(on_card, 0, 0).room_bytes()
+        rows["GPU"] = f"all of it, in the {sizing.size(room)} available"
+    planner = OffloadPlanner(Layers(trace(model)), on_card)
+    if any(plan := planner.to_try(room, model.context_length)[0]):
+        rows["GPU"] = planner.describe(plan)
+    return rows
 
 
 def _describe_head(model: Architecture) -> str:

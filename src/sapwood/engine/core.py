@@ -4,12 +4,14 @@ With a device that runs ahead, the host's work lies wholly beside a forward pass
 
     device  | forward 1 | sample 1 | forward 2 ................................ | sample 2 |
     host      plan 2, launch it    | collect 1, masks, launch sample 2, plan 3, launch it
+
+A pipeline has a step in each stage. Launching one more collects the oldest, in the same way.
 """
 
 import logging
 import time
 import traceback
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
@@ -71,8 +73,9 @@ class EngineCore:
         self.draft_policy = draft_policy
         self.slots = slots
         self.sequences: dict[RequestId, SequenceState] = {}  # Those that have not finished.
-        self._pending: PendingStep | None = None
-        self._collected_at = 0.0
+        self._pending: deque[PendingStep] = deque()  # Oldest first.
+        # When each of the last steps came back. A step begins once the first of these has.
+        self._collected_at = deque([0.0], maxlen=scheduler.num_stages)
         self._masks_s: dict[int, float] = defaultdict(float)  # Spent in this step, by group.
         self._outputs: list[EngineOutput] = []
 
@@ -114,9 +117,15 @@ class EngineCore:
 
     def step(self) -> bool:
         """False if all its work is waiting for a store or an adapter."""
-        running, had_pending = self.scheduler.running, self._pending is not None
-        drafts = self.draft_policy and self.draft_policy.may_draft(len(running))
-        if drafts or (self.draft_policy and any(sequence.draft for sequence in running)):
+        running, had_pending, policy = (
+            self.scheduler.running,
+            bool(self._pending),
+            self.draft_policy,
+        )
+        drafts = policy and policy.may_draft(self.scheduler.num_seats)
+        # A pipeline's first stage cannot fill in a placeholder, so it plans none.
+        in_pipeline = self._pending if self.scheduler.num_stages > 1 else ()
+        if not in_pipeline and (drafts or (policy and any(x.draft for x in running))):
             self._collect()  # A draft grows from the last token, and decides where the next starts.
         for sequence, problem in self.slots.serve(self.scheduler.waiting) if self.slots else ():
             self._fail(sequence, EngineError(problem))
@@ -124,9 +133,9 @@ class EngineCore:
         self._compute_masks()
         has_streams = any(sequence.is_streaming for sequence in running)
         budget = self.token_budget.budget(len(running), has_streams=has_streams)
-        grants = self.scheduler.plan(budget)
-        if drafts and self.draft_policy:
-            self.draft_policy.draft(grants)
+        grants = self.scheduler.plan(budget, (x[0] for step in in_pipeline for x in step.parts))
+        if drafts and policy:
+            policy.draft(grants)
         self._run(grants)
         return had_pending or bool(grants)
 
@@ -173,10 +182,12 @@ class EngineCore:
     def _run(self, grants: list[Grant]) -> None:
         began = time.perf_counter()
         batch = self._attempt(grants, partial(self._forward, grants)) if grants else None
-        if self._collect():
+        is_full = len(self._pending) + 1 >= self.scheduler.num_stages
+        if self._pending and (is_full or not batch):
+            self._collect_oldest()
             self._compute_masks()
-        if batch:
-            self._pending = self._attempt(grants, partial(self._sample, grants, batch, began))
+        if batch and (step := self._attempt(grants, partial(self._sample, grants, batch, began))):
+            self._pending.append(step)
         if not self.executor.runs_ahead:
             self._collect()
 
@@ -204,15 +215,17 @@ class EngineCore:
         self.scheduler.advance(parts)
         return pending
 
-    def _collect(self) -> bool:
-        pending, self._pending = self._pending, None
-        if pending is None:
-            return False
+    def _collect(self) -> None:
+        while self._pending:
+            self._collect_oldest()
+
+    def _collect_oldest(self) -> None:
+        pending = self._pending.popleft()
         # The hidden states leave the device last, so the samples need no wait of their own.
         states = pending.wait_for_hidden() if pending.wait_for_hidden else None
-        results, began = pending.wait(), max(pending.began, self._collected_at)
-        self._collected_at = time.perf_counter()
-        elapsed_s = self._collected_at - began
+        results, began = pending.wait(), max(pending.began, self._collected_at[0])
+        self._collected_at.append(time.perf_counter())
+        elapsed_s = self._collected_at[-1] - began
         self.token_budget.observe(sum([len(x[2].token_ids) for x in pending.parts]), elapsed_s)
         endings, chunk_results, num_samples, finished = [], [], 0, Status.FINISHED
         for sequence, end, chunk in pending.parts:
@@ -237,7 +250,6 @@ class EngineCore:
         # Last, since the policy must observe a sequence before it is told to forget it.
         for sequence, output in endings:
             self._finish(sequence, output)
-        return True
 
     def _attempt(self, grants: list[Grant], launch: Callable[[], T]) -> T | None:
         """If a batch fails, it runs again a request at a time, to fail only the one at fault."""

@@ -8,7 +8,7 @@ from sapwood.backends.cpu import _native
 from sapwood.backends.cpu.lowering import lower
 from sapwood.backends.cpu.matrices import Matrices, MatrixLoader
 from sapwood.backends.cpu.pages import state_layout, ungrouped_page
-from sapwood.backends.state_groups import StateGroups, assign_groups
+from sapwood.backends.stages import groups_of
 from sapwood.core.batch import Chunk, SampledToken
 from sapwood.core.errors import BackendError, LoadError
 from sapwood.core.graph import Graph
@@ -49,7 +49,7 @@ class CpuExecutor:
         is_int8 = options.kv_cache_dtype == "int8"
         self._program = _native.Program(device, is_int8, model.is_encoder)
         self._lora_targets = weights.lora_targets
-        groups = assign_groups(graph, model.context_length) if window_groups else StateGroups()
+        groups = groups_of(model, graph, window_groups)
         self.ungrouped_page = ungrouped_page(graph, groups, is_int8)
         try:
             lower(graph, self._program, weights, groups)

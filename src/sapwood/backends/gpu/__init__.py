@@ -18,8 +18,11 @@ _TRITON = BackendSpec(
     devices=("cuda", "cpu"),
     default_for="cuda",
     packages=("torch", "triton"),
-    unused_options=("instruction_set",),
     has_tensor_parallelism=True,
+    has_pipeline_parallelism=True,
+    has_expert_parallelism=True,
+    can_span_machines=True,
+    can_offload=True,
     can_be_deterministic=True,
     has_fp8_cache=True,
 )

@@ -1,4 +1,4 @@
-"""A model, or one rank's shard of it, on one device."""
+"""A model, or one rank's shard of it or of a stage, on one device."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,9 +20,10 @@ from sapwood.backends.gpu.lowering import Builder
 from sapwood.backends.gpu.matrices.adapters import LoraSlotBuffers
 from sapwood.backends.gpu.matrices.matrix import block_size
 from sapwood.backends.gpu.matrices.weights import DeviceWeights, Matrices
+from sapwood.backends.gpu.offload import Host
 from sapwood.backends.gpu.pages import Pages, cell_type
 from sapwood.backends.gpu.parallel.group import RankGroup
-from sapwood.backends.gpu.platform import CudaPlatform, HostPlatform, Platform
+from sapwood.backends.gpu.platform import CardFullError, CudaPlatform, HostPlatform, Platform
 from sapwood.backends.gpu.program import Program
 from sapwood.backends.gpu.step.graphs import graph_sizes
 from sapwood.backends.gpu.step.packing import PackedBatch, PackingExecutor, StepLimits
@@ -30,13 +32,13 @@ from sapwood.backends.gpu.step.sampler import Sampler
 from sapwood.backends.packing import Ints
 from sapwood.backends.sample_packing import PackedSamples, SamplerSizes
 from sapwood.backends.sharding import plan_shards
-from sapwood.backends.state_groups import StateGroups, assign_groups
+from sapwood.backends.stages import Stage, embedding_type, groups_of
 from sapwood.core.batch import MAX_SCORED_TOKENS, MAX_SPAN_TOKENS, Chunk, SampleSpec
 from sapwood.core.errors import LoadError
 from sapwood.core.graph import Graph
 from sapwood.core.ops import Model, trace
 from sapwood.core.ops.products import AdapterWeights
-from sapwood.core.ops.rows import Embed, InputEmbeddings
+from sapwood.core.ops.rows import InputEmbeddings
 from sapwood.core.options import EngineOptions
 from sapwood.core.state import PAGE_TOKENS, StateLayout
 from sapwood.core.weight import Floats
@@ -59,17 +61,21 @@ class GpuExecutor(PackingExecutor):
         window_groups: bool = False,
         rank: int = 0,
         shared_matrices: Matrices | None = None,
+        *,
+        process_group: Any = None,
+        card: int = 0,
+        host: Host | None = None,
     ) -> None:
+        """`rank` is within its stage. `host` runs the experts that are not on the card."""
         self.num_pages = self.num_adapter_slots = 0
-        self._model, self._options = model, options
-        kind = CudaPlatform if options.device == "cuda" else HostPlatform
-        self._platform: Platform = kind(options, rank, model.weight_bytes)
+        self._model, self._options, self._host = model, options, host
+        self._platform = open_platform(options, card, 0 if host else model.weight_bytes)
         self.step_tokens = options.max_num_batched_tokens or self._platform.step_tokens
         self._logits: Tensor | None = None  # Of the last forward pass, as are the hidden states.
-        self._hidden_states: Tensor | None = None
+        self.last_hidden_states: Tensor | None = None
 
         graph = trace(model)
-        stored = next((node.table.dtype for node in graph.of_type(Embed)), "BF16")
+        stored = embedding_type(model, graph) or "BF16"
         stored = "F16" if model.is_encoder and stored == "F32" else stored  # FP16 has more digits.
         is_auto = options.dtype == "auto"
         dtype = self._platform.default_dtype(stored) if is_auto else getattr(torch, options.dtype)
@@ -79,12 +85,18 @@ class GpuExecutor(PackingExecutor):
             wider = self._platform.default_dtype("BF16")
             dtype = torch.float32 if wider == dtype else wider
         self._kernels = _open_kernels(options, self._platform, dtype)
-        group = RankGroup(rank, options.tensor_parallel_size, in_order=options.deterministic)
-        self.self_check = SelfCheck(self._kernels, graph, options, dtype, self._platform, group)
+        group = RankGroup(rank, options.tensor_parallel_size, options.deterministic, process_group)
+        by_expert = options.enable_expert_parallel
+        shards = plan_shards(graph, group.size, block_size, by_expert)[rank]
+        split = [f"layers {model.layers}"] if isinstance(model, Stage) else []
+        split += ["whole experts"] * bool(shards.experts) + ([host.numerics] if host else [])
+        self.self_check = SelfCheck(
+            self._kernels, graph, options, dtype, self._platform, group, split
+        )
         logger.info("%s kernels on %s, in %s", options.backend, self._platform.name, dtype)
         cells = cell_type(options.kv_cache_dtype, dtype)
         settings = options.backend, options.deterministic, group.size
-        self.numerics = f"{self._platform.name} {dtype} {cells} {settings}"
+        self.numerics = " ".join([f"{self._platform.name} {dtype} {cells} {settings}", *split])
         self._pages = Pages(cells, self._platform.device, is_encoder=model.is_encoder)
         self.max_adapter_rank: int | None = options.max_lora_rank or sizing.USUAL_MAX_RANK
         self._adapters = LoraSlotBuffers(self.max_adapter_rank, dtype, self._platform.device)
@@ -94,15 +106,14 @@ class GpuExecutor(PackingExecutor):
             self._adapters if options.enable_lora else None,
             {} if shared_matrices is None else shared_matrices,
         )
-        shards = plan_shards(graph, group.size, block_size)[rank]
-        groups = assign_groups(graph, model.context_length) if window_groups else StateGroups()
+        groups = groups_of(model, graph, window_groups)
         with self._fitting("the model"):
-            builder = Builder(
-                graph, shards, groups, self._kernels, group, self.weights, self._pages
-            )
-            self.program = Program(builder)
+            parts = self._kernels, group, self.weights, self._pages, self._platform, host
+            self.program = Program(Builder(graph, shards, groups, *parts))
+            # Running ahead of a pass that waits for the CPU would only hold its tokens back.
+            self.runs_ahead = not self.program.waits
             if options.enable_lora:
-                sizes = self._adapters.slot_bytes, self._platform.free_bytes()
+                sizes = max(1, self._adapters.slot_bytes), self._platform.free_bytes()
                 self.num_adapter_slots = sizing.count_adapter_slots(
                     options.max_loras_per_batch, *sizes
                 )
@@ -130,7 +141,7 @@ class GpuExecutor(PackingExecutor):
         if not self._model.is_encoder:
             num_samples = min(limits.max_sequences + MAX_SCORED_TOKENS, num_samples)
         batch = [self._trial_chunk(self.step_tokens, [DEMANDING_SAMPLE] * num_samples)]
-        logits_bytes = 6 * max(limits.graph_sizes, default=0) * self._model.vocab_size
+        logits_bytes = 6 * max(limits.graph_sizes, default=0) * limits.sampler.vocab_size
         reserved_bytes = logits_bytes + 4 * limits.new_tables().num_words
         with self._fitting("a step of --max-num-batched-tokens"):
             cache_bytes = self._platform.cache_bytes(lambda: self.run_trial(batch), reserved_bytes)
@@ -138,17 +149,25 @@ class GpuExecutor(PackingExecutor):
 
     def allocate(self, num_pages: int, limits: StepLimits | None = None) -> None:
         """`limits` are what the ranks' `wanted_limits` have in common."""
-        self.num_pages = num_pages
+        self.num_pages, own = num_pages, self.wanted_limits
+        limits = replace(
+            limits or own,
+            sampler=own.sampler,
+            graph_sizes=own.graph_sizes,
+            embedding_width=own.embedding_width,
+        )
         piecewise_rows = min(self._platform.piecewise_rows, self.step_tokens) * self._has_graphs
         with self._fitting("the KV cache", "; see --gpu-memory-utilization"):
             self._pages.allocate(num_pages)
-            self._start_runner((limits or self.wanted_limits).within(num_pages), piecewise_rows)
+            self._start_runner(limits.within(num_pages), piecewise_rows)
             is_checked = self.self_check.is_on and self._has_graphs and self._trial.fit(num_pages)
             if is_checked and not self.self_check.check_graphs(self._trial, self):
                 self.drop_graphs()
             if self._platform.device.type != "cpu":
                 self.warm_up()
             self._platform.hold_step_memory()
+        if self._host:
+            self._host.is_idle = False
         cache_bytes = num_pages * self.page_bytes
         sizing.log_sizes(self.weights.num_bytes, cache_bytes, num_pages * PAGE_TOKENS)
 
@@ -171,7 +190,7 @@ class GpuExecutor(PackingExecutor):
             self.read_logits()
         else:
             self.sample([spec for chunk in batch for spec in chunk.samples])()
-        self._logits = self._hidden_states = None
+        self._logits = self.last_hidden_states = None
 
     def drop_graphs(self) -> None:
         """Runs every later step eagerly. Either all ranks do this, or none."""
@@ -191,10 +210,14 @@ class GpuExecutor(PackingExecutor):
         for page_id, page in zip(page_ids, words, strict=True):
             self._pages[page_id].copy_(page)
 
-    def run_forward(self, packed: PackedBatch, *, eager: bool = False) -> None:
-        self._logits = self._hidden_states = None  # So that this pass can use their memory.
+    def run_forward(
+        self, packed: PackedBatch, *, received: Tensor | None = None, eager: bool = False
+    ) -> None:
+        self._logits = self.last_hidden_states = None  # So that this pass can use their memory.
         with _launching:
-            self._logits, self._hidden_states = self.runner.run(packed, eager=eager)
+            self._logits, self.last_hidden_states = self.runner.run(packed, received, eager=eager)
+        if self._host:
+            self._host.check()
 
     def run_sample(self, packed: PackedSamples) -> Callable[[], Ints]:
         assert self._logits is not None
@@ -212,8 +235,8 @@ class GpuExecutor(PackingExecutor):
         return self.read_logits()
 
     def hidden_states(self) -> Callable[[], Floats]:
-        assert self._hidden_states is not None
-        wait = self._platform.download(self._hidden_states.clone().view(torch.int32))
+        assert self.last_hidden_states is not None
+        wait = self._platform.download(self.last_hidden_states.clone().view(torch.int32))
         return lambda: wait().view(np.float32)
 
     def prepare_adapter(self, weights: AdapterWeights) -> tuple[Tensor, int]:
@@ -224,9 +247,12 @@ class GpuExecutor(PackingExecutor):
 
     def check(self) -> None:
         self._platform.check()
+        if self._host:
+            self._host.check()
 
     def close(self) -> None:
-        self.runner.graphs = self.runner.pieces = self._logits = self._hidden_states = None
+        self.runner.graphs = self.runner.pieces = self._logits = self.last_hidden_states = None
+        self._host = None
         self.program.release()
         self.weights.release()
         self._pages.allocate(0)
@@ -242,7 +268,7 @@ class GpuExecutor(PackingExecutor):
         max_sequences = min(options.max_num_seqs, self.step_tokens)
         max_samples = min(max_sequences + MAX_SCORED_TOKENS, self.step_tokens)
         max_chosen = max_samples if options.speculates else max_sequences
-        decodes = self._has_graphs and not model.is_encoder
+        decodes = self._has_graphs and not model.is_encoder and not self.program.waits
         given = (node.width for node in graph.of_type(InputEmbeddings) if not node.inputs)
         return StepLimits(
             SamplerSizes(graph.result.width, max_samples + MAX_SPAN_TOKENS, max_chosen),
@@ -266,16 +292,23 @@ class GpuExecutor(PackingExecutor):
         """A chunk that touches only page 0."""
         table = [0] * (num_tokens // PAGE_TOKENS + 1)
         windows = [table] * len(self.state_layout.windows)
-        return Chunk([0] * num_tokens, 0, table, samples, window_page_ids=windows)
+        chunk = Chunk([0] * num_tokens, 0, table, samples, window_page_ids=windows)
+        if isinstance(self._model, Stage) and (width := self._model.input_width):
+            chunk.input_embeddings = [(0, np.zeros((num_tokens, width), np.float32))]
+        return chunk
 
     @contextmanager
     def _fitting(self, what: str, advice: str = "") -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError:
-            raise LoadError(
+            raise CardFullError(
                 f"{what} is too large for the memory of {self._platform.name}{advice}"
             ) from None
+
+
+def open_platform(options: EngineOptions, card: int, weight_bytes: int) -> Platform:
+    return (CudaPlatform if options.device == "cuda" else HostPlatform)(options, card, weight_bytes)
 
 
 def _open_kernels(options: EngineOptions, platform: Platform, dtype: torch.dtype) -> PlainKernels:

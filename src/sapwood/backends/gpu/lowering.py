@@ -12,8 +12,10 @@ from sapwood.backends.gpu.kernels.plain import PlainKernels
 from sapwood.backends.gpu.kernels.plain.rope import RopeTable
 from sapwood.backends.gpu.matrices.projection import Projection
 from sapwood.backends.gpu.matrices.weights import DeviceWeights, Shard
+from sapwood.backends.gpu.offload import Host
 from sapwood.backends.gpu.pages import Pages
 from sapwood.backends.gpu.parallel.group import RankGroup
+from sapwood.backends.gpu.platform import Platform
 from sapwood.backends.lowering import LoweringTable
 from sapwood.backends.packing import TILE_QUERIES
 from sapwood.backends.sharding import Shards
@@ -31,6 +33,7 @@ class Step(NamedTuple):
     call: Call
     inputs: Sequence[Node]
     outputs: Sequence[Node]
+    waits: bool = False  # Whether the host waits for the device in it, which no graph can hold.
 
 
 @dataclass
@@ -44,6 +47,8 @@ class Builder:
     group: RankGroup
     weights: DeviceWeights
     pages: Pages
+    platform: Platform
+    host: Host | None = None
     tile_tokens: int = TILE_QUERIES  # The most tokens in a tile that suits every attention layer.
     _rope_tables: dict[Rope, RopeTable] = field(default_factory=dict)
 

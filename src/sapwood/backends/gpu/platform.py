@@ -20,6 +20,10 @@ GRAPH_BYTES = 512 << 20
 MARGIN_BYTES = 512 << 20
 
 
+class CardFullError(LoadError):
+    """A model needs more of a card's memory than it can have."""
+
+
 class HostPlatform:
     """The CPU, standing in for a GPU so that this backend can be tested without one."""
 
@@ -31,7 +35,7 @@ class HostPlatform:
 
     def __init__(self, options: EngineOptions, rank: int, weight_bytes: int) -> None:
         self.device = torch.device("cpu")
-        size, asked = options.tensor_parallel_size, options.kv_cache_memory_bytes
+        size, asked = options.num_ranks, options.kv_cache_memory_bytes
         self._cache_bytes = sizing.host_cache_bytes(weight_bytes, asked and asked * size) // size
         torch.set_num_threads(max(1, (options.threads or machine.default_threads()) // size))
 
@@ -51,6 +55,10 @@ class HostPlatform:
 
     def check(self) -> None:
         """An error on a CPU does not outlast its call."""
+
+    def room_bytes(self) -> int | None:
+        """How much of the card a model that is yet to be loaded may take. None for any amount."""
+        return None
 
     def free_bytes(self) -> int:
         return 0  # As a stand-in, it takes no more than it must.
@@ -132,6 +140,12 @@ class CudaPlatform:
         except RuntimeError as error:
             raise BackendError(first_line(error)) from error
 
+    def room_bytes(self) -> int:
+        if self._options.kv_cache_memory_bytes:  # That takes the place of a share.
+            return self._free_at_start
+        share = int(self._total * self._options.gpu_memory_utilization)
+        return min(self._free_at_start - MARGIN_BYTES, share)
+
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]
 
@@ -146,13 +160,14 @@ class CudaPlatform:
         working = max(self._step_bytes.values()) + reserved_bytes
         working += 0 if self._options.enforce_eager else GRAPH_BYTES
         free, _ = torch.cuda.mem_get_info(self.device)
-        if asked := sizing.granted(self._options.kv_cache_memory_bytes, free - working):
-            return asked
-        share = int(self._total * self._options.gpu_memory_utilization)
-        allowed = min(self._free_at_start - MARGIN_BYTES, share)
-        needed = self._free_at_start - free + working
+        try:
+            if asked := sizing.granted(self._options.kv_cache_memory_bytes, free - working):
+                return asked
+        except LoadError as error:
+            raise CardFullError(str(error)) from None
+        allowed, needed = self.room_bytes(), self._free_at_start - free + working
         if needed >= allowed:
-            raise LoadError(
+            raise CardFullError(
                 f"the model is too large for {self.name}: it needs {sizing.size(needed)} before "
                 f"any KV cache, and may use {sizing.size(allowed)} (see --gpu-memory-utilization)"
             )

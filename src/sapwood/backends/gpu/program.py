@@ -29,14 +29,15 @@ class Program:
         self._is_result_split = graph.result in builder.shards.columns
         self.hidden_states_node = next(iter(graph.of_type(HiddenStates)), None)
 
-        # Each step, with the tensors that it is the last to read. A step that nothing reads goes.
+        # Each step, with the tensors that it is the last to read. A step with no effect goes.
         self.steps: list[tuple[Step, set[Node]]] = []
         self.results: set[Node] = {graph.result, *graph.of_type(HiddenStates)}
         needed = set(self.results)
         for step in reversed(steps):
-            if needed.intersection(step.outputs):
+            if needed.intersection(step.outputs) or step.outputs[0].keeps_state:
                 self.steps.insert(0, (step, set(step.inputs) - needed))
                 needed.update(step.inputs)
+        self.waits = any(step.waits for step, _ in self.steps)
 
     def run(self, inputs: BatchInputs) -> Result:
         """The logits are whole on every rank. The token ids must hold no placeholders."""

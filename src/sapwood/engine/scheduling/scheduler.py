@@ -2,6 +2,8 @@
 
 import itertools
 from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Iterable
 from operator import attrgetter
 
 from sapwood.cache.prefix_cache import PrefixCache
@@ -20,14 +22,22 @@ _by_rank = attrgetter("rank")
 class Scheduler:
     """Keeps the waiting and the running sequences, and plans each step."""
 
-    def __init__(self, cache: PrefixCache, max_running: int, tiers: Tiers | None = None) -> None:
-        self.cache = cache
+    def __init__(
+        self, cache: PrefixCache, max_running: int, tiers: Tiers | None = None, num_stages: int = 1
+    ) -> None:
+        """A pipeline works on a step in each of its `num_stages`."""
+        self.cache, self.num_stages = cache, num_stages
         self.tiers = tiers
         self.running: list[SequenceState] = []  # Both are sorted by rank.
         self.waiting: list[SequenceState] = []
         self.num_preemptions = 0
         self.max_running = max_running
         self._arrivals = itertools.count()
+
+    @property
+    def num_seats(self) -> int:
+        """How many streams a step takes, so that the steps in a pipeline are of one size."""
+        return -(-len(self.running) // self.num_stages)
 
     @property
     def _keeps_checkpoints(self) -> bool:
@@ -48,11 +58,13 @@ class Scheduler:
         sequence.num_overtaken = admission.MAX_OVERTAKEN
         self.num_preemptions += 1
 
-    def plan(self, budget: int) -> list[Grant]:
+    def plan(self, budget: int, in_pipeline: Iterable[SequenceState] = ()) -> list[Grant]:
+        """`in_pipeline` has a sequence for each chunk whose tokens the first stage cannot know."""
         if self.tiers:
             self.tiers.advance()
         num_preemptions = self.num_preemptions
-        ready = self._reserve_pages()
+        held = self._held_back(in_pipeline)
+        ready = self._reserve_pages(held)
         # Every running request gets one token, so that a long prompt cannot starve the streams.
         step = _Step(budget - len(ready), self.cache.max_chunk_tokens)
         for grant in ready:
@@ -62,7 +74,7 @@ class Scheduler:
                 step.spare += 1
                 step.grant(grant[0])
         if self.num_preemptions == num_preemptions:
-            self._admit(step)
+            self._admit(step, held)
         for sequence in self.waiting[:MAX_FETCHES] if self.tiers else ():
             if sequence.has_adapter:
                 admission.look_up(sequence, self.cache)
@@ -134,18 +146,30 @@ class Scheduler:
         if (queue := queues.get(status)) is not None:
             insort(queue, sequence, key=_by_rank)
 
-    def _reserve_pages(self) -> list[Grant]:
-        """Makes room for the running requests' backlogs, and returns those that are not empty."""
-        ready, grow = [], self.cache.grow
+    def _held_back(self, in_pipeline: Iterable[SequenceState]) -> set[SequenceState]:
+        """Those that must wait for a chunk to come back. Only a prompt can go on without it."""
+        # Windows and recurrent states have pages for two chunks of a sequence.
+        most = 2 if self.cache.follows_steps else self.num_stages
+        return {
+            sequence
+            for sequence, num_chunks in Counter(in_pipeline).items()
+            if sequence.is_streaming or num_chunks >= most or sequence.page_table is None
+        }
+
+    def _reserve_pages(self, held: set[SequenceState]) -> list[Grant]:
+        """Makes room for the backlogs that this step takes, and returns those with tokens."""
+        ready, grow, num_seats = [], self.cache.grow, self.num_seats
         for sequence in self.running:  # Preemption takes from its end, and so skips none.
             start, backlog = sequence.num_computed, sequence.backlog
+            if sequence in held or (backlog == 1 and (num_seats := num_seats - 1) < 0):
+                continue
             while sequence.page_table and not grow(sequence.page_table, start + backlog, start):
                 self.preempt(self.running[-1])
             if backlog and sequence.page_table:
                 ready.append((sequence, backlog))
         return ready
 
-    def _admit(self, step: "_Step") -> None:
+    def _admit(self, step: "_Step", held: set[SequenceState]) -> None:
         def is_full() -> bool:
             return step.spare <= 0 or len(self.running) >= self.max_running
 
@@ -154,7 +178,7 @@ class Scheduler:
         cache = self.cache
         prefilling = [sequence for sequence in self.running if sequence.is_prefilling]
         for sequence in admission.in_order(self.waiting, cache):
-            if is_full():
+            if is_full() or sequence in held:  # It was preempted, and its chunk has yet to return.
                 return
             admission.look_up(sequence, cache)  # Again: an admission can evict.
             if admission.is_being_computed(sequence, prefilling, cache):

@@ -4,12 +4,14 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sapwood.backends import machine
 from sapwood.backends.choice import Backend
+from sapwood.backends.ray_ranks import placed
 from sapwood.cache.sizes import StateSizes
 from sapwood.core.executor import Executor
 from sapwood.core.ops import Model
@@ -28,11 +30,12 @@ from sapwood.engine.scheduling.scheduler import Scheduler
 from sapwood.engine.scheduling.token_budget import TokenBudget
 from sapwood.engine.speculation.draft_models import build_draft
 from sapwood.engine.speculation.loading import open_with_drafter
-from sapwood.engine.speculation.settings import read_settings
+from sapwood.engine.speculation.settings import names_drafter, read_settings
 from sapwood.engine.startup.checkpoints import Opened, cut_context, open_checkpoint, open_tokenizer
 from sapwood.engine.startup.prefix_cache import fit_context, make_cache, measure_state
 from sapwood.engine.startup.tiers import open_tiers
 from sapwood.models.base import Architecture
+from sapwood.models.causal_lm import CausalLM
 from sapwood.models.registry import build_model
 from sapwood.text.tokenizer import Tokenizer
 from sapwood.weights.checkpoint import Checkpoint
@@ -59,7 +62,14 @@ def start_engine(options: EngineOptions, opened: Opened, backend: Backend) -> En
     isolation = options.engine_isolation
     if isolation == "thread" or (isolation == "auto" and backend.options.device == "cpu"):
         return Engine(*load(options, opened, backend))
-    process = CoreProcess(options, backend.options)
+    with placed(backend.options) as backend_options:  # Only this process is a part of Ray.
+        return _start_process(options, opened, backend_options)
+
+
+def _start_process(
+    options: EngineOptions, opened: Opened, backend_options: EngineOptions
+) -> Engine:
+    process = CoreProcess(options, backend_options)
     try:
         parts = read_model(options, opened)  # The engine's process reads the same meanwhile.
         limits = process.wait_until_loaded()
@@ -112,7 +122,11 @@ def open_core(
     options, model, adapters, vision = parts.options, parts.model, parts.adapters, parts.vision
     with _phase("loaded the weights"):
         tower = TowerRunner(vision.tower, vision.layout.max_tokens, backend) if vision else None
-        reopen = partial(_open_model, options, takes_images=vision is not None)
+        if options.pipeline_parallel_size > 1 and not names_drafter(options):
+            # A head that nobody asked for would be whole on the first rank's card, and crowd it.
+            settings = asdict(read_settings(options))
+            options = replace(options, speculative_config=settings)
+        reopen = partial(_open_model, options, _copied_head(model), takes_images=vision is not None)
         changes = backend_changes(adapters, options)
 
         def open_model(target: Architecture, **more: Any) -> Executor:
@@ -127,9 +141,10 @@ def open_core(
     max_model_len = fit_context(parts.asked_length, model.context_length, executor, sizes, options)
     cache, token_budget = make_cache(executor, sizes, options), TokenBudget(executor.step_tokens)
     tiers = open_tiers(speculation.stored_as, executor, cache, token_budget, options)
+    max_running = _max_running(executor, options)
     core = EngineCore(
         executor,
-        Scheduler(cache, max_running := _max_running(executor, options), tiers),
+        Scheduler(cache, max_running, tiers, options.pipeline_parallel_size),
         token_budget,
         speculation.policy(cache),
         open_slots(adapters, executor, options) if adapters else None,
@@ -140,7 +155,8 @@ def open_core(
 
 def make_core(executor: Executor, sizes: StateSizes, options: EngineOptions) -> EngineCore:
     """A core with no tiers, drafts or adapters, around an executor that is already open."""
-    scheduler = Scheduler(make_cache(executor, sizes, options), _max_running(executor, options))
+    cache, max_running = make_cache(executor, sizes, options), _max_running(executor, options)
+    scheduler = Scheduler(cache, max_running, num_stages=options.pipeline_parallel_size)
     return EngineCore(executor, scheduler, TokenBudget(executor.step_tokens))
 
 
@@ -182,9 +198,20 @@ def _max_running(executor: Executor, options: EngineOptions) -> int:
     return min(options.max_num_seqs, executor.step_tokens)
 
 
-def _open_model(options: EngineOptions, *, takes_images: bool) -> Model:
-    """Opens the model again, in another rank's process."""
-    model = build_model(open_checkpoint(options)[1])
+def _copied_head(model: Architecture) -> str | None:
+    """The name of a stored head that has proved to be a copy of the embeddings."""
+    head = (model.checkpoint.weights or {}).get("lm_head.weight")
+    is_tied = isinstance(model, CausalLM) and model.head.weight is model.embedding
+    is_unread = head and not head.compute and head not in model.checkpoint.taken
+    return head.name if head and is_tied and is_unread else None
+
+
+def _open_model(options: EngineOptions, copied_head: str | None, *, takes_images: bool) -> Model:
+    """Opens the model again, in a rank's process, which need not compare those two as well."""
+    checkpoint = open_checkpoint(options)[1]
+    if weights := checkpoint.weights:
+        checkpoint.weights = {name: x for name, x in weights.items() if x.name != copied_head}
+    model = build_model(checkpoint)
     model = build_draft(read_settings(options, warns=False), model, options, None)[0]
     return model.with_images() if takes_images else model
 

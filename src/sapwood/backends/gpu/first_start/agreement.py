@@ -43,7 +43,9 @@ class Expectation:
 
     def __init__(self, name: str, plain: Callable[[], object], arguments: object) -> None:
         """Runs `plain`, and undoes its writes."""
-        self._name = name
+        self._name, self._num_defined_rows = name, None
+        if name == "multiply_groups":  # With expert parallelism, its groups end before its rows do.
+            self._num_defined_rows = int(tensors(arguments)[1][-1])
         self._arguments = [x for x in tensors(arguments) if x.numel() and 0 not in x.stride()]
         self._before = [x.clone() for x in self._arguments]
         try:
@@ -61,7 +63,9 @@ class Expectation:
         results = tensors(result)
         if [x.shape for x in results] != [x.shape for x in self._results]:
             return "its results have other shapes"
-        pairs = map(partial(_pairs, self._name), results, self._results)
+        rows = slice(self._num_defined_rows)
+        results, plain = ([x[rows] for x in each] for each in (results, self._results))
+        pairs = map(partial(_pairs, self._name), results, plain)
         for got, expected in chain.from_iterable(pairs):
             allowed = len(got) // 100 if self._name in CHOOSERS else 0
             if (count := count_wrong_rows(got, expected, tolerance)) > allowed:

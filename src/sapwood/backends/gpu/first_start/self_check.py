@@ -83,7 +83,9 @@ class SelfCheck:
         dtype: torch.dtype,
         platform: Platform,
         group: RankGroup,
+        split: object = None,
     ) -> None:
+        """`split` is whatever else decides which kernels run on this card."""
         self.failures: Failures = {}
         self.is_on = platform.device.type in CHECKED_DEVICES and type(kernels) is not PlainKernels
         self._kernels, self._platform, self._group = kernels, platform, group
@@ -99,7 +101,7 @@ class SelfCheck:
                 setattr(kernels, name, self._switches[name])
         settings = options.kv_cache_dtype, options.enable_lora and (options.max_lora_rank or 0,)
         sizes = options.max_num_batched_tokens, options.max_num_seqs
-        subject = _shapes(graph), dtype, settings, sizes, group, options.deterministic
+        subject = _shapes(graph), dtype, settings, sizes, group, options.deterministic, split
         self._record = Record("check", platform.name, *subject)
 
     def check_kernels(self, trial: Trial, executor: Steps) -> None:

@@ -55,15 +55,16 @@ class LoraSlotBuffers:
             self.stacks[target] = StackedLora(*self._views(self._slots, place), self._ranks)
 
     def prepare(self, weights: AdapterWeights) -> tuple[Tensor, int]:
-        """A slot's contents in host memory, and its rank."""
+        """A slot's contents in host memory, and its rank. Other stages' layers are left out."""
         host = torch.zeros(1, self._size, dtype=self._slots.dtype, pin_memory=self._slots.is_cuda)
-        for target, lora in weights.items():
+        own = {target: x for target, x in weights.items() if target in self._places}
+        for target, lora in own.items():
             a, b = as_floats(lora.a, lora.dtype) * lora.scale, as_floats(lora.b, lora.dtype)
             _, rows, columns = place = self._places[target]
             parts = a[:, columns.start : columns.stop], b[np.asarray(rows)].T
             for view, part in zip(self._views(host, place), parts, strict=True):
                 view[0, : len(a)] = torch.from_numpy(np.array(part))
-        return host[0], max(len(lora.a) for lora in weights.values())
+        return host[0], max((len(lora.a) for lora in own.values()), default=0)
 
     def set(self, slot: int, prepared: tuple[Tensor, int]) -> None:
         self._slots[slot].copy_(prepared[0], non_blocking=True)

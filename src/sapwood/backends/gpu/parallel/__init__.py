@@ -1,1 +1,1 @@
-"""Tensor parallelism: the ranks' processes, and what they do together."""
+"""Tensor, pipeline and expert parallelism: the ranks' processes, and what they do together."""

@@ -1,7 +1,8 @@
-"""The ranks that share a model, and the two things that they do together."""
+"""The ranks that share each layer, and the two things that they do together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -14,13 +15,14 @@ class RankGroup:
     rank: int = 0
     size: int = 1
     in_order: bool = False  # An all-reduce adds in an order that depends on the batch's size.
+    process_group: Any = field(default=None, repr=False)  # PyTorch's, unless it is of all ranks.
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self.size == 1:
             return x
         if self.in_order:
             return reduce(torch.add, self._gather(x).unbind())
-        distributed.all_reduce(x)
+        distributed.all_reduce(x, group=self.process_group)
         return x
 
     def all_gather_columns(self, x: Tensor, width: int) -> Tensor:
@@ -30,5 +32,5 @@ class RankGroup:
 
     def _gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty(self.size * len(x), x.shape[1])
-        distributed.all_gather_into_tensor(gathered, x.contiguous())
+        distributed.all_gather_into_tensor(gathered, x.contiguous(), self.process_group)
         return gathered.view(self.size, *x.shape)

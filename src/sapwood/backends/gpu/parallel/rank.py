@@ -1,13 +1,14 @@
-"""The process of one tensor-parallel rank, which `RankProcesses` starts.
+"""The process of one rank, which `start_rank` starts.
 
-Every rank runs every step and samples the same tokens. Rank 0 sends them back. Each sends its own
-part of a page on another socket, so that results never queue behind pages.
+Ranks are numbered stage by stage. All run every forward pass, and those of the last stage sample
+the same tokens, which the first of them sends back. Each sends its own part of a page on another
+socket, so that results never queue behind pages.
 """
 
 import logging
 import os
 import pickle
-import sys
+import socket
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -16,22 +17,31 @@ from queue import SimpleQueue
 from typing import Any
 
 from torch import cuda, distributed
+from torch._C._distributed_c10d import FileStore, TCPStore
 
 from sapwood.backends.gpu.executor import GpuExecutor
+from sapwood.backends.gpu.offload import open_host
 from sapwood.backends.gpu.parallel import rank_messages as messages
-from sapwood.backends.gpu.parallel.ranks import RankReport
+from sapwood.backends.gpu.parallel.link import StageLink
+from sapwood.backends.gpu.parallel.ranks import RankReport, RankStart
+from sapwood.backends.rank_hosts import NUM_SOCKETS
+from sapwood.backends.stages import Stage, pipeline_stages
 from sapwood.core.channel import Channel
 from sapwood.core.errors import LoadError
 from sapwood.core.processes import attach, in_background
 
 
 def main() -> None:
-    rank, (start, for_commands, for_pages) = int(sys.argv[1]), attach()
-    engine = Connection(start.detach())
-    commands = Channel[messages.Command](for_commands, messages.Command)
-    page_reader = Channel[None](for_pages, None)
+    with attach()[0] as parent:
+        descriptors = socket.recv_fds(parent, 1, NUM_SOCKETS)[1]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    engine = Connection(descriptors[0])
+    commands = Channel[messages.Command](socket.socket(fileno=descriptors[1]), messages.Command)
+    page_reader = Channel[None](socket.socket(fileno=descriptors[2]), None)
+    start: RankStart = engine.recv()
     try:
-        executor = _start(rank, engine)
+        executor, link = _start(start, engine)
     except LoadError as error:
         engine.send(error)
         engine.recv()  # Exiting now could be noticed before the reason is.
@@ -39,13 +49,18 @@ def main() -> None:
 
     # Results are awaited in another thread, so that the next step can be launched meanwhile.
     replies, pages = _reply_queue(commands), _reply_queue(page_reader)
+    # A late stage is steps behind the engine, which must not have to wait for it to read.
+    receive = _read_ahead(commands) if link else commands.receive
     while True:
-        match commands.receive():
+        match receive():
             case messages.Forward(batch):
-                executor.run_forward(batch)
+                received = link.receive(batch.num_tokens) if link else None
+                executor.run_forward(batch, received=received)
+                if link:
+                    link.send(executor.last_hidden_states)
             case messages.Sample(samples):
                 wait = executor.run_sample(samples)
-                if rank == 0:
+                if start.rank % start.options.tensor_parallel_size == 0:
                     replies.put(wait)
             case messages.ReadLogits():
                 replies.put(executor.read_logits().view)
@@ -61,20 +76,25 @@ def main() -> None:
                 executor.set_adapter(slot, executor.prepare_adapter(pickle.loads(weights)))
 
 
-def _start(rank: int, engine: Connection) -> GpuExecutor:
-    reopen, options, window_groups, meeting_file, log_level = engine.recv()
+def _start(start: RankStart, engine: Connection) -> tuple[GpuExecutor, StageLink | None]:
+    rank, options, size = start.rank, start.options, start.options.tensor_parallel_size
     logging.basicConfig(format=f"%(asctime)s %(levelname)s rank {rank}: %(message)s", datefmt="%X")
-    logging.getLogger("sapwood").setLevel(log_level)
+    logging.getLogger("sapwood").setLevel(start.log_level)
     logging.getLogger("sapwood").info("process %d", os.getpid())
+    card = 0 if options.rank_hosts else rank  # Ray shows a rank only its own.
     if options.device == "cuda":
-        cuda.set_device(rank)
-    distributed.init_process_group(
-        "nccl" if options.device == "cuda" else "gloo",
-        init_method=f"file://{meeting_file}",
-        rank=rank,
-        world_size=options.tensor_parallel_size,
+        cuda.set_device(card)
+    process_group = _meet(start)
+    model = pipeline_stages(start.reopen(), options.pipeline_parallel_size)[rank // size]
+    executor = GpuExecutor(
+        model,
+        options,
+        start.window_groups,
+        rank % size,
+        process_group=process_group,
+        card=card,
+        host=open_host(model, options),
     )
-    executor = GpuExecutor(reopen(), options, window_groups, rank)
     engine.send(
         RankReport(
             capacity=executor.measure_capacity(),
@@ -87,8 +107,41 @@ def _start(rank: int, engine: Connection) -> GpuExecutor:
         )
     )
     executor.allocate(*engine.recv())
+    link, weights = None, executor.weights
+    if isinstance(model, Stage):
+        link = StageLink(model, rank, size, weights.dtype, weights.device)
     engine.send(executor.limits)
-    return executor
+    return executor, link
+
+
+def _meet(start: RankStart) -> Any:
+    """Joins the other ranks, and returns the process group of this one's stage."""
+    options, (place, port) = start.options, start.rendezvous
+    if start.rendezvous.is_local:  # Nothing else should be able to reach the ranks.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    count, size = options.num_ranks, options.tensor_parallel_size
+    distributed.init_process_group(
+        "nccl" if options.device == "cuda" else "gloo",
+        store=TCPStore(place, port) if port else FileStore(place, count),
+        rank=start.rank,
+        world_size=count,
+    )
+    if size in (1, count):
+        return None
+    groups = [distributed.new_group([*range(x, x + size)]) for x in range(0, count, size)]
+    return groups[start.rank // size]
+
+
+def _read_ahead(channel: Channel[messages.Command]) -> Callable[[], messages.Command]:
+    unread: SimpleQueue[messages.Command] = SimpleQueue()
+
+    def read_all() -> None:
+        while True:
+            unread.put(channel.receive())
+
+    in_background(partial(_then_exit, read_all))
+    return unread.get
 
 
 def _reply_queue(channel: Channel[Any]) -> SimpleQueue[Callable[[], object]]:

@@ -1,4 +1,4 @@
-"""What the engine asks of its tensor-parallel ranks, once they have started."""
+"""What the engine asks of its ranks, once they have started."""
 
 from msgspec import Struct
 
@@ -15,7 +15,7 @@ class Forward(_Tagged):
 
 
 class Sample(_Tagged):
-    """Rank 0 answers this, `ReadLogits` and `ReadHiddenStates` with an array."""
+    """A rank of the last stage answers this, `ReadLogits` and `ReadHiddenStates` with an array."""
 
     samples: PackedSamples
 

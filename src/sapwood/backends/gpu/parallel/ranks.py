@@ -1,4 +1,4 @@
-"""Tensor parallelism, from the engine's side."""
+"""A model on several ranks, from the engine's side."""
 
 import itertools
 import logging
@@ -7,25 +7,42 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from sapwood.backends import sizing
 from sapwood.backends.gpu.matrices.matrix import block_size
 from sapwood.backends.gpu.parallel import rank_messages as messages
-from sapwood.backends.gpu.parallel.rank_processes import RankProcesses
+from sapwood.backends.gpu.parallel.rank_processes import RankProcesses, Rendezvous
 from sapwood.backends.gpu.step.packing import PackedBatch, PackingExecutor, StepLimits
+from sapwood.backends.offload import OffloadPlanner, report_unused
 from sapwood.backends.packing import Ints
 from sapwood.backends.sample_packing import PackedSamples
 from sapwood.backends.sharding import plan_shards
+from sapwood.backends.stages import Layers, Stage, pipeline_stages
+from sapwood.backends.state_groups import join_pages
 from sapwood.core.errors import BackendError, LoadError
 from sapwood.core.ops import Model, trace
-from sapwood.core.ops.products import AdapterWeights
+from sapwood.core.ops.experts import Experts
+from sapwood.core.ops.products import AdapterWeights, adaptable_layers
 from sapwood.core.options import EngineOptions
-from sapwood.core.state import LayerPlace, UngroupedPage
+from sapwood.core.state import UngroupedPage
 from sapwood.core.weight import Floats
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
+
+
+class RankStart(NamedTuple):
+    """What a rank is told first. It opens the model's files itself, and reads its own part."""
+
+    rank: int
+    reopen: Callable[[], Model]
+    options: EngineOptions
+    window_groups: bool
+    rendezvous: Rendezvous
+    log_level: int
 
 
 class RankReport(NamedTuple):
@@ -40,38 +57,39 @@ class RankReport(NamedTuple):
     numerics: str
 
 
-class TensorParallelExecutor(PackingExecutor):
+class ParallelExecutor(PackingExecutor):
     """Packs each step once, and sends it to every rank. A page is the ranks' parts, end to end."""
 
     def __init__(
         self, model: Model, reopen: Callable[[], Model], options: EngineOptions, window_groups: bool
     ) -> None:
-        size = options.tensor_parallel_size
-        # A bad size is refused before any process starts.
-        if replicated := plan_shards(trace(model), size, block_size)[0].replicated:
-            counts = Counter(type(node).__name__ for node in replicated)
-            names = ", ".join(f"{name} ({count})" for name, count in counts.items())
-            logger.warning("every rank computes these ops whole, with their inputs: %s", names)
-        self.ranks = ranks = RankProcesses(size)
-        self._results = _Replies(ranks.receive_result)
+        stages, size = _plan(model, options), options.tensor_parallel_size
+        self._stage_ranks = [range(i * size, (i + 1) * size) for i in range(len(stages))]
+        self._lora_targets = [adaptable_layers(trace(x)).keys() for x in stages]
+        self._speaker = self._stage_ranks[-1][:1]
+        kind = "pipeline" if len(stages) > 1 else "tensor-parallel"
+        self.ranks = ranks = RankProcesses(options.rank_hosts or [""] * options.num_ranks, kind)
+        self._results = _Replies(partial(ranks.receive_result, self._speaker[0]))
         self._pages = _Replies(ranks.receive_pages)
         self.close = weakref.finalize(self, self.ranks.stop)
         try:
-            log_level = logger.getEffectiveLevel()
-            ranks.start_with(reopen, options, window_groups, ranks.meeting_file, log_level)
+            common = reopen, options, window_groups, ranks.rendezvous, logger.getEffectiveLevel()
+            ranks.start_with([RankStart(i, *common) for i in range(options.num_ranks)])
             reports: list[RankReport] = ranks.gather()
             self.shard_bytes = [x.weight_bytes for x in reports]
             self.max_adapter_rank: int | None = options.max_lora_rank or sizing.USUAL_MAX_RANK
             self._part_edges = [0, *itertools.accumulate(x.page_bytes for x in reports)]
             self.page_bytes = self._part_edges[-1]
-            self.ungrouped_page = _join_ungrouped_pages(reports)
+            self.ungrouped_page = join_pages([(x.page_bytes, x.ungrouped_page) for x in reports])
             self.numerics = repr(tuple(x.numerics for x in reports))
             self.num_pages = min(x.capacity for x in reports)
             self.step_tokens = min(x.step_tokens for x in reports)
             limits = StepLimits.common([x.limits for x in reports])
             self.state_layout, self.num_adapter_slots = limits.layout, limits.num_adapter_slots
-            ranks.start_with(self.num_pages, limits)
-            self.set_limits(ranks.gather()[0])  # As they stand now that the ranks are ready.
+            ranks.start_with([(self.num_pages, limits)] * options.num_ranks)
+            ready: list[StepLimits] = ranks.gather()  # A stage may have done without its graphs.
+            sizes = max(x.graph_sizes for x in ready)
+            self.set_limits(replace(ready[0], graph_sizes=sizes, sampler=ready[-1].sampler))
         except BaseException as error:
             self.close()
             if isinstance(error, BackendError):
@@ -88,33 +106,62 @@ class TensorParallelExecutor(PackingExecutor):
     def write_pages(self, page_ids: Sequence[int], pages: Sequence[memoryview]) -> None:
         for rank, (start, end) in enumerate(itertools.pairwise(self._part_edges)):
             parts = [page[start:end].tobytes() for page in pages]
-            self.ranks.send(messages.WritePages(list(page_ids), parts), to=rank)
+            self.ranks.send(messages.WritePages(list(page_ids), parts), to=[rank])
 
     def run_forward(self, packed: PackedBatch) -> None:
-        self.ranks.send(messages.Forward(packed))
+        if packed.input_embeddings is None:
+            self.ranks.send(messages.Forward(packed))
+            return
+        for index, ranks in enumerate(self._stage_ranks):  # Only the first reads an image's rows.
+            own = packed._replace(input_embeddings=None) if index else packed
+            self.ranks.send(messages.Forward(own), to=ranks)
 
     def run_sample(self, packed: PackedSamples) -> Callable[[], Ints]:
-        self.ranks.send(messages.Sample(packed))
+        self.ranks.send(messages.Sample(packed), to=self._stage_ranks[-1])
         return self._results.expect()
 
     def read_logits(self) -> Floats:
-        self.ranks.send(messages.ReadLogits(), to=0)
+        self.ranks.send(messages.ReadLogits(), to=self._speaker)
         return self._results.expect()()
 
     def hidden_states(self) -> Callable[[], Floats]:
-        self.ranks.send(messages.ReadHiddenStates(), to=0)
+        self.ranks.send(messages.ReadHiddenStates(), to=self._speaker)
         return self._results.expect()
 
-    def prepare_adapter(self, weights: AdapterWeights) -> bytes:
-        """Copies the weights out of their file, which may change before they are sent."""
-        return pickle.dumps(dict(weights))
+    def prepare_adapter(self, weights: AdapterWeights) -> list[bytes]:
+        """Copies each stage's weights out of their file, which may change before they are sent."""
+        parts = ({k: x for k, x in weights.items() if k in own} for own in self._lora_targets)
+        return list(map(pickle.dumps, parts))
 
-    def set_adapter(self, slot: int, prepared: bytes) -> None:
-        self.ranks.send(messages.SetAdapter(slot, prepared))
+    def set_adapter(self, slot: int, prepared: list[bytes]) -> None:
+        for ranks, part in zip(self._stage_ranks, prepared, strict=True):
+            self.ranks.send(messages.SetAdapter(slot, part), to=ranks)
 
     def check(self) -> None:
         if self.ranks.died.is_set():
             raise self.ranks.failure()
+
+
+def _plan(model: Model, options: EngineOptions) -> Sequence[Model]:
+    """Returns the stages. A size that cannot work is refused here, before any process starts."""
+    graph, size, by_expert = (
+        trace(model),
+        options.tensor_parallel_size,
+        options.enable_expert_parallel,
+    )
+    if replicated := plan_shards(graph, size, block_size, by_expert)[0].replicated:
+        counts = Counter(type(node).__name__ for node in replicated)
+        names = ", ".join(f"{name} ({count})" for name, count in counts.items())
+        logger.warning("every rank computes these ops whole, with their inputs: %s", names)
+    if by_expert and size > 1 and not graph.of_type(Experts):
+        logger.warning("--enable-expert-parallel has no effect: the model has no experts")
+    if (offload := OffloadPlanner(Layers(graph), options).asked()).num_layers:
+        raise LoadError("--n-gpu-layers leaves layers to the CPU only beside one GPU, not several")
+    report_unused(options, offload)
+    stages = pipeline_stages(model, options.pipeline_parallel_size)
+    if shares := [x.layers for x in stages if isinstance(x, Stage)]:
+        logger.info("the stages have layers %s", ", ".join(f"{x[0]}-{x[-1]}" for x in shares))
+    return stages
 
 
 class _Replies(Generic[T]):
@@ -136,15 +183,3 @@ class _Replies(Generic[T]):
                 return self._read.pop(ticket)
 
         return collect
-
-
-def _join_ungrouped_pages(reports: Sequence[RankReport]) -> UngroupedPage:
-    layers, start, ungrouped_start = list[LayerPlace](), 0, 0
-    for report in reports:
-        layers += [
-            LayerPlace(group, start + offset, ungrouped_start + ungrouped_offset, num_bytes)
-            for group, offset, ungrouped_offset, num_bytes in report.ungrouped_page.layers
-        ]
-        start += report.page_bytes
-        ungrouped_start += report.ungrouped_page.num_bytes
-    return UngroupedPage(ungrouped_start, tuple(layers))

@@ -106,7 +106,7 @@ class PiecewiseGraphs:
             run_steps([(step, dead)], watched, values)
             kinds |= {x: (values[x].shape[1:], values[x].dtype) for x in step.outputs}
             is_special = any(x.keeps_state or x.is_per_output for x in step.outputs)
-            flags.append(names <= ROW_FIELDS and not is_special)
+            flags.append(names <= ROW_FIELDS and not is_special and not step.waits)
             self._captured_fields |= names if flags[-1] else set()
         pairs = zip(self._program.steps, flags, strict=True)
         pieces = [

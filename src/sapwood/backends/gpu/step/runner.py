@@ -38,15 +38,18 @@ class ModelRunner:
             sizes = graph_sizes(piecewise_rows, PIECEWISE_SIZES)
             self.pieces = PiecewiseGraphs(program, platform, sizes, limits.num_adapter_slots)
 
-    def run(self, batch: PackedBatch, *, eager: bool = False) -> Result:
-        """Logits for each sample, and the hidden states. Both last until the next run."""
-        logits, hidden_states = self._run(batch, eager)
+    def run(self, batch: PackedBatch, received: Tensor | None, *, eager: bool = False) -> Result:
+        """Logits for each sample, and the hidden states. Both last until the next run.
+
+        `received` has every token's input embeddings, from the stage before.
+        """
+        logits, hidden_states = self._run(batch, received, eager)
         if hidden_states is not None and (node := self._program.hidden_states_node):
             num_rows = batch.num_samples if node.is_per_output else batch.num_tokens
             hidden_states = hidden_states[:num_rows]
         return logits[: batch.num_samples].contiguous(), hidden_states
 
-    def _run(self, batch: PackedBatch, eager: bool) -> Result:
+    def _run(self, batch: PackedBatch, received: Tensor | None, eager: bool) -> Result:
         upload, packed, embeddings = self._platform.upload, batch.sections, None
         _, page_ids = packed.split_last(words := upload(packed.words))
         if batch.is_resident:
@@ -54,7 +57,9 @@ class ModelRunner:
                 indices, values = page_ids.view(2, -1)
                 self._page_ids.index_copy_(0, indices.long(), values)
             page_ids = self._page_ids
-        if batch.input_embeddings:
+        if received is not None:
+            embeddings = torch.arange(len(received), device=received.device), received
+        elif batch.input_embeddings:
             tokens, rows = map(upload, batch.input_embeddings)
             embeddings = tokens, rows.view(torch.float32)
         if batch.graph_size and self.graphs and not eager:

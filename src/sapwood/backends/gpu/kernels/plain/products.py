@@ -60,7 +60,10 @@ class PlainProducts:
         bias: Tensor | None = None,
         activation: HiddenActivation | None = None,
     ) -> Tensor:
-        """As `multiply`, where the rows of x[x_rows] up to ends[i] meet the ith stacked matrix."""
+        """As `multiply`, where the rows of x[x_rows] up to ends[i] meet the ith stacked matrix.
+
+        Rows past the last end are left as anything at all.
+        """
         x, size = x if x_rows is None else x[x_rows], matrices.num_rows // len(ends)
         products = x.new_empty(len(x), size)
         for i, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
