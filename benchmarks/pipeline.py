@@ -25,7 +25,7 @@ TIMES = {"step_ms": 40, "token_ms": 0.6, "link_ms": 0.2}
 LOADS = {
     "256 streams": (256, (1, 1), (4000, 4000)),
     "256 chats that come and go": (256, (20, 100), (5, 40)),
-    "1 long prompt at a time": (1, (30_000, 30_000), (1, 1)),
+    "2 long prompts at a time": (2, (10_000, 30_000), (1, 1)),
     "16 streams": (16, (1, 1), (4000, 4000)),
 }
 
@@ -59,7 +59,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--stages", type=int, default=4)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--seconds", type=float, default=6)
     args = parser.parse_args()
     print(f"| Load | 1 stage (tokens/s) | {args.stages} stages | Ratio |\n|---|---|---|---|")
     for name, load in LOADS.items():

@@ -124,6 +124,15 @@ def test_streams_and_a_long_prompt_keep_every_stage_busy():
     assert in_flight_at_each_launch(engine) == [0, 1, 2, 3, 3, 3, 3, 3]
 
 
+def test_a_burst_of_prompts_is_spread_over_the_stages():
+    engine = fake_engine(400, 2048, True, pipeline_parallel_size=4)
+    engine.core.token_budget.budget = lambda *_, **__: 2048
+    for token in range(20):
+        engine.add([token] * 50, 1)
+    engine.finish()
+    assert [sum(x) for x in engine.core.executor.batches[:4]] == [200] * 4
+
+
 @pytest.mark.parametrize("layout", [StateLayout(), BOTH], ids=["full", "hybrid"])
 def test_pages_balance_and_answers_hold_in_a_pipeline(layout):
     seen = Counter()

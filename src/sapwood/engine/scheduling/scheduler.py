@@ -16,6 +16,8 @@ Grant = tuple[SequenceState, int]  # A request, and how many tokens of its backl
 # With the position that the chunk reaches before its draft, or None if the chunk is void.
 LaunchedChunk = tuple[SequenceState, int | None, Chunk]
 
+MIN_SHARE_TOKENS = 128  # Cutting a prompt finer only makes each stage read its weights more often.
+
 _by_rank = attrgetter("rank")
 
 
@@ -66,7 +68,7 @@ class Scheduler:
         held = self._held_back(in_pipeline)
         ready = self._reserve_pages(held)
         # Every running request gets one token, so that a long prompt cannot starve the streams.
-        step = _Step(budget - len(ready), self.cache.max_chunk_tokens)
+        step = _Step(self._even_share(budget) - len(ready), self.cache.max_chunk_tokens)
         for grant in ready:
             if grant[1] == 1:
                 step.grants.append(grant)
@@ -145,6 +147,16 @@ class Scheduler:
         sequence.status = status
         if (queue := queues.get(status)) is not None:
             insort(queue, sequence, key=_by_rank)
+
+    def _even_share(self, budget: int) -> int:
+        """A step's part of all unfinished tokens. A pipeline goes at its largest step's pace."""
+        if self.num_stages == 1:
+            return budget
+        total = sum(len(x.tokens) - (x.tokens[-1] < 0) - x.num_confirmed for x in self.running)
+        admissible = self.waiting[: self.max_running - len(self.running)]
+        total += sum(len(x.tokens) - x.hit.num_tokens for x in admissible)
+        # One share is left over, to fill a step for which no new prompt has come.
+        return min(budget, max(total // (self.num_stages + 1), self.num_seats + MIN_SHARE_TOKENS))
 
     def _held_back(self, in_pipeline: Iterable[SequenceState]) -> set[SequenceState]:
         """Those that must wait for a chunk to come back. Only a prompt can go on without it."""

@@ -139,7 +139,8 @@ def open_core(
 
     sizes = measure_state(executor, vision.span_tokens if vision else 0)
     max_model_len = fit_context(parts.asked_length, model.context_length, executor, sizes, options)
-    cache, token_budget = make_cache(executor, sizes, options), TokenBudget(executor.step_tokens)
+    cache = make_cache(executor, sizes, options)
+    token_budget = TokenBudget(executor.step_tokens, options.pipeline_parallel_size)
     tiers = open_tiers(speculation.stored_as, executor, cache, token_budget, options)
     max_running = _max_running(executor, options)
     core = EngineCore(
@@ -157,7 +158,7 @@ def make_core(executor: Executor, sizes: StateSizes, options: EngineOptions) -> 
     """A core with no tiers, drafts or adapters, around an executor that is already open."""
     cache, max_running = make_cache(executor, sizes, options), _max_running(executor, options)
     scheduler = Scheduler(cache, max_running, num_stages=options.pipeline_parallel_size)
-    return EngineCore(executor, scheduler, TokenBudget(executor.step_tokens))
+    return EngineCore(executor, scheduler, TokenBudget(executor.step_tokens, scheduler.num_stages))
 
 
 def _input_processor(
