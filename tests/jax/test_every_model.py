@@ -65,10 +65,11 @@ def test_an_fp8_cache_with_interpreted_kernels(tiny, with_kernels):
 
 @pytest.mark.parametrize("kv_cache_dtype", ["fp8", "fp8_e5m2"])
 def test_an_fp8_cache(tiny, kv_cache_dtype):
+    """The cache is small, since the interpreter widens all of it for each page that it reads."""
     reference = FAMILIES["llama"].reference_model(tiny, "eager")
     found, expected = (
         errors(tiny, reference, **options, kv_cache_dtype=kv_cache_dtype).mean()
-        for options in (JAX, {"backend": "torch"})
+        for options in (JAX | {"kv_cache_memory_bytes": "400k"}, {"backend": "torch"})
     )
     assert found == pytest.approx(expected, rel=0.05)
 

@@ -38,6 +38,7 @@ MIXTRAL |= {"num_hidden_layers": 1, "sliding_window": 4096}
 MISTRAL = {"model_type": "mistral", "vocab_size": 333, "hidden_size": 96, "intermediate_size": 64}
 MISTRAL |= {"num_hidden_layers": 1, "max_position_embeddings": 1024}
 MISTRAL |= {"num_attention_heads": 6, "num_key_value_heads": 3, "sliding_window": 290}
+GGUF_TYPES = "Q8_0", "Q4_0", "Q5_0", "MXFP4", "Q4_1"
 
 
 def open_model(folder, **options):
@@ -95,7 +96,7 @@ def test_a_whole_step_lowers(tmp_path, config, kind, size, bucket, options):
 def test_the_attention_kernel_equals_plain_xla_in_interpret_mode(tmp_path, monkeypatch):
     """Pages that a sequence has not written are NaN, and those behind its window are gone."""
     monkeypatch.setattr(attention, "KERNEL_TABLE_WORDS", 256)  # Two sequences in each call.
-    sizes = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "kv_cache_memory_bytes": "4M"}
+    sizes = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "kv_cache_memory_bytes": "800k"}
     model, options = dummy_model(tmp_path, MISTRAL, device="cpu", dtype="bfloat16", **sizes)
     plain = Target.of(Mesh(jax.devices()[:1], (AXIS,)), options)
     past = np.random.default_rng(0).normal(0, 2, (19, 16, 3, 2, 16)).astype(plain.dtype)
@@ -134,7 +135,9 @@ def test_grouped_products_in_interpret_mode_and_in_plain_xla(has_kernels, monkey
     np.testing.assert_array_equal(found, np.einsum("ti,toi->to", x, stack[owners]))
 
 
-@pytest.mark.parametrize(("dtype", "run"), [("Q8_0", 32), ("FP8", 64), ("FP8", 192), ("Q4_1", 32)])
+@pytest.mark.parametrize(
+    ("dtype", "run"), [("FP8", 64), ("FP8", 192), *((x, 32) for x in GGUF_TYPES)]
+)
 def test_quantised_weights_take_a_byte_each_on_uneven_ranks(dtype, run):
     rng, shares = np.random.default_rng(0), [range(64), range(64, 192)]
     values = rng.normal(size=(5, 192)).astype(np.float32)
@@ -155,7 +158,7 @@ def test_quantised_weights_take_a_byte_each_on_uneven_ranks(dtype, run):
         assert [x.shape for x in matrices] == [x.shape for x in parameter.shapes]
         own = np.pad(expected[:, share], [(0, 0), (0, 128 - len(share))])
         error = np.abs(own).max() / 253 if dtype == "Q4_1" else 0  # Half a step of int8.
-        np.testing.assert_allclose(multiply(matrices), own, rtol=0, atol=error)
+        np.testing.assert_allclose(multiply(matrices), own, rtol=3e-7, atol=error)
 
 
 def test_a_recurrent_state_keeps_all_its_bits_in_16_bit_pages():

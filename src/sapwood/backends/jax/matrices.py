@@ -19,6 +19,8 @@ from sapwood.weights.converted import PIECE_WEIGHTS, dequantized
 
 BLOCK = 32  # Columns that share a scale, at the least.
 FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+# The int8 code of a block's largest value: a multiple of its stored level, so that none is rounded.
+TOP_CODES = {"Q4_0": 120, "Q5_0": 112, "MXFP4": 120}
 
 
 class Matrices(NamedTuple):
@@ -116,7 +118,7 @@ def _quantized(data: Bytes, stored: str, dtype: DType) -> tuple[NDArray[Any], Fl
         return codes, as_floats(blocks[..., :scale_bytes], scale_type)[..., 0]
     convert = as_floats if stored in FLOAT_TYPES else dequantized
     values = convert(data, stored).reshape(len(data), -1, BLOCK)
-    scales = np.abs(values).max(2) / 127
+    scales = np.abs(values).max(2) / TOP_CODES.get(stored, 127)
     levels = np.rint(values / scales.clip(min=1e-30)[..., None])
     return levels.astype(np.int8).reshape(len(data), -1), scales
 
