@@ -96,7 +96,7 @@ def test_a_model_is_split_until_it_fits_and_the_log_says_how(hybrid, monkeypatch
         assert len(generate(llm, [5, 6], max_tokens=3, ignore_eos=True).outputs[0].token_ids) == 3
     assert re.findall(r"--n-cpu-moe (\d)\)", caplog.text) == ["2", "4"]
     assert "does not fit" in caplog.text and "since it is full" in caplog.text
-    with pytest.raises(LoadError, match="it is full"):
+    with pytest.raises(LoadError, match="it is full; without -ngl"):
         open_llm(hybrid, n_gpu_layers=99, **small)
 
 

@@ -33,8 +33,11 @@ from sapwood.models.registry import build_model
 from tests.support.adapters import save_adapter
 from tests.support.architectures import CASES
 from tests.support.fake import draft_always
+from tests.support.families import all_families
 from tests.support.http import call, read_port, wait_until
-from tests.support.runs import open_llm, random_ids
+from tests.support.pictures import asking, data_url, noise
+from tests.support.runs import TOKENS, open_llm, random_ids, score
+from tests.support.seeing import SEERS, with_mtp_head
 from tests.support.tiny import save_model, with_f64_head, with_tensors
 
 ONE_LAYER = LLAMA_8B | {"num_hidden_layers": 1, "vocab_size": 4000}
@@ -164,6 +167,41 @@ def test_two_stages_of_two_ranks_agree_with_one_rank_until_one_dies(hybrid, tmp_
             llm.generate(["a", "b"], SamplingParams(ignore_eos=True))
         assert time.monotonic() - began < 10
     assert all(process.poll() is not None for process in executor.ranks.processes)
+
+
+slow = pytest.mark.skipif(not os.environ.get("SAPWOOD_TEST_SPLITS"), reason="starts more ranks")
+
+
+@slow
+def test_a_pipeline_with_images_a_drafting_head_and_experts_on_the_cpu(tmp_path):
+    def run(**options):
+        with open_llm(model, backend="torch", **options) as llm:
+            if policy := llm._engine.core.draft_policy:
+                draft_always(policy)
+            chats = [asking("what", data_url(noise(seed))) for seed in range(3)]
+            outputs = llm.chat(chats, SamplingParams(temperature=0, allowed_token_ids=[60, 51]))
+        return [x.outputs[0].token_ids for x in outputs], policy and policy.num_accepted
+
+    model = with_mtp_head(SEERS["qwen3.5-moe"].save(tmp_path / "saved"), tmp_path / "headed")
+    expected = run(speculative_config="off")[0]
+    assert run(pipeline_parallel_size=2) == (expected, None)  # A head must be asked for.
+    got, num_accepted = run(
+        pipeline_parallel_size=3, n_cpu_moe=2, speculative_config={"method": "mtp"}
+    )
+    assert got == expected and num_accepted
+
+
+@slow
+@pytest.mark.parametrize("name", ["deepseek-v3", "gemma4", "gpt-oss"])
+def test_latents_shared_caches_and_windows_on_four_ranks(name, tmp_path):
+    model, ranks = all_families()[name].save(tmp_path), {"enable_expert_parallel": True}
+    ranks |= {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    logprobs = []
+    for options in ({}, ranks):
+        with open_llm(model, backend="torch", max_num_batched_tokens=37, **options) as llm:
+            tables = zip(score(llm, TOKENS, 0), TOKENS[1:], strict=True)
+            logprobs.append([table[token].logprob for table, token in tables])
+    assert logprobs[1] == pytest.approx(logprobs[0], abs=5e-3)
 
 
 def is_running(pid):

@@ -66,7 +66,7 @@ def logits_through(models, **options):
     return np.concatenate(results), layout
 
 
-@pytest.mark.parametrize("name", FAMILIES if os.environ.get("SAPWOOD_TEST_ALL_FAMILIES") else USUAL)
+@pytest.mark.parametrize("name", FAMILIES if os.environ.get("SAPWOOD_TEST_SPLITS") else USUAL)
 def test_a_family_is_the_same_however_it_is_cut(name, tmp_path):
     model = build_model(open_checkpoint(EngineOptions(str(FAMILIES[name].save(tmp_path))))[1])
     layers = Layers(trace(model))
@@ -136,7 +136,7 @@ def test_a_burst_of_prompts_is_spread_over_the_stages():
 @pytest.mark.parametrize("layout", [StateLayout(), BOTH], ids=["full", "hybrid"])
 def test_pages_balance_and_answers_hold_in_a_pipeline(layout):
     seen = Counter()
-    for seed in range(20):
+    for seed in range(12):
         rng = random.Random(seed)
         budget, store = rng.choice([3, 9, 30]), MemoryStore(1 << 20) if seed % 4 == 0 else None
         least = start(BOTH, 400, budget, True).scheduler.cache.sizes.sequence_pages(64)

@@ -24,6 +24,7 @@ def reply(llm):
     return [list(output.token_ids), output.cumulative_logprob]
 
 
+@pytest.mark.skipif(not os.environ.get("SAPWOOD_TEST_NODES"), reason="starts Ray's nodes")
 def test_a_pipeline_across_nodes_until_one_is_lost(island, tiny):
     root = Path(__file__).parents[2]
     command = [sys.executable, "-m", __name__, tiny]

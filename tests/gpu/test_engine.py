@@ -1,5 +1,6 @@
 """Tiny random models through the whole engine: padded as for graphs, with planning overlapped."""
 
+import os
 import random
 import sys
 from contextlib import closing
@@ -127,10 +128,17 @@ def test_launching_never_waits_for_the_gpu():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_ranks_agree_with_one():
-    options = {"backend": "triton", "dtype": "float32"}
-    assert_alike(run(start(True, tensor_parallel_size=2, **options)), run(start(True, **options)))
+@pytest.mark.skipif(
+    torch.cuda.device_count() < 2 and (HAS_GPU or not os.environ.get("SAPWOOD_TEST_SPLITS")),
+    reason="needs two GPUs",
+)
+@pytest.mark.parametrize("by_expert", [False, True], ids=["tensors", "experts"])
+def test_two_ranks_agree_with_one(by_expert):
+    experts = {"model_type": "qwen3_moe", "num_experts": 3, "num_experts_per_tok": 2}
+    config = CONFIG | experts | {"moe_intermediate_size": 256} if by_expert else CONFIG
+    options = {"backend": "triton" if HAS_GPU else "torch", "dtype": "float32"}
+    ranks = start(True, config, tensor_parallel_size=2, enable_expert_parallel=by_expert, **options)
+    assert_alike(run(ranks), run(start(True, config, **options)))
 
 
 def test_a_model_of_mixed_types_under_graphs_agrees_with_plain_eager_steps(monkeypatch):

@@ -1,5 +1,6 @@
 """Triton's kernels on a part of a model: some of its experts, or what the CPU leaves to a card."""
 
+import os
 from contextlib import closing
 
 import numpy as np
@@ -10,10 +11,11 @@ from sapwood.backends.choice import Backend
 from sapwood.backends.gpu import executor
 from sapwood.backends.gpu.first_start import self_check
 from sapwood.backends.sharding import Shards
+from sapwood.backends.stages import pipeline_stages
 from sapwood.core.batch import Chunk, SampleSpec
 from sapwood.core.ops.experts import Experts
 from sapwood.core.options import EngineOptions
-from tests.support.device import DEVICE
+from tests.support.device import DEVICE, HAS_GPU
 from tests.support.graphs import Stack, shared_and_routed_experts
 
 CONFIG = {"model_type": "qwen3_moe", "vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2}
@@ -49,6 +51,17 @@ def test_a_rank_computes_only_its_own_experts(monkeypatch):
     monkeypatch.setattr(self_check, "CHECKED_DEVICES", (DEVICE.type,))
     monkeypatch.setattr(self_check.SelfCheck, "_save", lambda *_, **__: None)
     np.testing.assert_allclose(holding(range(1, 3), backend="triton"), parts[1], atol=1e-4)
+
+
+@pytest.mark.skipif(not (HAS_GPU or os.environ.get("SAPWOOD_TEST_SPLITS")), reason="is slow")
+def test_each_stage_passes_a_first_start_by_itself(monkeypatch, tmp_path):
+    monkeypatch.setattr(self_check, "CHECKED_DEVICES", (DEVICE.type,))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for stage in pipeline_stages(make_model(CONFIG), 2):
+        options = EngineOptions("random", backend="triton", deterministic=True, **SMALL)
+        with closing(executor.GpuExecutor(stage, options)) as opened:
+            opened.allocate(opened.measure_capacity())
+            assert opened.self_check.is_on and not opened.self_check.failures
 
 
 @pytest.mark.parametrize(

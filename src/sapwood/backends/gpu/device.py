@@ -44,7 +44,11 @@ class GpuDevice:
                 return self._open(model, options, window_groups, planner, plan)
             except CardFullError as error:
                 logger.warning("leaving more to the CPU, since %s", str(error))
-        return self._open(model, options, window_groups, planner, last)
+        try:
+            return self._open(model, options, window_groups, planner, last)
+        except CardFullError as error:
+            advice = "; without -ngl and the flags for experts, it is split to fit"
+            raise LoadError(f"{error}{advice * is_asked(options)}") from None
 
     def open_beside(self, model: Model, options: EngineOptions, cache_tokens: int) -> Executor:
         with self._undoing_a_failure():  # The main model may run without this one.
