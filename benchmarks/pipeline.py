@@ -59,7 +59,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--stages", type=int, default=4)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--seconds", type=float, default=3.6)
     args = parser.parse_args()
     print(f"| Load | 1 stage (tokens/s) | {args.stages} stages | Ratio |\n|---|---|---|---|")
     for name, load in LOADS.items():

@@ -76,6 +76,9 @@ def test_experts_leave_the_card_first_and_only_as_many_as_must(large):
     assert plan(large, kv_cache_dtype="fp8").to_fit(22 * GB, 2 * GB, 32768) == (0, 36)
     assert planner.to_fit(6 * GB, 2 * GB, 32768) == (16, 48)
     assert planner.to_fit(2 * GB, 2 * GB, 32768) == (47, 48)
+    # A model that fits with a small cache is tried whole, and a context beyond its own is cut.
+    assert planner.to_try(63 * GB, 40960)[:2] == [(0, 0), (0, 3)]
+    assert plan(large, max_model_len=10**6).to_try(22 * GB, 32768)[0] == (0, 37)
     assert planner.describe(Offload(0, 37)) == (
         "the experts of 37 of 48 layers run on the CPU (--n-cpu-moe 37): "
         "44.7 GB in main memory, and about 16.3 GB on the card"

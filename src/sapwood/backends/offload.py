@@ -32,7 +32,7 @@ class Offload(NamedTuple):
 
 def is_asked(options: EngineOptions) -> bool:
     """Whether flags choose the split, which is then never changed to fit."""
-    return options.cpu_moe or (options.n_gpu_layers, options.n_cpu_moe) != (None, None)
+    return bool(options.cpu_moe or options.n_cpu_moe) or options.n_gpu_layers is not None
 
 
 class OffloadPlanner:
@@ -66,9 +66,8 @@ class OffloadPlanner:
 
         def fits(plan: Offload) -> bool:
             own = self._on_card(plan)
-            return (
-                self._bytes(own) + self._cache_bytes(own, num_tokens) <= card_bytes - working_bytes
-            )
+            needed = self._bytes(own) + self._cache_bytes(own, num_tokens) + working_bytes
+            return needed <= card_bytes
 
         return plans[bisect_left(plans[:-1], True, key=fits)]
 
@@ -76,7 +75,9 @@ class OffloadPlanner:
         """The splits to load, until one fits. Each leaves more room than the one before."""
         if is_asked(self._options) or card_bytes is None:
             return [self.asked()]
-        whole, *splits = (self.to_fit(card_bytes, x, min(context_length, n)) for x, n in RESERVES)
+        asked = self._options.max_model_len
+        reserves = ((working, min(context_length, asked or usual)) for working, usual in RESERVES)
+        whole, *splits = (self.to_fit(card_bytes, *reserve) for reserve in reserves)
         return list(dict.fromkeys(splits if any(whole) else [whole, *splits]))
 
     def host_experts(self, plan: Offload) -> list[Experts]:
@@ -89,12 +90,12 @@ class OffloadPlanner:
         return {x for node, own in self._weights.items() if node not in on_card for x in own}
 
     def describe(self, plan: Offload) -> str:
-        parts = [f"the first {plan.num_layers} of {self.layers.count} layers"] * bool(
-            plan.num_layers
-        )
-        flags = [f"-ngl {self.layers.count + 1 - plan.num_layers}"] * bool(plan.num_layers)
+        count, parts, flags = self.layers.count, [], []
+        if plan.num_layers:
+            parts.append(f"the first {plan.num_layers} of {count} layers")
+            flags.append(f"-ngl {count + 1 - plan.num_layers}")
         if experts := self.host_experts(plan):
-            parts.append(f"the experts of {len(experts)} of {self.layers.count} layers")
+            parts.append(f"the experts of {len(experts)} of {count} layers")
             flags.append(f"--n-cpu-moe {plan.num_expert_layers}")
         host = sizing.size(sum(map(stored_bytes, self.host_weights(plan))))
         card = sizing.size(self._bytes(self._on_card(plan)))
@@ -116,7 +117,6 @@ class OffloadPlanner:
 
     def _cache_bytes(self, nodes: list[Node], num_tokens: int) -> int:
         options = self._options
-        num_tokens = options.max_model_len or num_tokens
         paged = (x for x in nodes if isinstance(x, Paged))
         cells = sum(x.page_cells * min(num_tokens, x.window or num_tokens) for x in paged)
         cell_bytes = self._float_bytes if options.kv_cache_dtype == "auto" else 1

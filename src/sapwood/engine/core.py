@@ -117,11 +117,8 @@ class EngineCore:
 
     def step(self) -> bool:
         """False if all its work is waiting for a store or an adapter."""
-        running, had_pending, policy = (
-            self.scheduler.running,
-            bool(self._pending),
-            self.draft_policy,
-        )
+        running, policy = self.scheduler.running, self.draft_policy
+        had_pending = bool(self._pending)
         drafts = policy and policy.may_draft(self.scheduler.num_seats)
         # A pipeline's first stage cannot fill in a placeholder, so it plans none.
         in_pipeline = self._pending if self.scheduler.num_stages > 1 else ()
