@@ -1,47 +1,41 @@
-"""Cache hits with 2 replicas and 8 documents, and what killing a replica loses: median (range).
+"""Two replicas and two proxies on two Ray nodes: median (range).
 
-    python -m benchmarks.cluster MODEL
+    python -m benchmarks.cluster MODEL [--parts delay rates hits kills] [--routing round_robin]
 
-Each cache holds 5 of the documents. Ray runs in a network namespace that has only loopback.
+delay  What the path adds to the first token, beside a server with no replicas.
+rates  Requests and stream chunks for each second of a proxy's processor time.
+hits   Cache hits on 8 documents, when each cache holds 5 of them.
+kills  What is lost when a replica or a proxy is killed.
+
+Ray runs in a network namespace that has only loopback.
 """
 
 import json
 import os
 import random
 import signal
+import statistics
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPException
+from pathlib import Path
 
 from benchmarks.peer import make_parser, summary
 from sapwood.core.options import EngineOptions
 from sapwood.engine.startup.checkpoints import open_checkpoint, open_tokenizer
 from sapwood.weights.hub import locate
 from tests.cluster.isolation import Island
-from tests.cluster.remote import Remote, total
+from tests.cluster.remote import PORT, RAY_ADDRESS, Remote, begin, finish, start_nodes, total
 
+PARTS = ("delay", "rates", "hits", "kills")
 NUM_DOCUMENTS, NUM_CACHED = 8, 5
 REQUEST_TOKENS = 80  # A document's place in the cache also holds its template, question and reply.
-WORDS = [
-    "the",
-    "old",
-    "oak",
-    "ash",
-    "river",
-    "stone",
-    "wind",
-    "bark",
-    "root",
-    "leaf",
-    "grows",
-    "falls",
-    "near",
-    "under",
-    "and",
-    "slowly",
-]
-CHAT = "/v1/chat/completions"
+VOCABULARY = "the old oak ash river stone wind bark root leaf grows falls near under and slowly"
+WORDS = VOCABULARY.split()
+CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 
 
 def write_document(rng, tokenizer, num_tokens):
@@ -55,14 +49,15 @@ def question(rng, document):
         {"role": "system", "content": "Answer from the document."},
         {"role": "user", "content": f"{document}\n\n{asking}"},
     ]
-    return {"messages": messages, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    steady = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    return {"messages": messages, "user": rng.choice("01"), **steady}  # The user picks a proxy.
 
 
 def measure_hits(server, rng, documents, args):
     """Percent of prompt tokens, and requests a second, once each document has been asked about."""
 
     def usage(body):
-        status, reply = server.call(CHAT, body)
+        status, reply = server.call(CHAT, body, node=body["user"] == "1")
         if status != 200:
             sys.exit(f"HTTP {status}: {reply}")
         return reply["usage"]
@@ -79,8 +74,16 @@ def measure_hits(server, rng, documents, args):
 
 
 def outcome(server, body):
-    """How the request ended, and its text."""
-    status, reply = server.call(CHAT, body)
+    """How the request ended, and its text. As a load balancer would, it skips a closed port."""
+    node = body["user"] == "1"
+    try:
+        connection = server.connect(node)
+    except ConnectionRefusedError:
+        connection = server.connect(node := not node)
+    try:
+        status, reply = finish(begin(connection, CHAT, body))
+    except (OSError, HTTPException):
+        return f"cut by proxy {node:d}", None
     if status != 200:
         return "lost", None
     if not body["stream"]:
@@ -91,28 +94,83 @@ def outcome(server, body):
     return "answered", "".join(x["choices"][0]["delta"].get("content") or "" for x in chunks)
 
 
-def measure_kill(server, rng, documents):
-    """Kills a replica once the first of 16 requests, half of them streamed, has been answered."""
+def proxy_pid(server, node):
+    """The process that has the socket of that node's port."""
+    for pid in server.pids("ProxyActor"):
+        folder = Path(f"/proc/{pid}")
+        files = {Path(os.path.realpath(x)).name for x in (folder / "fd").iterdir()}
+        for row in map(str.split, (folder / "net/tcp").read_text().splitlines()):
+            if row[1].endswith(f":{PORT + node:04X}") and f"socket:[{row[9]}]" in files:
+                return pid
+    sys.exit(f"node {node} has no proxy")
+
+
+def processor_s(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def measure_kill(server, rng, documents, victim):
+    """Sends 16 requests, half streamed, kills `victim` at the first answer, and sends 16 more."""
     bodies = [question(rng, x) | {"stream": stream} for x in documents for stream in (False, True)]
     num_before = total(server.metrics(), "sapwood:retried_requests_total", "lost")
-    with ThreadPoolExecutor(len(bodies)) as clients:
+    with ThreadPoolExecutor(2 * len(bodies)) as clients:
         running = [clients.submit(outcome, server, body) for body in bodies]
         while not any(x.done() for x in running):
             time.sleep(0.001)
-        os.kill(rng.choice(server.replica_pids()), signal.SIGKILL)
+        os.kill(victim, signal.SIGKILL)
+        time.sleep(0.2)  # For the kernel to close its sockets.
+        running += [clients.submit(outcome, server, body) for body in bodies]
         outcomes = [x.result() for x in running]
-    counts = Counter(kind for kind, _ in outcomes)
+    counts = Counter(kind for kind, _ in outcomes[: len(bodies)])
+    counts.update(f"sent later and {kind}" for kind, _ in outcomes[len(bodies) :])
     num_retried = total(server.metrics(), "sapwood:retried_requests_total", "lost") - num_before
-    server.wait_for(2)
-    for body, (kind, text) in zip(bodies, outcomes, strict=True):
-        if kind == "answered" and text != outcome(server, body)[1]:
-            sys.exit("a reply differs from its solo run")
+    server.wait_for(2).wait_for(2, node=1)
+    solo = [outcome(server, body) for body in bodies]
+    if any(x[0] == "answered" and x != y for x, y in zip(outcomes, solo * 2, strict=True)):
+        sys.exit("a reply differs from its solo run")
     return counts + Counter(retried=int(num_retried))
+
+
+def measure_delay(servers):
+    """Median milliseconds to the first token of a cached prompt, on each server in turn."""
+
+    def first_token_ms(connection):
+        time.sleep(0.03)
+        body = {"prompt": "An oak is", "max_tokens": 1, "temperature": 0, "stream": True}
+        began = time.perf_counter()
+        response = begin(connection, COMPLETE, body).getresponse()
+        if not response.readline().startswith(b"data: {"):
+            sys.exit(f"HTTP {response.status}")
+        taken_s = time.perf_counter() - began
+        response.read()
+        return 1000 * taken_s
+
+    with closing(servers[0].connect()) as first, closing(servers[1].connect()) as second:
+        rows = [(first_token_ms(first), first_token_ms(second)) for _ in range(44)][4:]
+    return [statistics.median(column) for column in zip(*rows, strict=True)]
+
+
+def measure_rate(server, path, body, num_clients, num_requests):
+    """Requests, and stream chunks, for each second of the head's proxy's processor time."""
+
+    def run(_):
+        with closing(server.connect()) as connection:
+            replies = (begin(connection, path, body).getresponse() for _ in range(num_requests))
+            return sum(reply.read().count(b"data: {") for reply in replies)
+
+    before_s = processor_s(proxy := proxy_pid(server, 0))
+    with ThreadPoolExecutor(num_clients) as clients:
+        num_chunks = sum(clients.map(run, range(num_clients)))
+    taken_s = processor_s(proxy) - before_s
+    return num_clients * num_requests / taken_s, num_chunks / taken_s
 
 
 def main():
     parser = make_parser(__doc__)
     parser.add_argument("model")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--routing", default="prefix")
     parser.add_argument("--document-tokens", type=int, default=1000)
     parser.add_argument("--requests", type=int, default=64)
     parser.add_argument("--clients", type=int, default=4)
@@ -120,30 +178,50 @@ def main():
     options = EngineOptions(str(locate(args.model)))  # The hub cannot be reached from inside.
     tokenizer = open_tokenizer(open_checkpoint(options)[0], options)
     capacity = NUM_CACHED * (args.document_tokens + REQUEST_TOKENS)
-    flags = ["--dp", 2, "--device", "cpu", "--threads", max(1, args.threads // 2)]
+    num_threads = max(1, args.threads // 2)
+    flags = ["--device", "cpu", "--threads", num_threads, "--speculative-config", "off"]
     flags += ["--max-total-tokens", capacity, "--max-model-len", capacity]
+    runs = [random.Random(seed) for seed in range(args.runs)]
 
-    results, kills = defaultdict(list), Counter()
-    for routing in ("prefix", "round_robin"):
-        with Island() as island:
-            server = Remote(island, options.model, *flags, "--routing", routing)
-            for seed in range(args.runs):
-                rng = random.Random(seed)
-                server.wait_for(2).call("/flush_cache")
-                sizes = [args.document_tokens] * 2 * NUM_DOCUMENTS
-                documents = [write_document(rng, tokenizer, size) for size in sizes]
-                results[routing].append(measure_hits(server, rng, documents[:NUM_DOCUMENTS], args))
-                print(routing, results[routing][-1], file=sys.stderr)
-                if routing == "prefix":
-                    kills += measure_kill(server, rng, documents[NUM_DOCUMENTS:])
-            server.process.terminate()
-            server.process.wait()
+    def documents(rng, num_tokens=args.document_tokens):
+        return [write_document(rng, tokenizer, num_tokens) for _ in range(NUM_DOCUMENTS)]
 
-    print("| Routing | Percent of prompt tokens that hit | Requests a second |\n|---|---|---|")
-    for routing, rows in results.items():
-        print(f"| {routing} | {' | '.join(map(summary, zip(*rows, strict=True)))} |")
-    kinds = ("answered", "retried", "cut after it began", "lost")
-    print(f"\nOver {args.runs} kills: " + ", ".join(f"{kills[kind]} {kind}" for kind in kinds))
+    def report(names, rows):
+        for name, column in zip(names, zip(*rows, strict=True), strict=True):
+            print(f"{name}: {summary(column)}", flush=True)
+
+    with Island() as island:
+        start_nodes(island, num_threads)
+        own = "--dp", 2, "--ray-address", RAY_ADDRESS, "--routing", args.routing
+        server = Remote(island, options.model, *flags, *own).wait_for(2).wait_for(2, node=1)
+        if "delay" in args.parts:
+            alone = Remote(island, options.model, *flags, port=PORT + 100).wait_for(None)
+            rows = [measure_delay([server, alone]) for _ in runs]
+            names = "First token through a proxy, ms", "With no replicas, ms", "Added, ms"
+            report(names, [(x, y, x - y) for x, y in rows])
+            alone.process.terminate()
+        if "rates" in args.parts:
+            asking = question(runs[0], documents(runs[0])[0]) | {"max_tokens": -1}  # Gets a 400.
+            long = {"prompt": "An oak", "max_tokens": 32, "ignore_eos": True, "stream": True}
+            loads = (CHAT, asking, 16, 16), (COMPLETE, long, 32, 1)
+            rows = [[measure_rate(server, *x)[i] for i, x in enumerate(loads)] for _ in runs]
+            report(("Requests a second", "Chunks a second"), rows)
+        if "hits" in args.parts:
+            rows = []
+            for rng in runs:
+                server.call("/flush_cache")
+                rows.append(measure_hits(server, rng, documents(rng), args))
+            report(("Prompt tokens that hit, %", "Requests a second, with the model"), rows)
+        for kind in ("replica", "proxy") if "kills" in args.parts else ():
+            counts = Counter()
+            for rng in runs:
+                victim = rng.choice(server.pids("ServeReplica"))
+                victim = victim if kind == "replica" else proxy_pid(server, 1)
+                counts += measure_kill(server, rng, documents(rng, 100), victim)
+            print(f"Over {args.runs} kills of a {kind}: {dict(counts)}", flush=True)
+        server.process.terminate()
+        if server.process.wait():
+            sys.exit(server.log())
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ class Island:
         self.home = Path(tempfile.mkdtemp(prefix="island", dir="/tmp"))
         (self.home / "ray_bootstrap_config.yaml").write_text("{}\n")
         inherited = {k: x for k, x in os.environ.items() if not k.startswith(("RAY_", "RUNPOD_"))}
-        self._environment = inherited | {
+        self.environment = inherited | {
             "HOME": str(self.home),
             "RAY_TMPDIR": str(self.home),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -60,7 +60,7 @@ class Island:
 
     def start(self, command, env=(), **options):
         command = [*self._enter, *map(str, command)]
-        process = subprocess.Popen(command, env=self._environment | dict(env), **options)
+        process = subprocess.Popen(command, env=self.environment | dict(env), **options)
         self._started.append(process)
         return process
 
@@ -71,6 +71,7 @@ class Island:
         connection = HTTPConnection("127.0.0.1", port)
         connection.sock = socket.socket(fileno=descriptor)
         connection.sock.settimeout(600)
+        connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # As `connect` does.
         try:
             connection.sock.connect(("127.0.0.1", port))
         except OSError:

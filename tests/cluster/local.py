@@ -1,29 +1,33 @@
-"""The real gateway and real replicas, in this process and without Ray."""
+"""Real ingresses and real replicas in this process, with a stand-in for Serve between them."""
 
 import asyncio
+import pickle
 import threading
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack, aclosing, closing
+from functools import partial
 from http.client import HTTPConnection
 
-from sapwood.cluster.calls import ReplicaLostError, answer, to_the_end
-from sapwood.cluster.gateway import Gateway
-from sapwood.cluster.serve import for_replicas, run
+import anyio.from_thread
+
+from sapwood.cluster import replica
+from sapwood.cluster.balancer import Balancer
+from sapwood.cluster.calls import ReplicaLostError
+from sapwood.cluster.ingress import Ingress
 from sapwood.core.cluster_options import ClusterOptions
 from sapwood.core.errors import BackendError
 from sapwood.core.options import EngineOptions
 from sapwood.core.server_options import ServerOptions
-from sapwood.server.app import create_app
-from sapwood.server.middleware.capture import capturing
-from sapwood.server.service import open_service
 from sapwood.server.transport import listening
+from sapwood.server.transport.http_protocol import RelayHttpProtocol
 from tests.cluster.remote import begin, finish
 from tests.support.http import wait_until
 
 
-class Replica:
-    def __init__(self, service):
-        self.service, self.app, self.is_reachable = service, create_app(service), True
-        self.scheduler, executor = service.engine.core.scheduler, service.engine.core.executor
+class Replica(replica.Replica):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        core, self.is_reachable = self.service.engine.core, True
+        self.scheduler, executor = core.scheduler, core.executor
         self._steps, self._launch, executor.launch = None, executor.launch, self._step
         self._is_dead = False
 
@@ -52,44 +56,80 @@ class Replica:
         return self._launch(batch)
 
 
+class Proxy:
+    """An ingress on a port, and the `Replicas` that it sees. Its methods run on the loop."""
+
+    def __init__(self, cluster):
+        self._cluster, self.balancer = cluster, Balancer()
+        self.ingress = Ingress(self, self._call_peers)
+        self._bound = listening.bind(cluster.server)
+        self._bound.listen()
+        self.port = self._bound.getsockname()[1]
+        self._http = listening.create_server(self.ingress, cluster.server, RelayHttpProtocol)
+        self._serving = asyncio.create_task(self._http.serve([self._bound]))
+
+    async def answer(self, call, route):
+        while (name := self.balancer.choose(route)) is None:
+            await asyncio.sleep(0.01)
+        if not (chosen := self._cluster.replicas[name]).is_reachable:
+            raise ReplicaLostError
+        arguments = pickle.loads(pickle.dumps((call, route.key.adapter, route)))
+        async with aclosing(chosen.answer(*arguments)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def broadcast(self, timeout_s, method, *arguments):
+        reachable = (x for x in self._cluster.replicas.values() if x.is_reachable)
+        results = await asyncio.gather(*(getattr(x, method)(*arguments) for x in reachable))
+        return list(filter(None, results))
+
+    async def _call_peers(self, method, *arguments):
+        others = (x.ingress.peers for x in self._cluster.proxies if x is not self)
+        return [getattr(peers, method)(*arguments) for peers in others]
+
+    async def stop(self):
+        self._http.should_exit = True
+        await self._serving
+        self.ingress.close()
+
+
 class Cluster:
+    """A replica is known here by a letter, which is repeated to the length of Serve's names."""
+
     def __init__(self, model, size=2, engine=(), **server):
         self._engine = {"model": str(model), "kv_cache_memory_bytes": "4M", **dict(engine)}
         self._engine |= {"device": "cpu", "threads": 1, "speculative_config": "off"}
-        self._server = ServerOptions(port=0, served_model_name=["m"], **server)
-        self._stack, self.replicas = ExitStack(), {}
-        self.key = (self._server.api_key or ["none"])[0]
-        options = EngineOptions(**self._engine), self._server, ClusterOptions(size)
-        self.gateway = Gateway(self, *options)
-        for name in "abcd"[:size]:
-            self.add(name)
-        app = self.gateway.app(self._stack.enter_context(capturing(self._server.capture)))
-        bound = self._stack.enter_context(listening.bind(self._server))
-        self.port, self._http = bound.getsockname()[1], listening.create_server(app, self._server)
-        work = run(self.gateway, self._http, bound, size)
-        self._thread = threading.Thread(target=asyncio.run, args=[work])
-        self._thread.start()
-        wait_until(lambda: self._http.started)
+        self.server = ServerOptions(port=0, served_model_name=["m"], **server)
+        self._stack, self._size, self._adapter_changes = ExitStack(), size, set()
+        self.on_loop = self._stack.enter_context(anyio.from_thread.start_blocking_portal()).call
+        self.replicas, self.proxies = {}, []
+        self.key = (self.server.api_key or ["none"])[0]
+        for letter in "abcd"[:size]:
+            self.add(letter)
+        self.port = self.add_proxy().port
 
-    def add(self, name, **changes):
-        opening = open_service(EngineOptions(**self._engine | changes), for_replicas(self._server))
-        self.replicas = self.replicas | {name: Replica(self._stack.enter_context(opening))}
+    def __getitem__(self, letter):
+        return self.replicas[letter * 8]
 
-    def wait_for(self, *names):
-        wait_until(lambda: set(self.gateway.replica_set.ready()) == set(names))
+    def add(self, letter, **changes):
+        options = EngineOptions(**self._engine | changes), self.server, ClusterOptions(self._size)
+        made = Replica(letter * 8, *options, self._adapter_changes)
+        self._stack.enter_context(closing(made)).rank = len(self.replicas)
+        self.keep(self.replicas | {letter * 8: made})
 
-    def members(self):
-        return list(self.replicas)
+    def keep(self, replicas):
+        self.replicas = replicas
+        for proxy in self.proxies:
+            self.on_loop(proxy.balancer.set_members, {k: x.settings for k, x in replicas.items()})
 
-    async def ask(self, name, call):
-        if not (replica := self.replicas.get(name)) or not replica.is_reachable:
-            raise ReplicaLostError("it cannot be reached")
-        async with aclosing(answer(replica.app, call, replica.service)) as chunks:
-            async for chunk in to_the_end(chunks):
-                yield chunk
+    def add_proxy(self):
+        self.proxies.append(proxy := self.on_loop(partial(Proxy, self)))
+        self.keep(self.replicas)
+        wait_until(proxy.ingress.is_ready.is_set)
+        return proxy
 
-    def begin(self, path, body=None, method=None, **headers):
-        connection = HTTPConnection("127.0.0.1", self.port, timeout=120)
+    def begin(self, path, body=None, method=None, proxy=0, **headers):
+        connection = HTTPConnection("127.0.0.1", self.proxies[proxy].port, timeout=120)
         return begin(connection, path, body, method, {"x-api-key": self.key} | headers)
 
     def call(self, *request, **headers):
@@ -99,8 +139,8 @@ class Cluster:
         return self
 
     def __exit__(self, *exception):
-        for replica in self.replicas.values():
-            replica.release()
-        self._http.should_exit = True
-        self._thread.join()
+        for each in self.replicas.values():
+            each.release()
+        for proxy in self.proxies:
+            self.on_loop(proxy.stop)
         self._stack.close()

@@ -20,10 +20,14 @@ def prose(seed, length=4000):
     return "".join(random.Random(seed).choices("abcdefgh ", k=length))
 
 
+def key_for(text, partition="", adapter=None):
+    return RoutingKey(list(prefixes.blocks_of(text, partition, adapter)), adapter)
+
+
 def send(policy, routing_key, loads=IDLE):
-    routing_key = RoutingKey(routing_key) if isinstance(routing_key, str) else routing_key
+    routing_key = key_for(routing_key) if isinstance(routing_key, str) else routing_key
     choice = policy.choose(routing_key, loads)
-    policy.note_sent(routing_key, choice.replica)
+    policy.note_sent(routing_key.blocks, choice.replica)
     return choice
 
 
@@ -71,8 +75,8 @@ def test_a_conversation_stays_however_much_each_turn_adds():
 
 def test_the_longest_beginning_wins():
     policy, opening = RoutingPolicy(), prose(0)
-    policy.note_sent(RoutingKey(opening + prose(1)), "b")
-    policy.note_sent(RoutingKey(opening + prose(2)), "a")
+    policy.note_sent(key_for(opening + prose(1)).blocks, "b")
+    policy.note_sent(key_for(opening + prose(2)).blocks, "a")
     assert send(policy, opening + prose(1) + "?").replica == "b"
 
 
@@ -88,7 +92,7 @@ def test_the_longest_beginning_wins():
 )
 def test_a_holder_is_passed_over_when_the_wait_outweighs_the_saving(length, loads, replica):
     policy = RoutingPolicy()
-    policy.note_sent(RoutingKey(prose(0, length)), "a")
+    policy.note_sent(key_for(prose(0, length)).blocks, "a")
     assert send(policy, prose(0, length), loads).replica == replica
 
 
@@ -102,34 +106,33 @@ def test_a_prompt_that_all_share_spreads_evenly():
 
 def test_a_document_that_moved_is_not_kept_warm_in_two_places():
     policy = RoutingPolicy()
-    policy.note_sent(RoutingKey(prose(0)), "a")
+    policy.note_sent(key_for(prose(0)).blocks, "a")
     assert send(policy, prose(0), {"a": 20, "b": 0}) == ("b", "overload")
     for seed in range(1, 1 + prefixes.FRESH_REQUESTS):
-        policy.note_sent(RoutingKey(prose(seed)), "a")
+        policy.note_sent(key_for(prose(seed)).blocks, "a")
     assert send(policy, prose(0), {"a": 0, "b": 1}).replica == "b"
 
 
 def test_requests_follow_their_adapter_across_keys():
     policy = RoutingPolicy()
-    homes = {x: send(policy, RoutingKey("hi", adapter=x)).replica for x in ("x", "y")}
+    homes = {x: send(policy, key_for("hi", adapter=x)).replica for x in ("x", "y")}
     assert set(homes.values()) == {"a", "b"}
     for name in "yyxxy":
-        assert send(policy, RoutingKey("other", "another key", name)) == (homes[name], "adapter")
+        assert send(policy, key_for("other", "another key", name)) == (homes[name], "adapter")
 
 
 @pytest.mark.parametrize("other", [{"partition": "salted"}, {"adapter": "x"}])
 def test_what_a_cache_keeps_apart_is_no_match(other):
     policy = RoutingPolicy()
     send(policy, prose(0))
-    assert send(policy, RoutingKey(prose(0), **other)).reason == "new"
+    assert send(policy, key_for(prose(0), **other)).reason == "new"
 
 
 @pytest.mark.parametrize("follows_prefixes", [True, False])
 def test_a_stored_response_is_followed_however_busy_its_replica(follows_prefixes):
     policy = RoutingPolicy(follows_prefixes=follows_prefixes)
-    policy.note_response("resp_1", "b")
-    assert send(policy, RoutingKey(response_id="resp_1"), {"a": 0, "b": 999}) == ("b", "response")
-    assert send(policy, RoutingKey(response_id="resp_1"), {"a": 0}).replica == "a"
+    assert send(policy, RoutingKey(owner="b"), {"a": 0, "b": 999}) == ("b", "response")
+    assert send(policy, RoutingKey(owner="b"), {"a": 0}).replica == "a"
 
 
 def test_a_late_replica_takes_its_share_of_new_text_and_no_more():
@@ -142,19 +145,20 @@ def test_a_late_replica_takes_its_share_of_new_text_and_no_more():
 
 
 def test_the_table_forgets_its_oldest(monkeypatch):
-    monkeypatch.setattr(prefixes, "MAX_BLOCKS", 40)
+    monkeypatch.setattr(prefixes, "MAX_BLOCKS", 1)
+    monkeypatch.setattr(prefixes, "BLOCKS_PER_REPLICA", 20)
     policy = RoutingPolicy()
     for seed in range(4):
         send(policy, prose(seed))
-    assert [policy.choose(RoutingKey(prose(x)), IDLE).reason for x in (0, 3)] == ["new", "prefix"]
+    assert [policy.choose(key_for(prose(x)), IDLE).reason for x in (0, 3)] == ["new", "prefix"]
 
 
 def test_a_later_turn_begins_with_the_earlier_however_it_is_written():
-    part = {"type": "text", "text": "one", "cache_control": {"type": "ephemeral"}}
+    part = {"type": "text", "text": prose(1), "cache_control": {"type": "ephemeral"}}
     first = key_of({"messages": [{"role": "user", "content": [part]}], "system": "be brief"})
-    turns = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
+    turns = [{"role": "user", "content": prose(1)}, {"role": "assistant", "content": prose(2)}]
     later = key_of({"system": "be brief", "seed": 1, "messages": turns})
-    assert "one" in first.text and later.text.startswith(first.text)
+    assert first.blocks and later.blocks[: len(first.blocks)] == first.blocks
 
 
 @pytest.mark.parametrize(
@@ -171,8 +175,10 @@ def test_each_way_to_name_an_adapter(body, adapter):
 
 
 def test_keys_and_salts_are_partitions():
-    pairs = [(key, {"cache_salt": salt}) for key in ("", "k") for salt in (None, "s")]
-    assert len({key_of(body, tenant=key).partition for key, body in pairs}) == 4
+    pairs = [
+        (key, {"cache_salt": salt, "prompt": prose(0)}) for key in ("", "k") for salt in (None, "s")
+    ]
+    assert len({key_of(body, tenant=key).blocks[0] for key, body in pairs}) == 4
 
 
 ANY_JSON = st.recursive(
@@ -191,7 +197,7 @@ def test_any_body_can_be_routed(path, body):
 
 
 def test_loading_a_deferred_tool_keeps_the_route():
-    body = {"tools": [{"name": "find"}], "messages": [{"role": "user", "content": "Hello."}]}
+    body = {"tools": [{"name": "find"}], "messages": [{"role": "user", "content": prose(0)}]}
     loaded = body | {"tools": [{"name": "edit", "defer_loading": True}, *body["tools"]]}
     assert key_of(loaded, "/v1/messages") == key_of(body, "/v1/messages")
 

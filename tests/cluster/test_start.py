@@ -1,6 +1,9 @@
 """The options, and what each replica gets of a machine."""
 
+from pathlib import Path
+
 import pytest
+import yaml
 
 from sapwood.backends import machine
 from sapwood.cli.flags import read_flags
@@ -10,6 +13,7 @@ from sapwood.cluster.placement import place
 from sapwood.core.cluster_options import ClusterOptions
 from sapwood.core.errors import LoadError
 from sapwood.core.options import EngineOptions
+from sapwood.core.server_options import ServerOptions
 
 
 def options(line):
@@ -64,7 +68,7 @@ def test_without_ray_the_extra_is_named(monkeypatch):
         ("--device cpu --dp 4 --threads 3 --kv-cache-memory-bytes 5", 0, (0, 0, False), 3, 5),
         ("--dp 4 --ray-address auto", 0, (1, 0, True), None, None),
         ("--dp 4 --ray-address auto --threads 8", 0, (8, 0, False), 8, 16000),
-        ("--dp 4 --ray-address auto --tp 2", 1, (0, 2, False), None, None),
+        ("--dp 4 --ray-address auto --tp 2", 1, (0, 1, False), None, None),
         ("--device cuda --dp 2 --tp 2", 4, (0, 2, False), None, None),
     ],
 )
@@ -79,6 +83,22 @@ def test_shares_of_a_machine(monkeypatch, line, num_gpus, asks, threads, cache_b
     assert own.device == ("cuda" if num_gpus else "cpu")
 
 
+@pytest.mark.parametrize(
+    ("line", "bundles", "launcher"),
+    [
+        ("--ray-address auto --tp 2 --pp 2", [{"GPU": 1}] * 4, "ray"),
+        ("--ray-address auto --pp 2 --device cpu --backend torch", [{"CPU": 1}] * 2, "ray"),
+        ("--ray-address auto --tp 2 --distributed-executor-backend mp", None, "mp"),
+        ("--dp 2 --tp 2 --device cuda", None, "mp"),
+    ],
+)
+def test_on_a_cluster_each_rank_has_a_bundle(line, bundles, launcher):
+    engine, cluster = options(line)
+    placement = place(engine, cluster, {"GPU": 4})
+    assert placement.settings().get("placement_group_bundles") == bundles
+    assert placement.fit(engine, 0).distributed_executor_backend == launcher
+
+
 def test_too_few_gpus_are_refused_and_not_waited_for():
     with pytest.raises(LoadError, match="--data-parallel-size 3 needs 6 GPUs, and there are 4"):
         place(*options("--device cuda --dp 3 --tp 2"), {"GPU": 4})
@@ -87,3 +107,61 @@ def test_too_few_gpus_are_refused_and_not_waited_for():
 def test_replicas_do_not_draw_the_same_replies():
     engine, cluster = options("--device cpu --dp 2 --seed 7")
     assert [place(engine, cluster, {}).fit(engine, rank).seed for rank in range(2)] == [7, 8]
+
+
+@pytest.fixture
+def build_app():
+    pytest.importorskip("ray")  # Building an application starts nothing.
+    from sapwood.cli.ray_serve import build_app
+
+    return build_app
+
+
+def test_the_manifest_builds(build_app):
+    from ray.serve.schema import ServeDeploySchema
+
+    manifest = yaml.safe_load((Path(__file__).parents[2] / "deploy/rayservice.yaml").read_text())
+    config = ServeDeploySchema.model_validate(yaml.safe_load(manifest["spec"]["serveConfigV2"]))
+    [application] = config.applications
+    assert application.import_path == f"{build_app.__module__}:{build_app.__name__}"
+    deployment = build_app(application.args)._bound_deployment
+    assert deployment.ray_actor_options["num_gpus"] == 1
+    assert deployment._deployment_config.autoscaling_config.max_replicas == 8
+    assert deployment.init_args[0].max_model_len == 8192
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ({}, "need a model"),
+        ({"model": "m", "port": "80"}, "--port is Serve's to set"),
+        ({"model": "m", "ssl_certfile": "x"}, "--ssl-certfile is Serve's to set"),
+        ({"model": "m", "no_such": "1"}, "--no-such"),
+        ({"model": "m", "max_replicas": 2, "autoscaling_config": {"x": 1}}, "no setting 'x'"),
+    ],
+)
+def test_the_builder_names_what_is_wrong(build_app, args, cause):
+    with pytest.raises(LoadError, match=cause):
+        build_app(args)
+
+
+def test_the_command_listens_itself_where_proxies_cannot(build_app, monkeypatch):
+    from sapwood.cluster import serve
+
+    head = {"NodeManagerAddress": "10.0.0.1", "Resources": {serve.HEAD_NODE: 1}}
+    monkeypatch.setattr(serve.ray, "nodes", lambda: [head])
+    monkeypatch.setattr(serve.ray.util, "get_node_ip_address", lambda: "10.0.0.1")
+    server, cluster = ServerOptions(), ClusterOptions(ray_address="auto")
+    http, route = {"host": "127.0.0.1", "port": 8000}, {"route_prefix": "/"}
+    running = {"proxies": {"a": {}}, "http_options": http, "applications": {}}
+
+    def obstacle(server=server, **changes):
+        return serve._obstacle_to_proxies(server, cluster, running | changes)
+
+    assert obstacle() is obstacle(applications={serve._app_name(server): route}) is None
+    assert "another Serve application" in obstacle(applications={"other": route})
+    assert "other HTTP options" in obstacle(proxies={})
+    assert "other HTTP options" in obstacle(ServerOptions(port=8001))
+    assert "cannot listen on 10.0.0.1" in obstacle(ServerOptions(host="10.0.0.1"))
+    monkeypatch.setattr(serve, "tls_settings", lambda _: {"ssl_cert_reqs": 2})
+    assert "clients' certificates" in obstacle()

@@ -143,7 +143,7 @@ def test_a_slow_reply_has_no_deadline_and_learns_when_its_client_leaves(port, mo
 
 
 def test_idle_connections_make_room_and_busy_ones_do_not(monkeypatch):
-    monkeypatch.setattr(listening, "MAX_CONNECTIONS", 4)
+    monkeypatch.setattr(http_protocol, "MAX_CONNECTIONS", 4)
     with serving(max_num_queued_reqs=1) as port, ExitStack() as stack:
         idle = [stack.enter_context(connect(port)) for _ in range(4)]
         assert call(port, "/")[0] == 200

@@ -7,6 +7,7 @@ import signal
 import sys
 from dataclasses import asdict
 
+from sapwood.cluster import connection
 from sapwood.core.cluster_options import ClusterOptions
 from sapwood.core.errors import LoadError
 from sapwood.core.foreign_flags import as_flag
@@ -46,9 +47,10 @@ def serve(
     if cluster.is_wanted:
         if not engine.model:
             raise LoadError("replicas need a MODEL: a pool of models runs in one process")
-        from sapwood.cluster.serve import serve as serve_replicas
+        connection.prepare(cluster.ray_address)
+        from sapwood.cluster.serve import run
 
-        serve_replicas(engine, server, cluster)
+        run(engine, server, cluster)
         return
     opening = open_service(engine, server) if engine.model else open_pool(engine, server, pool)
     with listening.bind(server) as bound, opening as served:

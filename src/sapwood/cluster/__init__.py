@@ -1,1 +1,1 @@
-"""Replicas on Ray Serve, behind one endpoint. The gateway and its policy import no Ray."""
+"""Replicas as an application of Ray Serve: an ingress in each proxy, and a router."""

@@ -45,7 +45,7 @@ def connect(address: str | None) -> Iterator[tuple[dict[str, float], dict[str, s
     import ray
 
     with ExitStack() as stack:
-        environment = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        environment = {}
         try:
             if address is None:
                 environment["HOME"] = str(Path.home())
@@ -68,6 +68,15 @@ def connect(address: str | None) -> Iterator[tuple[dict[str, float], dict[str, s
         stack.callback((is_over := threading.Event()).set)
         threading.Thread(target=_exit_with_node, args=[is_over], daemon=True).start()
         yield ray.cluster_resources(), environment
+
+
+def log_as(name: str) -> None:
+    """Sets up logging in one of Ray's processes, whose standard error Ray relays."""
+    handler, own = logging.StreamHandler(), logging.getLogger("sapwood")
+    layout = f"%(asctime)s %(levelname)s {name}: %(message)s"
+    handler.setFormatter(logging.Formatter(layout, "%H:%M:%S"))
+    own.handlers, own.propagate = [handler], False
+    own.setLevel(logging.INFO)
 
 
 def _exit_with_node(is_over: threading.Event) -> None:

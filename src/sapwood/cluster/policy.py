@@ -1,13 +1,12 @@
 """Chooses a replica for each request."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sapwood.cluster.prefixes import BLOCK_CHARS, PrefixIndex, blocks_of, passage_after
+from sapwood.cluster.prefixes import BLOCK_CHARS, Block, PrefixIndex, passage_after
 from sapwood.cluster.routing_key import RoutingKey
 
-MAX_RESPONSES = 200_000
 # How many more requests than the least busy one a replica may have and still be chosen.
 MAX_SLACK = 8  # For a replica with a match: one for each block that it saves, up to this.
 PLACEMENT_SLACK = 2  # For the replica that has been given the least text.
@@ -24,25 +23,19 @@ class RoutingPolicy:
     """Chooses replicas. `loads` maps each one that may be chosen to its open requests."""
 
     def __init__(self, *, follows_prefixes: bool = True) -> None:
-        self._follows_prefixes = follows_prefixes
+        self.follows_prefixes = follows_prefixes
         self._prefixes = PrefixIndex()
-        # The replica of each stored response, least recently used first.
-        self._owners: OrderedDict[str, str] = OrderedDict()
         self._num_chars_given: dict[str, int] = {}
         self._last_turns: Counter[str] = Counter()
         self._num_turns = 0
 
-    def owner(self, routing_key: RoutingKey) -> str | None:
-        """The replica that has the stored response which a request names, if any."""
-        return self._owners.get(routing_key.response_id or "")
-
     def choose(self, routing_key: RoutingKey, loads: Mapping[str, int]) -> Choice:
-        if (owner := self.owner(routing_key)) and owner in loads:
-            return Choice(owner, "response")
-        if not self._follows_prefixes:
+        if routing_key.owner in loads:
+            return Choice(routing_key.owner, "response")
+        if not self.follows_prefixes:
             return Choice(min(loads, key=self._last_turns.__getitem__), "round_robin")
 
-        blocks = list(blocks_of(routing_key))
+        blocks, least = routing_key.blocks, min(loads.values())
         match = self._prefixes.match(blocks, loads)
         has_passage = passage_after(match.num_chars, blocks) > 0
         # Following a common opening, such as a system prompt, would pile documents on one cache.
@@ -50,30 +43,22 @@ class RoutingPolicy:
         reason = "new"
         if match.holders and not is_common_opening:
             holder = min(match.holders, key=loads.__getitem__)
-            if _has_room(holder, loads, min(MAX_SLACK, match.num_chars // BLOCK_CHARS)):
+            if _has_room(loads[holder], least, min(MAX_SLACK, match.num_chars // BLOCK_CHARS)):
                 is_adapter_alone = routing_key.adapter and match.num_chars == blocks[0].end
                 return Choice(holder, "adapter" if is_adapter_alone else "prefix")
             reason = "overload"
         elif has_passage:
-            roomy = [x for x in loads if _has_room(x, loads, PLACEMENT_SLACK)]
+            roomy = [x for x, load in loads.items() if _has_room(load, least, PLACEMENT_SLACK)]
             return Choice(min(roomy, key=lambda x: (self._given(x), loads[x])), reason)
         return Choice(min(loads, key=lambda x: (loads[x], self._last_turns[x])), reason)
 
-    def note_sent(self, routing_key: RoutingKey, replica: str) -> None:
+    def note_sent(self, blocks: list[Block], replica: str) -> None:
         """Records a request as it is sent, so that those that arrive together go together."""
         self._num_turns += 1
         self._last_turns[replica] = self._num_turns
-        if routing_key.response_id and self.owner(routing_key):
-            # A request that continues a response holds only the end of its prompt.
-            self._owners.move_to_end(routing_key.response_id)
-        elif self._follows_prefixes:
-            num_new = self._prefixes.add(list(blocks_of(routing_key)), replica)
+        if self.follows_prefixes and blocks:
+            num_new = self._prefixes.add(blocks, replica)
             self._num_chars_given[replica] = self._given(replica) + num_new
-
-    def note_response(self, response_id: str, replica: str) -> None:
-        self._owners[response_id] = replica
-        if len(self._owners) > MAX_RESPONSES:
-            self._owners.popitem(last=False)
 
     def welcome(self, replica: str) -> None:
         """Starts a new replica level with the emptiest, or it would get all the new text."""
@@ -92,7 +77,6 @@ class RoutingPolicy:
         return self._num_chars_given.get(replica, 0)
 
 
-def _has_room(replica: str, loads: Mapping[str, int], slack: int) -> bool:
+def _has_room(load: int, least: int, slack: int) -> bool:
     """Whether a replica is not overloaded. Slack grows with load, as chance differences do."""
-    least = min(loads.values())
-    return loads[replica] <= least + least // 2 + slack
+    return load <= least + least // 2 + slack

@@ -6,10 +6,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sapwood.cluster.routing_key import RoutingKey
-
 BLOCK_CHARS = 256
-MAX_BLOCKS = 100_000
+MAX_BLOCKS, BLOCKS_PER_REPLICA = 100_000, 4000  # The index holds whichever comes to more.
 ADAPTER_CHARS = 2048  # Having an adapter ready counts for as much as having this much text.
 PASSAGE_CHARS = 768  # Less new text than this is a question, and takes no room worth counting.
 FRESH_REQUESTS = 8
@@ -39,16 +37,16 @@ class _Entry:
     num_chars_below: int = 0
 
 
-def blocks_of(routing_key: RoutingKey) -> Iterator[Block]:
+def blocks_of(text: str, partition: str, adapter: str | None) -> Iterator[Block]:
     """Blocks lengthen with their depth, so that a million characters make only a hundred."""
     digest, start = hashlib.blake2b(digest_size=12), 0
-    if routing_key.adapter:
-        digest.update(_encode(routing_key.adapter))
+    if adapter:
+        digest.update(_encode(adapter))
         yield Block(digest.digest(), start := ADAPTER_CHARS)
-    digest.update(_encode(f"\0{routing_key.partition}\0"))
+    digest.update(_encode(f"\0{partition}\0"))
     at = 0
-    while (end := at + max(BLOCK_CHARS, at // 16)) <= len(routing_key.text):
-        digest.update(_encode(routing_key.text[at:end]))
+    while (end := at + max(BLOCK_CHARS, at // 16)) <= len(text):
+        digest.update(_encode(text[at:end]))
         yield Block(digest.digest(), start + (at := end))
 
 
@@ -94,7 +92,7 @@ class PrefixIndex:
             entry.holders.pop(replica, None)
             entry.holders[replica] = self._num_requests[replica]
             entry.num_chars_below += min(num_new, blocks[-1].end - end)
-        while len(self._entries) > MAX_BLOCKS:
+        while len(self._entries) > max(MAX_BLOCKS, BLOCKS_PER_REPLICA * len(self._num_requests)):
             self._entries.popitem(last=False)
         return num_new
 

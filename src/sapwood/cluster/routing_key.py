@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from sapwood.cluster.prefixes import Block, blocks_of
 from sapwood.server.fields.prompt_outline import outline
-from sapwood.server.response_store import response_id_of
+from sapwood.server.response_store import owner_of, response_id_of
 
 PROMPT_ROUTES = (
     *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
@@ -21,26 +22,22 @@ RESPONSE_ROUTES = ("/v1/responses", "/cache/explain", "/cache/warm")
 class RoutingKey:
     """The parts of a request that decide which replica should get it."""
 
-    text: str = ""  # Stands in for the prompt: two of these begin alike where the prompts do.
-    partition: str = ""  # Prompts of different partitions share nothing.
+    blocks: list[Block] = field(default_factory=list)  # They begin alike where prompts do.
     adapter: str | None = None
-    response_id: str | None = None  # A stored response that the request needs.
+    owner: str = ""  # The replica of a stored response that the request needs.
 
 
 def read_routing_key(
     path: str, data: bytes, tenant: str, model_names: Collection[str]
 ) -> RoutingKey:
     if stored := re.match(r"/v1/responses/(resp_[^/]+)", path):
-        return RoutingKey(response_id=stored[1])
+        return RoutingKey(owner=owner_of(stored[1]))
     if path not in PROMPT_ROUTES:
         return RoutingKey()
     body = json_object(data)
-    return RoutingKey(
-        outline(body),
-        f"{tenant}\0{_string(body.get('cache_salt'))}",
-        _adapter(body, model_names),
-        _response_id(body) if path in RESPONSE_ROUTES else None,
-    )
+    partition, adapter = f"{tenant}\0{_string(body.get('cache_salt'))}", _adapter(body, model_names)
+    owner = owner_of(_response_id(body)) if path in RESPONSE_ROUTES else ""
+    return RoutingKey(list(blocks_of(outline(body), partition, adapter)), adapter, owner)
 
 
 def json_object(data: bytes) -> dict[str, Any]:
@@ -63,11 +60,11 @@ def _adapter(body: dict[str, Any], model_names: Collection[str]) -> str | None:
     return _string(body.get("lora_path")) or None
 
 
-def _response_id(body: dict[str, Any]) -> str | None:
+def _response_id(body: dict[str, Any]) -> str:
     if previous := _string(body.get("previous_response_id")):
         return previous
     items = body.get("input")
     for item in items if isinstance(items, list) else ():
         if isinstance(item, dict) and item.get("type") == "item_reference":
             return response_id_of(_string(item.get("id")))
-    return None
+    return ""

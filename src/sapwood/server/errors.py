@@ -104,6 +104,23 @@ def unavailable(scope: Scope, error: EngineError) -> Response:
     return response
 
 
+def last_event(scope: Scope, message: str) -> bytes:
+    """Ends a stream whose replica was lost, with an error that the route's clients raise."""
+    if is_ollama(scope):
+        return encode({"error": message}) + b"\n"
+    if is_llama_server(scope):
+        return b"data: %b\n\n" % encode(llama_server_error_body(503, message))
+    if _is_anthropic(scope):
+        event = anthropic_error_body(503, message)
+    elif scope["path"] == "/v1/responses":
+        # OpenAI's client raises an exception only for an event that has `error`.
+        event = {"type": "error", "code": "server_error", "message": message, "param": None}
+        event |= error_body(503, message)
+    else:
+        return b"data: %b\n\ndata: [DONE]\n\n" % encode(error_body(503, message))
+    return b"event: error\ndata: %b\n\n" % encode(event)
+
+
 def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestError)
     async def refused(request: Request, error: RequestError) -> Response:

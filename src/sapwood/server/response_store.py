@@ -4,6 +4,7 @@ A response is found only with the API key that made it.
 """
 
 import threading
+import uuid
 from collections import Counter, OrderedDict, defaultdict
 from typing import NamedTuple
 
@@ -12,10 +13,15 @@ from sapwood.server.middleware.auth import tenant
 
 MAX_RESPONSES = 10_000
 MAX_BYTES = 128 << 20
+OWNER_CHARS = 8  # The length of Serve's name for a replica.
 
 
 def response_id_of(item_id: str) -> str:
     return f"resp_{item_id.partition('_')[2].partition('_')[0]}"
+
+
+def owner_of(response_id: str) -> str:
+    return response_id.removeprefix("resp_")[:OWNER_CHARS]
 
 
 class StoredResponse(NamedTuple):
@@ -33,6 +39,11 @@ class ResponseStore:
         self._entries = defaultdict[str, OrderedDict[str, StoredResponse]](OrderedDict)
         self._num_bytes = Counter[str]()  # By tenant.
         self._lock = threading.Lock()
+        self.owner = ""  # A replica's name. It begins each id, so that any router can find it.
+
+    def new_key(self) -> str:
+        """What a response's id shares with those of its items."""
+        return self.owner + uuid.uuid4().hex[len(self.owner) :]
 
     def put(self, response_id: str, entry: StoredResponse) -> None:
         with self._lock:

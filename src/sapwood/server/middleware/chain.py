@@ -1,4 +1,4 @@
-"""What a request passes through before any route, on one server or at a gateway."""
+"""What a request passes through before any route, on one server or at an ingress."""
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp

@@ -10,7 +10,7 @@ ALIASES = {
 
 
 class PathAliasesMiddleware:
-    """Renames a path first, so that keys, captures and a gateway's routing treat both alike."""
+    """Renames a path first, so that keys, captures and routing to replicas treat both alike."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

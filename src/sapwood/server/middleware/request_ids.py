@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 logger = logging.getLogger(__name__)
 
 PLAIN_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
+ID_IS_ECHOED = "sapwood.id_is_echoed"  # In a scope: a hop nearer the client adds the header.
 
 
 class RequestIdMiddleware:
@@ -28,7 +29,8 @@ class RequestIdMiddleware:
             nonlocal status
             if message["type"] == "http.response.start":
                 status, own = message["status"], (b"x-request-id", request_id.encode())
-                message = {**message, "headers": [*message.get("headers", ()), own]}
+                if ID_IS_ECHOED not in scope:
+                    message = {**message, "headers": [*message.get("headers", ()), own]}
             await send(message)
 
         try:

@@ -3,7 +3,6 @@
 import itertools
 import json
 import time
-import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -59,11 +58,11 @@ class ResponseReply(PartsReply):
         model: str,
         body: ResponsesBody,
         tools: Toolset,
+        key: str,
     ) -> None:
         super().__init__(turn, request, tokenizer)
         self.on_end: Callable[[], None] | None = None
-        self._key = uuid.uuid4().hex
-        self.id = f"resp_{self._key}"
+        self._key, self.id = key, f"resp_{key}"
         self._tokenizer, self._numbers = tokenizer, itertools.count()
         self._tools, self._inputs = tools, defaultdict[Part, InputReader](InputReader)
         self._error: Json | None = None

@@ -30,7 +30,7 @@ def add_routes(app: FastAPI, server: ModelServer) -> None:
         conversation = body.to_conversation(items := all_items(body, store))
         turn, group = service.begin_turn(body, conversation, params, "input")
         tokenizer, tools = service.input_processor.tokenizer, conversation.toolset
-        reply = ResponseReply(turn, group.specs[0], tokenizer, model, body, tools)
+        reply = ResponseReply(turn, group.specs[0], tokenizer, model, body, tools, store.new_key())
         key, inputs = (tenant.get(), reply.id), None if body.store is False else encode(items)
 
         def keep() -> None:

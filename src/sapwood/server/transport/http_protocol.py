@@ -4,6 +4,11 @@ uvicorn has settings for neither when it parses with httptools, so this extends 
 """
 
 import asyncio
+import resource
+import socket
+import sys
+from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from typing import Any, NoReturn
 
@@ -11,14 +16,16 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from sapwood.server.errors import RETRY_AFTER_S, encode, error_body
+from sapwood.server.middleware.limits import PATIENCE_S
 
 MAX_URL_BYTES, MAX_HEAD_BYTES, MAX_HEADERS = 8 << 10, 32 << 10, 100
 MAX_FRAMING_BYTES = 1 << 20  # A request's head, chunk sizes, chunk extensions and trailers.
-MAX_PIPELINED = 32
+MAX_PIPELINED, MAX_CONNECTIONS = 32, 8192
 HEAD_S = 10  # From a connection's opening, or from a later request's first byte.
 # Many clients read a reply only once they have sent all of the body, even if it was refused.
 DISCARD_S, MAX_DISCARDED_BYTES = 10, 64 << 20
 FAREWELL_S = 1
+MAX_UNSENT_BYTES = 8 << 20
 SLICE_BYTES = 16 << 10  # Sizes are checked each time that the parser has had this much.
 HEAD_TOO_LARGE = (
     431,
@@ -42,6 +49,11 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         self._refusal = 400, "the request is not valid HTTP"
         self._phase = "", 0
         self._timer: asyncio.TimerHandle | None = None
+
+    @classmethod
+    def factory(cls, max_waiting: int = 0) -> Any:
+        """uvicorn's `http` setting, for one server whose queue holds `max_waiting` requests."""
+        return partial(cls, waiting={}, max_connections=_count_connections_allowed(max_waiting))
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -215,3 +227,35 @@ def _response(status: int, message: str) -> bytes:
         *[f"retry-after: {RETRY_AFTER_S}"] * (status == HTTPStatus.SERVICE_UNAVAILABLE),
     ]
     return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+class RelayHttpProtocol(BoundedHttpProtocol):
+    """For a stream that cannot be slowed, as a replica's: drops a client that is far behind."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(MAX_UNSENT_BYTES)
+        if sys.platform == "linux":  # The kernel drops one that takes nothing at all.
+            option = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * PATIENCE_S
+            transport.get_extra_info("socket").setsockopt(*option)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        if self.cycle and self.cycle.chunked_encoding:
+            self.transport.abort()
+
+
+def _count_connections_allowed(max_waiting: int) -> int:
+    """Raises the limit on open files if it can, and leaves a quarter of them for other uses."""
+    wanted = max(MAX_CONNECTIONS, 2 * max_waiting)
+    soft, hard = (
+        4 * wanted if limit == resource.RLIM_INFINITY else limit
+        for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
+    )
+    if soft < (raised := min(4 * wanted, hard)):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (raised, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+            )
+            soft = raised
+    return min(wanted, soft * 3 // 4)

@@ -3,14 +3,10 @@
 import ipaddress
 import logging
 import math
-import resource
 import socket
 import sys
 import threading
 import time
-from contextlib import suppress
-from functools import partial
-from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -29,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 SIGNAL_POLL_S = 0.2
 KEEP_ALIVE_S = 75  # Longer than clients keep an idle connection, so that they close it first.
-MAX_CONNECTIONS = 8192
 LAST_WORDS_S = 2  # For replies, and /health, to say that the engine has stopped.
 
 
@@ -55,21 +50,28 @@ def bind(options: ServerOptions) -> socket.socket:
 
 def listen(bound: socket.socket, name: str, *, is_secure: bool = False) -> None:
     host, port = bound.getsockname()[:2]
-    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     try:
         bound.listen()
     except OSError as error:  # Another server took the port while this one loaded.
-        raise LoadError(f"cannot listen on {address}: {error.strerror}") from None
-    logger.info("serving %s at %s://%s", name, "https" if is_secure else "http", address)
+        raise LoadError(f"cannot listen on {_address(host, port)}: {error.strerror}") from None
+    announce(name, host, port, is_secure=is_secure)
 
 
-def create_server(app: ASGIApp, options: ServerOptions) -> uvicorn.Server:
-    protocol: Any = partial(
-        BoundedHttpProtocol, waiting={}, max_connections=_count_connections_allowed(options)
-    )
+def announce(name: str, host: str, port: int, *, is_secure: bool) -> None:
+    scheme = "https" if is_secure else "http"
+    logger.info("serving %s at %s://%s", name, scheme, _address(host, port))
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def create_server(
+    app: ASGIApp, options: ServerOptions, protocol: type[BoundedHttpProtocol] = BoundedHttpProtocol
+) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        http=protocol,
+        http=protocol.factory(options.max_num_queued_reqs),
         log_config=None,
         log_level="warning",
         access_log=False,
@@ -80,22 +82,6 @@ def create_server(app: ASGIApp, options: ServerOptions) -> uvicorn.Server:
         **tls_settings(options),
     )
     return uvicorn.Server(config)
-
-
-def _count_connections_allowed(options: ServerOptions) -> int:
-    """Raises the limit on open files if it can, and leaves a quarter of them for other uses."""
-    wanted = max(MAX_CONNECTIONS, 2 * options.max_num_queued_reqs)
-    soft, hard = (
-        4 * wanted if limit == resource.RLIM_INFINITY else limit
-        for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
-    )
-    if soft < (raised := min(4 * wanted, hard)):
-        with suppress(ValueError, OSError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (raised, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-            )
-            soft = raised
-    return min(wanted, soft * 3 // 4)
 
 
 def serve(served: ModelServer | Service, bound: socket.socket) -> None:

@@ -7,14 +7,13 @@ import shutil
 from contextlib import closing
 
 import anthropic
-import numpy as np
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from safetensors.numpy import save_file
 
-from sapwood.cluster import dispatch, relay, replica_set
-from sapwood.cluster.calls import ResponseChunk
+from sapwood.cluster import balancer
+from sapwood.cluster.calls import ReplicaLostError, ResponseChunk
+from sapwood.server.transport import http_protocol
 from tests.cluster.local import Cluster
 from tests.cluster.remote import finish, samples, total
 from tests.support.http import wait_until
@@ -59,14 +58,10 @@ def busy_one(cluster):
     return busy
 
 
-@pytest.fixture(autouse=True)
-def quick_roster(monkeypatch):
-    monkeypatch.setattr(replica_set, "PROBE_PAUSE_S", 0.01)
-
-
 @pytest.fixture(scope="module")
 def shared(tiny):
     with Cluster(tiny, api_key=["one", "two"], allowed_origins=["http://page"]) as cluster:
+        cluster.add_proxy()
         yield cluster
 
 
@@ -77,7 +72,7 @@ def cluster(tiny):
 
 
 def test_every_route_is_reached_and_guarded(shared):
-    paths = shared.replicas["a"].app.openapi()["paths"]
+    paths = shared["a"]._app.openapi()["paths"]
     assert len(paths) > 20
     for path, methods in paths.items():
         for method in methods:
@@ -109,6 +104,44 @@ def test_documents_hit_for_their_own_key_until_a_flush(shared):
     assert ask_all() == {False}
 
 
+def test_proxies_agree_on_documents_and_counts_and_a_new_one_learns_them(cluster):
+    other = cluster.add_proxy()
+    for seed in range(4):
+        cluster.call(COMPLETE, document(seed))
+    wait_until(lambda: other.ingress.peers.counts()["routed", "new"] == 4)
+    cluster.add_proxy()
+    for proxy in (1, 2):  # With no memory, they would alternate, and half would miss.
+        assert all(
+            num_cached(cluster.call(COMPLETE, document(x), proxy=proxy)) > 300 for x in (0, 2, 1, 3)
+        )
+    for proxy in range(3):
+        counts = samples(cluster.call("/metrics", proxy=proxy)[1], "sapwood:routed_requests_total")
+        assert counts == {'{reason="new"}': 4, '{reason="prefix"}': 8}
+
+
+def test_a_proxy_avoids_the_replica_that_another_has_made_busy(cluster):
+    other = cluster.add_proxy()
+    holding(cluster)
+    connection = cluster.begin(COMPLETE, SHORT)
+    busy = busy_one(cluster)
+    wait_until(lambda: other.balancer.peer_loads)
+    assert [cluster.call(COMPLETE, SHORT, proxy=1)[0] for _ in range(3)] == [200] * 3
+    busy.release()
+    assert finish(connection)[0] == 200
+    wait_until(lambda: not other.balancer.peer_loads)
+
+
+def test_a_leaving_replica_has_the_shutdown_timeout_and_then_its_requests_move(tiny):
+    with Cluster(tiny, shutdown_timeout=0.05) as cluster:
+        holding(cluster)
+        connection = cluster.begin(COMPLETE, SHORT)
+        busy = busy_one(cluster)
+        cluster.keep({k: x for k, x in cluster.replicas.items() if x is not busy})
+        status = finish(connection)[0]
+        busy.release()
+        assert status == 200
+
+
 def test_a_flush_fails_if_any_replica_is_busy(cluster):
     connection = cluster.begin(COMPLETE, LONG | {"n": 128, "stream": True})
     with closing(connection):
@@ -131,6 +164,8 @@ def test_stored_responses_are_found_and_stay_private(shared, stream):
     for _ in range(2):
         reference = {"type": "item_reference", "id": first.output[0].id}
         client.responses.create(input=[*HI, reference, *HI], **asking)
+    for _ in range(2):
+        assert shared.call(f"/v1/responses/{first.id}", proxy=1)[0] == 200
     assert shared.call(f"/v1/responses/{first.id}", **{"x-api-key": "two"})[0] == 404
     client.responses.delete(first.id)
     assert shared.call(f"/v1/responses/{first.id}")[0] == 404
@@ -169,7 +204,7 @@ def test_a_disconnect_aborts_the_request(cluster, stream):
     busy.release()
     page = cluster.call("/metrics")[1]
     assert total(page, "vllm:request_success_total", "abort") == 1
-    assert not any(x.num_requests for x in cluster.gateway.replica_set.ready().values())
+    assert not cluster.proxies[0].balancer.loads
 
 
 @pytest.mark.parametrize(("stream", "num_steps"), [(False, 0), (False, 3), (True, 0)])
@@ -180,20 +215,20 @@ def test_a_request_that_has_not_begun_survives_its_replica(cluster, stream, num_
     busy_one(cluster).kill()
     assert text_of(finish(connection)) == expected
     assert total(cluster.call("/metrics")[1], "sapwood:retried_requests_total", "lost") == 1
-    assert cluster.call("/health")[0] == 200 and len(cluster.gateway.replica_set.ready()) == 1
+    assert cluster.call("/health")[0] == 200 and len(cluster.proxies[0].balancer.ready()) == 1
 
 
 @pytest.mark.parametrize("dialect", ["chat", "responses", "messages"])
 def test_a_stream_that_is_cut_raises_in_its_own_client(cluster, dialect):
-    ask, url = cluster.ask, f"http://127.0.0.1:{cluster.port}"
+    ask, url = cluster.proxies[0].answer, f"http://127.0.0.1:{cluster.port}"
 
-    async def cut(name, call):
-        pieces = ask(name, call)
+    async def cut(call, route):
+        pieces = ask(call, route)
         yield await anext(pieces)
         await pieces.aclose()
-        raise dispatch.ReplicaLostError("its machine has gone")
+        raise ReplicaLostError("its machine has gone")
 
-    cluster.ask = cut
+    cluster.proxies[0].answer = cut
     holding(cluster, after=3)
     client, asking = (
         openai.OpenAI(base_url=f"{url}/v1", api_key="k"),
@@ -221,7 +256,7 @@ def test_a_request_that_kills_replicas_is_given_up(tiny):
 
 
 def test_with_no_replica_requests_wait_for_one_but_not_for_ever(cluster, monkeypatch):
-    cluster.replicas = {}
+    cluster.keep({})
     assert [cluster.call(path)[0] for path in ("/health", "/flush_cache")] == [503, 503]
     waiting = cluster.begin(COMPLETE, SHORT)
     assert "sapwood:replicas 0.0" in cluster.call("/metrics")[1]
@@ -229,8 +264,8 @@ def test_with_no_replica_requests_wait_for_one_but_not_for_ever(cluster, monkeyp
     assert finish(waiting)[0] == 200
     assert 'engine="0"' in cluster.call("/metrics")[1]
 
-    cluster.replicas = {}
-    monkeypatch.setattr(dispatch, "MAX_WAIT_S", 0)
+    cluster.keep({})
+    monkeypatch.setattr(balancer, "MAX_WAIT_S", 0)
     with closing(cluster.begin(COMPLETE, SHORT)) as connection:
         response = connection.getresponse()
         assert (response.status, response.getheader("retry-after")) == (503, "1")
@@ -254,47 +289,34 @@ def test_replicas_share_a_store(tiny, tmp_path):
         cluster.call(COMPLETE, document(0))
         wait_until(lambda: len(list(tmp_path.glob("v1/*/*"))) >= 25)
         [cold] = [k for k, x in cluster.replicas.items() if not x.service.metrics.num_prompt]
-        cluster.replicas = {cold: cluster.replicas[cold]}
+        cluster.keep({cold: cluster.replicas[cold]})
         assert cluster.call("/cache/explain", document(0))[1]["cached_tokens"]["storage"] >= 384
 
 
 def test_one_capture_holds_each_request_once(tiny, tmp_path):
     with Cluster(tiny, capture=str(path := tmp_path / "capture")) as cluster:
-        cluster.replicas["a"].is_reachable = False
+        cluster["a"].is_reachable = False
         for seed in range(3):
             assert cluster.call(COMPLETE, SHORT | {"seed": seed})[0] == 200
     assert [json.loads(x)["body"]["seed"] for x in path.read_text().splitlines()] == [0, 1, 2]
 
 
-def test_a_client_that_does_not_read_is_dropped(monkeypatch):
-    monkeypatch.setattr(relay, "MAX_UNSENT_BYTES", 10_000)
-    made = []
+def test_a_client_that_does_not_read_is_dropped(cluster, monkeypatch):
+    monkeypatch.setattr(http_protocol, "MAX_UNSENT_BYTES", 10_000)
+    ends = []
 
-    async def reply():
-        while len(made) < 1000:
-            made.append(ResponseChunk(bytes(1000)))
-            yield made[-1]
-            await asyncio.sleep(0)
+    async def endless(call, route):
+        try:
+            yield ResponseChunk(b"first", status=200)
+            while True:
+                yield ResponseChunk(bytes(1 << 16))
+                await asyncio.sleep(0)
+        finally:
+            ends.append(route)
 
-    async def never(*_):
-        await asyncio.Event().wait()
-
-    asyncio.run(asyncio.wait_for(relay.Relay(reply(), {}).run(never, never), 60))
-    assert len(made) == 12
-
-
-@pytest.fixture
-def adapters(tmp_path):
-    """A folder with two, and an empty one."""
-    (tmp_path / "empty").mkdir()
-    for seed, name in enumerate("xy"):
-        (folder := tmp_path / "full" / name).mkdir(parents=True)
-        (folder / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 16}')
-        a, b = np.random.default_rng(seed).normal(size=(2, 4, 96)).astype(np.float32)
-        module = "base_model.model.model.layers.0.self_attn.o_proj"
-        tensors = {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b.T.copy()}
-        save_file(tensors, folder / "adapter_model.safetensors")
-    return tmp_path
+    cluster.proxies[0].answer = endless
+    with closing(cluster.begin(COMPLETE, SHORT)):
+        wait_until(lambda: ends)
 
 
 def adapters_of(cluster):
@@ -311,14 +333,14 @@ def test_changes_of_adapters_reach_present_absent_and_later_replicas(tiny, adapt
         assert [cluster.call("/v1/load_lora_adapter", loading)[0] for _ in range(2)] == [200, 400]
         assert [set(x) for x in adapters_of(cluster)] == [{"old", "new"}] * 2
 
-        cluster.replicas["b"].is_reachable = False
+        cluster["b"].is_reachable = False
         assert cluster.call("/unload_lora_adapter", {"lora_name": "old"})[1]["success"]
         loading |= {"lora_path": "y", "load_inplace": True}
         assert cluster.call("/load_lora_adapter", loading)[1]["success"]
-        cluster.replicas["b"].is_reachable = True
+        cluster["b"].is_reachable = True
+        cluster.on_loop(cluster["b"].check_health)
         cluster.add("c")
-        cluster.wait_for(*"abc")
-        assert adapters_of(cluster) == [{"new": "y"}] * 3
+        wait_until(lambda: adapters_of(cluster) == [{"new": "y"}] * 3)
         base, adapted = (
             text_of(cluster.call(COMPLETE, SHORT | {"model": x})) for x in ("m", "new")
         )
@@ -329,7 +351,6 @@ def test_an_adapter_that_some_machines_lack(tiny, adapters):
     with Cluster(tiny, engine={"lora_dir": str(adapters / "full")}) as cluster:
         cluster.call("/v1/load_lora_adapter", {"lora_name": "x", "lora_path": "x"})
         cluster.add("c", lora_dir=str(adapters / "empty"))
-        cluster.wait_for(*"abc")
         for seed in range(4):
             assert cluster.call(COMPLETE, document(seed) | {"model": "x"})[0] == 200
 
