@@ -117,6 +117,7 @@ def build_app():
     return build_app
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 def test_the_manifest_builds(build_app):
     from ray.serve.schema import ServeDeploySchema
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from sapwood.cluster.balancer import Balancer, Note
 
 PAUSE_S = 0.02  # For each peer, so that a proxy hears at most about 50 reports a second.
-HEAD_START_S = 0.003  # The request that is the news leaves first.
 
 CallPeers = Callable[..., Awaitable[list[Any]]]  # Takes a method's name, and its arguments.
 
@@ -38,10 +37,9 @@ class Peers:
 
     async def run(self) -> None:
         while await self._balancer.has_news.wait():
-            await asyncio.sleep(HEAD_START_S)
+            await asyncio.sleep(PAUSE_S * max(1, len(self._loads)))
             self._balancer.has_news.clear()
             await self.exchange()
-            await asyncio.sleep(PAUSE_S * max(1, len(self._loads)))
 
     async def exchange(self) -> None:
         statuses = await self._call("hear", self._status(), self._balancer.take_news())
