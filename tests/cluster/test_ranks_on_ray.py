@@ -2,18 +2,25 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from sapwood import LLM, EngineError, SamplingParams
+from sapwood.backends.rank_hosts import RANK_MODULE
+from tests.cluster.remote import RAY_ADDRESS, Remote, start_nodes
 
-pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs the cluster extra")
+pytestmark = [
+    pytest.mark.skipif(not find_spec("ray"), reason="needs the cluster extra"),
+    pytest.mark.skipif(not os.environ.get("SAPWOOD_TEST_NODES"), reason="starts Ray's nodes"),
+]
 
 OPTIONS = {"device": "cpu", "backend": "torch", "kv_cache_memory_bytes": "8M", "threads": 1}
 PARAMS = SamplingParams(temperature=0, max_tokens=8, logprobs=0)
@@ -24,7 +31,6 @@ def reply(llm):
     return [list(output.token_ids), output.cumulative_logprob]
 
 
-@pytest.mark.skipif(not os.environ.get("SAPWOOD_TEST_NODES"), reason="starts Ray's nodes")
 def test_a_pipeline_across_nodes_until_one_is_lost(island, tiny):
     root = Path(__file__).parents[2]
     command = [sys.executable, "-m", __name__, tiny]
@@ -38,6 +44,26 @@ def test_a_pipeline_across_nodes_until_one_is_lost(island, tiny):
     assert report["nodes"] == 2
     assert "pipeline rank 1 on 127.0.0.1 was lost with its actor or its machine" in report["error"]
     assert report["error_s"] < 10
+
+
+def test_a_ranks_death_ends_a_stream_and_serve_replaces_its_replica(island, tiny):
+    def ranks():
+        return sorted(pid for pid, line in island.processes().items() if RANK_MODULE in line)
+
+    start_nodes(island, 1)
+    flags = f"--ray-address {RAY_ADDRESS} --device cpu --backend torch -pp 2"
+    server = Remote(island, tiny, *flags.split(), "--kv-cache-memory-bytes", "8M").wait_for(1)
+    path, body = "/v1/completions", {"prompt": "hi", "temperature": 0}
+    expected, first = server.call(path, body)[1]["choices"], ranks()
+    endless = body | {"stream": True, "max_tokens": 1000, "ignore_eos": True}
+    with closing(server.begin(path, endless)) as connection:
+        assert (response := connection.getresponse()).readline().startswith(b"data: {")
+        os.kill(first[0], signal.SIGKILL)
+        began = time.monotonic()
+        assert re.search(rb"pipeline rank \d( on \S+)? was killed by signal 9", response.read())
+        assert time.monotonic() - began < 10
+    assert server.call(path, body)[1]["choices"] == expected  # It waits for the new replica.
+    assert len(first) == len(ranks()) == 2 and not {*first} & {*ranks()}
 
 
 def main(model):
