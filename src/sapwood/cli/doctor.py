@@ -15,6 +15,7 @@ from sapwood.core.errors import first_line
 SUMMARY = "report this machine's instruction set, threads, memory, GPUs and extras"
 EXTRAS = {
     "gpu": ["torch", "triton"],
+    "tpu": ["jax", "libtpu"],
     "cluster": ["ray"],
     "otel": ["opentelemetry-sdk"],
     "redis": ["redis"],
