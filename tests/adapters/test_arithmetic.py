@@ -65,6 +65,17 @@ def test_architectures(tmp_path, name):
         check(model, tmp_path / "adapter", reference, 0.004, ids, backend=backend)
 
 
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_a_head_that_is_not_tied_to_the_embeddings(tmp_path):
+    model = save_model(tmp_path / "base", "llama", tie_word_embeddings=False)
+    reference = save_adapter(model, tmp_path / "with_copy", target_modules=["lm_head"])
+    with pytest.raises(LoadError, match=r"lm_head\.base_layer"):
+        open_llm(model, lora_modules=[f"x={tmp_path / 'with_copy'}"])
+    reference.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    for backend in ("native", "torch"):
+        check(model, tmp_path / "adapter", reference, 0.004, backend=backend)
+
+
 def test_triton_and_tensor_parallelism(tiny, tmp_path):
     reference = save_adapter(tiny, tmp_path, rank_pattern={"v_proj": 17})
     small = {"max_lora_rank": 32, "max_num_seqs": 1, "enforce_eager": True}

@@ -213,10 +213,11 @@ def test_a_head_takes_nothing_from_the_cache_and_gives_way_if_it_fails_to_load(h
         assert drafters(engine) == expected and len(engine.run(TOKENS[:9], 4).token_ids) == 4
 
 
-def test_tensor_parallelism_starts_no_head_unasked(headed):
+def test_several_ranks_start_no_head_unasked(headed):
     model = build_model(open_checkpoint(options := EngineOptions(str(headed("qwen3.5"))))[1])
     assert loading._default_head(model, options)
     assert not loading._default_head(model, replace(options, tensor_parallel_size=2))
+    assert not loading._default_head(model, replace(options, pipeline_parallel_size=2))
 
 
 def test_same_bits_under_an_adapter_with_a_quantised_cache(headed, tmp_path):

@@ -42,7 +42,7 @@ class Attachments:
         entry.num_users += 1
 
     def release(self, entry: Attachment) -> None:
-        """With its last user gone, it is freed unless a node owns it and it is worth keeping."""
+        """Frees an entry that has lost its last user, unless it is in the tree and has worth."""
         entry.num_users -= 1
         if entry.num_users:
             return
@@ -56,11 +56,12 @@ class Attachments:
             self._heap = sorted(item for item in self._heap if self._is_current(item))
 
     def touch(self, entry: Attachment) -> None:
+        """Counts an entry as used just now."""
         self.hold(entry)
         self.release(entry)
 
     def drop(self, entry: Attachment) -> None:
-        """Takes it out of the tree. Its pages are freed now, or by its last user."""
+        """Takes an entry out of the tree. Its pages are freed now, or by its last user."""
         entry.detach()
         if not entry.num_users:
             self._leave_idle(entry)
@@ -84,7 +85,7 @@ class Attachments:
         return False
 
     def _capped_worth(self, entry: Attachment) -> float:
-        """Nothing is of use without the full-attention pages before it."""
+        """An entry is worth no more than the full-attention pages before it, which it needs."""
         return min(FULL_WORTH, self._worth(entry))
 
     def _is_current(self, item: tuple[float, int, Attachment]) -> bool:

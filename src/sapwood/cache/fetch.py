@@ -15,8 +15,8 @@ from sapwood.cache.ungrouped import UngroupedRecords
 MAX_WAIT_S = 1.0  # The longest wait for any one answer from a store.
 MIN_WAIT_S = 0.05
 MAX_STALLS = 3  # So many stalls in a row, of any length, pause a store.
-MAX_BATCHES = 8  # The most that may have been read and not yet taken to the device.
-MAX_CHECKPOINTS_TRIED = 3  # An earlier one may do in place of one that is damaged.
+MAX_BATCHES = 8  # Of pages that have been read and not yet taken to the device.
+MAX_CHECKPOINTS_TRIED = 3  # An earlier checkpoint may do in place of a damaged one.
 
 
 class Arrival(NamedTuple):
@@ -59,7 +59,7 @@ class Fetch:
         ).start()
 
     def has_ended(self) -> bool:
-        """All that was found has been taken, or its store has kept it waiting too long."""
+        """Whether all that was found has been taken, or a store has taken too long to answer."""
         if self.is_read.is_set():
             return self.arrived.empty()
         is_stalled = self.arrived.empty() and time.monotonic() - self._heard_at > self._patience_s
@@ -103,7 +103,7 @@ class Fetch:
             position, tier = self._last_stored(group_keys, min(position, (first + 1) * size) - 1)
 
     def _read_checkpoint(self, group_keys: GroupKeys, tier: Tier, position: int) -> bool:
-        """Part of one is of no use, so each batch's time is weighed against all that it saves."""
+        """Half a checkpoint is of no use, so a batch may take as long as the whole one saves."""
         keys = group_keys.needed_at(self._chain, self.tokens, position)
         saved_s = self._page_s * (position - self.start) / self._page_tokens
         self._tier, pages = tier, list[memoryview]()
@@ -116,7 +116,7 @@ class Fetch:
         return self._hand_over(Arrival(tier, pages, position))
 
     def _read_ungrouped(self, ungrouped: UngroupedRecords, first: int, to_beat: int) -> bool:
-        """False if no tier's ungrouped records reach past the position `to_beat`."""
+        """Reads ungrouped records. False if no tier's reach past the position `to_beat`."""
         for tier in self._each_tier():
             keys = ungrouped.stored_keys(tier, self.partition, self.tokens)
             if len(keys) * self._page_tokens > max(self.start, to_beat):

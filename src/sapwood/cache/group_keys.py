@@ -28,7 +28,7 @@ class GroupKeys:
 
     @staticmethod
     def marker(page_key: bytes) -> bytes:
-        """Of a record which says that a snapshot follows this page: no search tries every token."""
+        """The key of a record which says that a snapshot follows this page, to shorten searches."""
         return _key(page_key, "snapshots")
 
     def needed_at(

@@ -13,7 +13,7 @@ from sapwood.cache.tree import Attachment, Node, Tokens
 from sapwood.cache.windows import Windows, node_at
 from sapwood.core.batch import Chunk
 
-# The end of the reply, the prompt's last token, and the end of the last message.
+# A pin keeps those at the end of the reply, the prompt's last token and the last message's end.
 NUM_RETAINED_CHECKPOINTS = 3
 
 
@@ -60,7 +60,7 @@ class HybridCache(PrefixCache):
         return hit
 
     def has_room(self, hit: Hit, num_tokens: int, spare: int = 0) -> bool:
-        """Also leaves what running sequences have yet to take for their prompts."""
+        """The room must also cover the rows and states that running sequences have yet to take."""
         spare = spare * (1 + self.sizes.row_pages) + sum(map(self._num_promised, self._tables))
         path = hit.path[: hit.num_tokens // self.page_tokens]
         return self._has_room_after(path, num_tokens, spare + self.sizes.extra_pages(num_tokens))
@@ -136,7 +136,7 @@ class HybridCache(PrefixCache):
             self._windows.slide(table.windows, table.checkpoints, first)
 
     def release(self, table: PageTable) -> None:
-        """The sequence's end becomes its last checkpoint."""
+        """Gives up a sequence's pages. Its end becomes its last checkpoint."""
         del self._tables[table]
         path, checkpoints = table.path, table.checkpoints
         end = path and (len(path) - 1) * self.page_tokens + len(path[-1].tokens)
@@ -173,7 +173,7 @@ class HybridCache(PrefixCache):
         ):
             return None
         table = self._share(partition, path)
-        entries = [Attachment(self._take_pages(sizes.row_pages), worth=1.0) for _ in nodes]
+        entries = [Attachment(self._take_pages(sizes.row_pages), worth=FULL_WORTH) for _ in nodes]
         if sizes.state_pages:
             entries.append(Attachment(self._take_pages(sizes.snapshot_pages), position))
         write([page_id for entry in entries for page_id in entry.page_ids])

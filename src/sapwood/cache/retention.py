@@ -23,6 +23,8 @@ class Pin:
 
 @dataclass
 class _Account:
+    """One owner's pins, and how many pages they hold."""
+
     pins: list[Pin] = field(default_factory=list)  # Oldest first.
     num_pages: int = 0
 
@@ -37,7 +39,7 @@ class Pins:
     def __init__(self, num_pages: int) -> None:
         self._max_pages = int(num_pages * MAX_SHARE)
         self.num_attached_pages = 0
-        self.holds = Counter[Node | Attachment]()  # How many pins have each. No owners share one.
+        self.holds = Counter[Node | Attachment]()  # Pins on each. Two owners share no page.
         self._accounts: dict[str, _Account] = {}
         self._next_expiry = math.inf
 
@@ -61,7 +63,7 @@ class Pins:
             del self._accounts[pin.owner]
 
     def expired(self, now: float) -> list[Pin]:
-        """The caller removes them."""
+        """The pins whose time is up, which the caller must remove."""
         if now < self._next_expiry:
             return []
         pins = self.all()
@@ -69,7 +71,7 @@ class Pins:
         return [x for x in pins if x.expiry <= now]
 
     def replaced_by(self, new: Pin) -> list[Pin]:
-        """The earlier turns of its conversation, unless they are to last longer."""
+        """The pins of earlier turns of `new`'s conversation, except those that outlast it."""
         account = self._accounts.get(new.owner, _Account())
         return [
             old

@@ -73,7 +73,7 @@ class Snapshots:
         chunk.state_out = [(x.position, x.page_ids[:size]) for x in written]
 
     def advance(self, states: RecurrentStates) -> None:
-        """The prepared chunk has been launched."""
+        """Once the prepared chunk is launched, the state that it writes is the current one."""
         old, new = states.current, states.upcoming
         assert new is not None
         if new.page_ids is states.spare:
@@ -88,7 +88,7 @@ class Snapshots:
         states.in_flight.append(new)
 
     def confirm(self, table: PageTable, states: RecurrentStates, end: int) -> None:
-        """The oldest chunk in flight has come back, and its pages are published up to `end`."""
+        """Keeps the snapshots of the oldest chunk in flight, which is published up to `end`."""
         states.confirmed = done = states.in_flight.popleft()
         for position in [x for x in states.planned if x <= min(end, done.position)]:
             self._attach(table, snapshot := states.planned.pop(position), 1)
@@ -112,6 +112,7 @@ class Snapshots:
             self._attachments.release(state)
 
     def _attach(self, table: PageTable, state: Attachment, least_saved: int) -> None:
+        """Puts a state in the tree, if it is new there and saves `least_saved` tokens or more."""
         if not table.path:  # Nothing is published: caching is off.
             return
         index, offset = divmod(state.position, self._sizes.page_tokens)

@@ -66,7 +66,7 @@ class Tier:
         return (self._num_queued - self._num_written) * self._records.record_bytes
 
     def write(self, pages: list[tuple[Page, float]], contents: PageBytes | None) -> None:
-        """Without `contents`, only renews the stamps of those that were written before."""
+        """Queues pages, each with its stamp. Without `contents`, only the stamps are renewed."""
         self._num_queued += len(pages) if contents else 0
         self._jobs.put((pages, contents))
 

@@ -1,6 +1,7 @@
 """Copies full pages to the tiers behind the device, and brings them back.
 
-All but `count` runs in the engine's thread, and never waits for a store.
+All but `count` runs in the engine's thread. While serving, that thread waits for a store only in
+`fetch`, for at most `QUICK_ANSWER_S`.
 """
 
 import itertools
@@ -21,13 +22,13 @@ from sapwood.cache.tree import Attachment, Node, Page
 from sapwood.cache.ungrouped import UngroupedRecords
 
 MAX_FETCHES = 8
-QUICK_ANSWER_S = 0.002  # Most look-ups miss within this, and their request loses no step.
+QUICK_ANSWER_S = 0.002  # Most misses are known within this time, so their requests lose no step.
 # Pages are copied out while a tier has less than the first of these to write. One that is about to
 # be evicted may go up to the second.
 USUAL_BACKLOG_BYTES, MAX_BACKLOG_BYTES = 64 << 20, 256 << 20
-FLUSH_S = 20
-# A stamp is the time of last use, in ticks, less a little for each page before it: a page is of no
-# use without those, so it must be dropped first.
+FLUSH_S = 20  # The longest wait for pending writes, at shutdown.
+# A full store drops the pages with the lowest stamps. A page's stamp is the time of its last use,
+# rounded down to a tick, less a little for each page before it, without which it is of no use.
 TICK_S, DEPTH_S = 10, 1e-4
 
 
@@ -50,7 +51,7 @@ class Tiers:
         seconds_per_token: Callable[[], float],
         ungrouped: UngroupedRecords | None = None,
     ) -> None:
-        """`stores` are by name, nearest first."""
+        """`stores` are by name, nearest first. `seconds_per_token` gives the cost of computing."""
         self.tiers = [Tier(name, store, records) for name, store in stores.items()]
         self.seconds_per_token = seconds_per_token
         self._cache, self._device, self._records = cache, device, records
@@ -89,7 +90,7 @@ class Tiers:
                 tier.write(renewed, None)
 
     def fetch(self, partition: Hashable, tokens: Sequence[int], hit: Hit) -> Fetch | None:
-        """Starts to read what follows `hit`. None means: ask again later."""
+        """Starts to read what follows `hit`. None if it must wait for other fetches to end."""
         size, chain = self._cache.page_tokens, self._chain(partition, hit.path)
         first = hit.num_tokens // size
         key = self._records.next_key(chain[first], tokens[first * size : (first + 1) * size])
@@ -145,6 +146,7 @@ class Tiers:
             tier.close(deadline)
 
     def _restore(self, fetch: Fetch, arrival: Arrival) -> bool:
+        """Puts fetched pages in the cache. False if it has no place for them."""
         tier, pages, checkpoint, is_ungrouped = arrival
         cache, write = self._cache, self._device.write_pages
         if checkpoint:

@@ -17,7 +17,7 @@ class Page:
 
     page_id: int = -1
     key: bytes = b""  # Its name in the tiers, once one needs it.
-    stamps: dict[str, float] = field(default_factory=dict)  # For each tier that has been given it.
+    stamps: dict[str, float] = field(default_factory=dict)  # By the name of each tier that has it.
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +25,7 @@ class Attachment:
     """Pages that a node may own besides its own: a row of window pages, or a recurrent state."""
 
     page_ids: list[int]
-    position: int = 0  # A state has taken in the tokens before this.
+    position: int = 0  # A recurrent state covers the tokens before this position.
     worth: float = 0.0  # A row's, once a checkpoint needs it. `Attachments` gives the unit.
     num_users: int = 1
     node: "Node | None" = None
@@ -62,6 +62,7 @@ class Node(Page):
         return [x for x in (self.row, *(self.snapshots or {}).values()) if x]
 
     def offer_scores(self, scores: tuple[list[SampledToken | None], int] | None) -> None:
+        """Keeps these prompt logprobs if they are more than the node has."""
         own = self.scores
         if scores and (own is None or (len(scores[0]), scores[1]) > (len(own[0]), own[1])):
             self.scores = scores

@@ -1,4 +1,4 @@
-"""Reads a window model's records from before it had groups, when a page held every layer."""
+"""Reads a sliding-window model's records in their older form, in which a page holds every layer."""
 
 from collections.abc import Hashable, Iterator, Sequence
 

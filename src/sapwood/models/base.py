@@ -76,10 +76,12 @@ class Architecture(ABC):
         return sum(weight.data.size for weight in self.checkpoint.taken if weight.compute)
 
     @abstractmethod
-    def forward(self, ops: Ops) -> Node: ...
+    def forward(self, ops: Ops) -> Node:
+        """Records the forward pass. It runs at start-up, not for each step."""
 
 
 def repack_if_quantized(checkpoint: Checkpoint) -> None:
+    """Turns a quantised checkpoint's codes and scales into one weight for each layer."""
     config = Config(checkpoint.config)
     if settings := config.section("quantization_config") or config.section("compression_config"):
         repacked = repack_quantized(checkpoint.weights or {}, settings)

@@ -26,10 +26,10 @@ class LoraMapper:
         self._config = config
         # For each module, its layers: (target, input width, order of columns). No weight is kept.
         self._parts: dict[str, list[tuple[LoraTarget, int, Indices | None]]] = {}
-        for site, layer in layers.items():
-            columns = layer.weight.columns if site.columns is None else np.array(site.columns)
-            part = site, layer.weight.shape[1], columns
-            self._parts.setdefault(WRAPPERS.sub("", site.module), []).append(part)
+        for target, layer in layers.items():
+            columns = layer.weight.columns if target.columns is None else np.array(target.columns)
+            part = target, layer.weight.shape[1], columns
+            self._parts.setdefault(WRAPPERS.sub("", target.module), []).append(part)
 
     def read(self, path: Path) -> dict[str, LoraPair]:
         """Checks an adapter's headers against the model. A vision tower's pairs are not checked."""
@@ -39,11 +39,11 @@ class LoraMapper:
         if unknown := [x.a.name for key, x in (text or pairs).items() if key not in self._parts]:
             raise LoadError(f"these tensors match no layer that can be adapted: {listing(unknown)}")
         for module, pair in text.items():
-            site, width, _ = self._parts[module][0]
-            if (shape := (pair.b.shape[0], pair.a.shape[1])) != (site.num_rows, width):
+            target, width, _ = self._parts[module][0]
+            if (shape := (pair.b.shape[0], pair.a.shape[1])) != (target.num_rows, width):
                 raise LoadError(
                     f"it is for another model: its {module} is {shape[0]} by {shape[1]}, "
-                    f"and this model's is {site.num_rows} by {width}"
+                    f"and this model's is {target.num_rows} by {width}"
                 )
         return pairs
 
@@ -57,10 +57,10 @@ class LoraMapper:
             a, b, dtype = pair.a.whole(), pair.b.whole(), pair.a.dtype
             if pair.b.dtype != dtype:
                 a, b, dtype = pair.a.matrix().view(np.uint8), pair.b.matrix().view(np.uint8), "F32"
-            for site, width, columns in self._parts[module]:
+            for target, width, columns in self._parts[module]:
                 cells = a if columns is None else a.reshape(len(a), width, -1).take(columns, 1)
-                rows = b if site.rows is None else b[list(site.rows)]
-                weights[site] = LoraWeights(cells.reshape(len(a), -1), rows, dtype, pair.scale)
+                rows = b if target.rows is None else b[list(target.rows)]
+                weights[target] = LoraWeights(cells.reshape(len(a), -1), rows, dtype, pair.scale)
         return weights
 
     def _read_gguf(self, path: Path) -> dict[str, LoraPair]:

@@ -41,6 +41,7 @@ def gguf_layout(architecture: str) -> tuple[str, GgufLayout]:
 
 
 def build_model(checkpoint: Checkpoint) -> Architecture:
+    """Renames and repacks a checkpoint's tensors, has its family read them, and audits the rest."""
     config = Config(checkpoint.config)
     name = str(config.get("model_type"))
     if name == "clip" and config.get("is_gguf"):

@@ -13,7 +13,7 @@ from sapwood.core.weight import Weight, as_floats
 from sapwood.weights import safetensors
 from sapwood.weights.converted import FLOAT_TYPES, PIECE_WEIGHTS, quantized, transposed
 from sapwood.weights.files import read_json
-from sapwood.weights.hub import ADAPTER_FILES, MODELOPT_CONFIG
+from sapwood.weights.hub import ADAPTER_CONFIG, MODELOPT_CONFIG, is_whole
 
 # Routers, gates and positions are small, and sensitive to rounding.
 KEPT_AS_FLOATS = (
@@ -54,10 +54,10 @@ class Checkpoint:
 
     @classmethod
     def from_folder(cls, folder: Path, *, dummy: bool) -> "Checkpoint":
-        adapter_config, *adapter_weights = ((folder / x).exists() for x in ADAPTER_FILES)
-        if adapter_config and any(adapter_weights):  # transformers would apply it unasked.
+        # transformers would apply an adapter unasked, and vLLM would not.
+        if (folder / ADAPTER_CONFIG).exists() and is_whole(folder):
             raise LoadError(
-                f"{folder} holds a LoRA adapter ({ADAPTER_FILES[0]}): name the base model in a "
+                f"{folder} holds a LoRA adapter ({ADAPTER_CONFIG}): name the base model in a "
                 "folder without it, and the adapter with --lora-modules"
             )
         config = read_json(folder / "config.json")

@@ -77,6 +77,8 @@ def remove(model: StoredModel, cache_dir: str | None) -> None:
 
 
 class _ResumingRepository(hub.Repository):
+    """A repository whose downloads report their progress, and go on from an earlier part."""
+
     def __init__(
         self, name: str, revision: str | None, cache: str | None, report: Callable[[Progress], None]
     ) -> None:

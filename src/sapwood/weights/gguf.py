@@ -22,6 +22,8 @@ MAX_STRING_BYTES = 1 << 26
 
 @dataclass
 class GgufFile:
+    """A GGUF file's metadata and tensors, or those of all the parts of a split one."""
+
     metadata: dict[str, Any]
     weights: dict[str, Weight]
     path: Path | None = None  # As it was named. None for a file that is still on the hub.

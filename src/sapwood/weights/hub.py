@@ -37,7 +37,8 @@ SMALL_FILES = (
     *("preprocessor_config.json", "processor_config.json", "modules.json"),
     *("sentence_bert_config.json", "config_sentence_transformers.json"),
 )
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # The first is preferred.
 HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?")
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 # Vision towers, draft heads, and an importance matrix, which unlike a model has no quantisation.
@@ -100,7 +101,7 @@ def _local_path(name: str, *, weights: bool, prefers_gguf: bool) -> Path | None:
         suffices = has_weights(names) or (not weights and has_vocabulary(path))
         if (prefers_gguf or not suffices) and (chosen := choose_gguf(name, names, None)):
             return path / chosen
-        if {*SMALL_FILES, *ADAPTER_FILES}.isdisjoint(names):
+        if {*SMALL_FILES, ADAPTER_CONFIG, *ADAPTER_WEIGHTS}.isdisjoint(names):
             raise LoadError(f"{name} holds neither a config.json nor a GGUF file")
     return path if name and path.exists() else None
 
@@ -120,7 +121,7 @@ def choose_gguf(where: str, names: Sequence[str], tag: str | None) -> str | None
 
 def has_weights(names: Sequence[str]) -> bool:
     """Whether there are weights besides GGUF, which often has its source's index beside it."""
-    return any(x.endswith(".safetensors") or x in (pytorch.NAME, *ADAPTER_FILES[1:]) for x in names)
+    return any(x.endswith(".safetensors") or x in (pytorch.NAME, *ADAPTER_WEIGHTS) for x in names)
 
 
 def _has_safetensors(names: Sequence[str]) -> bool:
@@ -145,8 +146,9 @@ def names_in(folder: Path) -> list[str]:
 
 
 def is_whole(folder: Path, *, weights: bool = True) -> bool:
-    if (folder / ADAPTER_FILES[0]).exists():
-        return any((folder / name).exists() for name in ADAPTER_FILES[1:])
+    """Whether a folder has every file that its model or adapter needs."""
+    if (folder / ADAPTER_CONFIG).exists():
+        return any((folder / name).exists() for name in ADAPTER_WEIGHTS)
     needed = safetensors.shard_names(folder) if weights else []
     needed += module_files(folder, names_in(folder), weights=weights)
     return all((folder / name).exists() for name in ("config.json", *needed))
@@ -161,6 +163,11 @@ def cache_root(cache_dir: str | None) -> Path:
 def is_network_error(error: Exception) -> bool:
     """Goes by name, since versions of the hub's client use different HTTP libraries."""
     return "TransportError" in (kind.__name__ for kind in type(error).__mro__)
+
+
+def _whole_gguf(folder: Path, name: str | None) -> Path | None:
+    """A GGUF file's path, if all of its parts are in the folder."""
+    return folder / name if name and all((folder / x).exists() for x in split_names(name)) else None
 
 
 def _may_lack_files(folder: Path) -> bool:
@@ -193,19 +200,15 @@ class Repository:
             return folder
         # With no tag, the hub may have a better choice than whichever file is here.
         gguf = with_tag(gguf_models(names_in(folder)), self.tag or DEFAULT_TAGS[0])
-        return self.whole(folder, gguf)
+        return _whole_gguf(folder, gguf)
 
     def any_cached(self) -> Path | None:
+        """An earlier download that will do when the hub cannot be asked for a better one."""
         if self.tag is not None or (folder := self.snapshot()) is None:
             return None
         if is_whole(folder, weights=self.weights):
             return folder
-        return self.whole(folder, choose_gguf(self.repo_id, names_in(folder), None))
-
-    def whole(self, folder: Path, gguf: str | None) -> Path | None:
-        if gguf and all((folder / part).exists() for part in split_names(gguf)):
-            return folder / gguf
-        return None
+        return _whole_gguf(folder, choose_gguf(self.repo_id, names_in(folder), None))
 
     def snapshot(self) -> Path | None:
         root, revision = self.folder, self.revision or "main"
@@ -219,8 +222,8 @@ class Repository:
             if mmproj and (towers := rank_mmproj(names, gguf)):
                 self.fetch(towers[:1])
             return self.fetch(split_names(gguf)) / gguf
-        if ADAPTER_FILES[0] in names and not _has_safetensors(names):
-            return self.fetch([x for x in ADAPTER_FILES if x in names][:2])
+        if ADAPTER_CONFIG in names and not _has_safetensors(names):
+            return self.fetch([ADAPTER_CONFIG, *[x for x in ADAPTER_WEIGHTS if x in names][:1]])
         # Weights come last, so that their presence marks a complete download.
         folder = self.fetch_all_but_weights(names)
         return self.fetch(safetensors.shard_names(folder, names)) if self.weights else folder
@@ -229,14 +232,14 @@ class Repository:
         """Like `download`, but leaves weights on the hub unless they are here already."""
         names = self.list_files()
         if gguf := self.choose_gguf(names):
-            here = self.whole(folder, gguf) if (folder := self.snapshot()) else None
-            parts = self.present(split_names(gguf), names)
+            here = _whole_gguf(folder, gguf) if (folder := self.snapshot()) else None
+            parts = self.require(split_names(gguf), names)
             tower = next(iter(rank_mmproj(names, gguf)), None) if mmproj else None
             return here or read_remote_gguf(self.repo_id, parts, tower, self.revision)
-        if ADAPTER_FILES[0] in names and not _has_safetensors(names):
+        if ADAPTER_CONFIG in names and not _has_safetensors(names):
             raise LoadError(f"{self.repo_id} is a LoRA adapter: name it with --lora-modules")
         folder = self.fetch_all_but_weights(names)
-        shards = self.present(safetensors.shard_names(folder, names), names)
+        shards = self.require(safetensors.shard_names(folder, names), names)
         if all((folder / name).exists() for name in shards):
             return folder
         if shards == [pytorch.NAME]:
@@ -244,7 +247,7 @@ class Repository:
             return self.fetch(shards)
         return read_remote_folder(self.repo_id, shards, self.revision, folder)
 
-    def present(self, needed: list[str], names: Sequence[str]) -> list[str]:
+    def require(self, needed: list[str], names: Sequence[str]) -> list[str]:
         if missing := set(needed) - set(names):
             raise LoadError(f"{self.repo_id} lacks {min(missing):.200}")
         return needed

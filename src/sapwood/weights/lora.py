@@ -14,7 +14,7 @@ from sapwood.core.weight import Weight
 from sapwood.weights import pytorch, safetensors
 from sapwood.weights.files import read_json
 from sapwood.weights.gguf import GgufFile
-from sapwood.weights.hub import ADAPTER_FILES
+from sapwood.weights.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 MAX_RANK = 1024
 # Keys of adapter_config.json that are honoured, or that the tensors make plain, or that matter only
@@ -41,17 +41,18 @@ class LoraPair:
 
 def read_peft(folder: Path) -> dict[str, LoraPair]:
     """The pairs in a PEFT folder, by the name of their module."""
-    config = read_json(folder / ADAPTER_FILES[0])
+    config = read_json(folder / ADAPTER_CONFIG)
     if config.get("peft_type", "LORA") != "LORA":
         raise LoadError(f"its peft_type is {config['peft_type']!r:.40}; only LORA is supported")
     refused = [k for k, v in config.items() if k not in KNOWN_KEYS and v and v != "none"]
     refused += ["init_lora_weights"] * (config.get("init_lora_weights") not in PLAIN_INITS)
     if refused:
         raise LoadError(f"it sets {', '.join(refused):.200}, which is not supported")
-    if (folder / ADAPTER_FILES[1]).exists() or not (folder / ADAPTER_FILES[2]).exists():
-        weights = safetensors.read_file(folder / ADAPTER_FILES[1])
+    usual, older = (folder / name for name in ADAPTER_WEIGHTS)
+    if usual.exists() or not older.exists():
+        weights = safetensors.read_file(usual)
     else:
-        weights = pytorch.read_file(folder / ADAPTER_FILES[2])
+        weights = pytorch.read_file(older)
 
     def scale(module: str, rank: int) -> float:
         if rank != (declared := _setting(config, "r", "rank_pattern", module)):

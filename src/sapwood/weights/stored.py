@@ -93,7 +93,7 @@ def _snapshots(repository: Path) -> list[Path]:
 
 
 def _has_model(names: Sequence[str]) -> bool:
-    return "config.json" in names and hub.has_weights(names) and hub.ADAPTER_FILES[0] not in names
+    return "config.json" in names and hub.has_weights(names) and hub.ADAPTER_CONFIG not in names
 
 
 def _whole_ggufs(folder: Path, names: Sequence[str]) -> list[str]:

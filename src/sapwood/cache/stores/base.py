@@ -11,7 +11,7 @@ class Store(Protocol):
     """
 
     def count_leading(self, keys: Sequence[bytes]) -> int:
-        """How many of these it has, up to the first that it lacks."""
+        """How many of these keys the store has, up to the first that it lacks."""
 
     def has(self, keys: Sequence[bytes]) -> list[bool]: ...
 
@@ -20,4 +20,4 @@ class Store(Protocol):
     def put(self, key: bytes, record: bytes, stamp: float) -> None: ...
 
     def touch(self, key: bytes, stamp: float) -> bool:
-        """False if it has no such record."""
+        """Gives a record a new stamp. False if there is no such record."""

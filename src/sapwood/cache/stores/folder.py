@@ -21,13 +21,12 @@ ABANDONED_S = 600  # A temporary file as old as this was left by a server that w
 
 
 class FolderStore:
+    """A `Store` with a file for each record."""
+
     def __init__(self, root: Path, max_bytes: int, record_bytes: int) -> None:
-        self._root, self._max_bytes, self._record_bytes = (
-            root / f"v{VERSION}",
-            max_bytes,
-            record_bytes,
-        )
-        self._room = 0.0
+        self._root = root / f"v{VERSION}"
+        self._max_bytes, self._record_bytes = max_bytes, record_bytes
+        self._room = 0.0  # The bytes that may be written before the next survey.
         root.mkdir(0o700, parents=True, exist_ok=True)
         self._root.mkdir(0o700, exist_ok=True)
         status = self._root.stat()

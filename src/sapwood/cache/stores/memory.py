@@ -7,6 +7,8 @@ KEPT_SHARE = 0.9  # Of its size, after it has filled: each trimming sorts all th
 
 
 class MemoryStore:
+    """A `Store` in a dict."""
+
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes, self._num_bytes = max_bytes, 0
         self._records: dict[bytes, bytes] = {}

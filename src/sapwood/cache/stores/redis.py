@@ -13,7 +13,8 @@ from sapwood.core.errors import first_line
 
 PREFIX = f"sapwood:v{VERSION}:"
 TIMEOUT_S = 5
-# Redis may drop any key by its own policy, so nothing here counts on a key being there.
+# Enters a page in the ledger, and drops the oldest pages while the total is over the limit. Redis
+# may drop any key by its own policy, so nothing here counts on a key being there.
 ENTER = """
 local page, stamps, sizes, total = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 if redis.call('EXISTS', stamps, sizes, total) < 3 then redis.call('DEL', stamps, sizes, total) end
@@ -32,6 +33,8 @@ end
 
 
 class RedisStore:
+    """A `Store` with a Redis key for each record."""
+
     def __init__(self, url: str, max_bytes: int) -> None:
         """Does not connect: a store that is down at start-up only costs speed."""
         self._max_bytes = max_bytes

@@ -1,4 +1,7 @@
-"""`Ops`, in which models are written. Each domain's file has its specs, nodes and methods."""
+"""`Ops`, in which models are written. Each domain's file has its specs, nodes and methods.
+
+A node's class holds its settings. The method that records it says what it computes.
+"""
 
 from typing import Protocol
 

@@ -20,6 +20,8 @@ from sapwood.core.weight import Weight
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    """The settings of one attention layer."""
+
     head_dim: int  # Of queries and keys.
     scale: float  # Of each product of a query and a key.
     window: int | None = None  # A token sees this many keys, its own included.
@@ -38,6 +40,8 @@ class AttentionSpec:
 
 @dataclass(eq=False)
 class Attention(Headwise, Paged):
+    """The result of `Ops.attention`. Its inputs are q, k, v and any value queries."""
+
     spec: AttentionSpec
 
     @property
@@ -63,6 +67,8 @@ class Attention(Headwise, Paged):
 
 @dataclass(eq=False)
 class SharedAttention(Headwise):
+    """The result of `Ops.shared_attention`. Its one input is q."""
+
     source: Attention
 
     @property

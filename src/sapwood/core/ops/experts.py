@@ -42,6 +42,8 @@ class RouterSpec:
 
 @dataclass(eq=False)
 class Route(Node):
+    """The result of `Ops.route`: `top_k` ids and as many weights for each token."""
+
     spec: RouterSpec
 
     @property
@@ -67,6 +69,8 @@ class Route(Node):
 
 @dataclass(eq=False)
 class Experts(MlpNode):
+    """The result of `Ops.experts`. Its inputs are the tokens' rows and their `Route`."""
+
     mlps: Sequence[Mlp]
 
     @property

@@ -7,7 +7,7 @@ from sapwood.core.graph import Node
 from sapwood.core.ops.sparse import CachedRows, SparseOps
 from sapwood.core.weight import Weight
 
-NUM_DIGITS = 3
+NUM_DIGITS = 3  # Of a token's id, in base 256.
 
 
 @dataclass(frozen=True)

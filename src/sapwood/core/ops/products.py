@@ -99,6 +99,8 @@ class HeadProduct(Columnwise):
 
 @dataclass(eq=False)
 class FeedForward(MlpNode):
+    """The result of `Ops.mlp`."""
+
     mlp: Mlp
 
     @property

@@ -31,4 +31,5 @@ class Rotate(Columnwise):
 
 class RopeOps(Recorder):
     def rope(self, x: Node, rope: Rope) -> Node:
+        """Rotates each head of `x` by its token's position."""
         return self._record(Rotate((x,), x.width, rope))

@@ -112,6 +112,7 @@ class LayerNorm(Node):
 
 class RowOps(Recorder):
     def embed(self, table: Weight, *, by_position: bool = False) -> Node:
+        """Each token's row of `table`: that of its id, or that of its position."""
         return self._record(Embed((), table.shape[1], table, by_position))
 
     def input_embeddings(self, width: int, otherwise: Node | None = None) -> Node:
@@ -139,6 +140,7 @@ class RowOps(Recorder):
         return [self._record(part) for part in parts]
 
     def take_columns(self, x: Node, order: Sequence[int]) -> Node:
+        """Column i of the result is column `order[i]` of `x`."""
         return self._record(TakeColumns((x,), len(order), order))
 
     def add(self, a: Node, b: Node) -> Node:

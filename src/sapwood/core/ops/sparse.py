@@ -40,7 +40,7 @@ class CachedRows(Paged, Columnwise):
     head_dim: int
     stride: int = 1
     window_tokens: int | None = None
-    is_quantizable: bool = False  # Whether an 8-bit cache applies. Only attention's inputs bear it.
+    is_quantizable: bool = False  # Whether an 8-bit cache rounds it, as it does keys and values.
     fp8_scale: float = field(default=1.0, repr=False)  # What an FP8 cache divides them by.
 
     @property
@@ -78,6 +78,8 @@ class KeySource(NamedTuple):
 
 
 class CachedSource(NamedTuple):
+    """A `KeySource` whose keys and values are in the cache."""
+
     keys: CachedRows
     values: CachedRows
     selection: Selection | None

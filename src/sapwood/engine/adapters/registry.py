@@ -26,7 +26,7 @@ class Adapter:
     path: Path
     rank: int
     is_confined: bool  # Whether it must lie in --lora-dir, as those that clients load must.
-    version: int = 0
+    version: int = 0  # A `LoRARequest`'s id.
     is_text_only: bool = False  # It changes the vision tower too, which is never adapted.
 
 
@@ -70,6 +70,7 @@ class LoraRegistry:
             raise RequestError(str(error), "lora_request") from None
 
     def add_for_client(self, name: str, source: str, *, replaces: bool) -> Adapter:
+        """Registers an adapter that a client names, which must be below --lora-dir."""
         try:
             assert self.folder is not None
             adapter = self._describe(name, source, self.folder / source, True)

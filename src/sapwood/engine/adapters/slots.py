@@ -34,11 +34,12 @@ class _Slot:
 
 
 class LoraSlots:
-    """Lends the backend's adapter slots. A request holds one from near the queue's front on."""
+    """Lends the backend's adapter slots. A request takes one as it nears the front of the queue."""
 
     def __init__(
         self, executor: Executor, read: Callable[[Adapter], AdapterWeights], num_spare: int
     ) -> None:
+        """`num_spare` adapters stay prepared in host memory after they have lost their slots."""
         self.num_loads = 0
         self._executor, self._read, self._num_spare = executor, read, num_spare
         self._free = list(range(executor.num_adapter_slots))
@@ -79,7 +80,7 @@ class LoraSlots:
         self._holders.remove(sequence)
         (slot := self._slots[sequence.spec.adapter]).num_users -= 1
         self._slots.move_to_end(sequence.spec.adapter)
-        if not slot.num_users and not slot.is_set:  # It failed or is unwanted: the next retries.
+        if not slot.num_users and not slot.is_set:  # Its load failed, or nobody waits for it.
             self._slots.pop(sequence.spec.adapter).loading.cancel()
             self._free.append(slot.index)
 
@@ -125,16 +126,16 @@ class LoraSlots:
         return idle is not None
 
     def _load(self, adapter: Adapter) -> _Loaded:
-        terms = self._read(adapter)
-        return _Loaded(self._executor.prepare_adapter(terms), _digest(terms))
+        weights = self._read(adapter)
+        return _Loaded(self._executor.prepare_adapter(weights), _digest(weights))
 
 
-def _digest(terms: AdapterWeights) -> str:
+def _digest(weights: AdapterWeights) -> str:
     from xxhash import xxh3_128
 
     digest = xxh3_128()
-    for site, term in sorted(terms.items(), key=lambda x: (x[0].module, x[0].rows or ())):
-        digest.update(f"{site.module} {term.dtype} {term.scale} {term.a.shape}".encode())
-        digest.update(term.a.data)
-        digest.update(term.b.data)
+    for target, lora in sorted(weights.items(), key=lambda x: (x[0].module, x[0].rows or ())):
+        digest.update(f"{target.module} {lora.dtype} {lora.scale} {lora.a.shape}".encode())
+        digest.update(lora.a.data)
+        digest.update(lora.b.data)
     return digest.hexdigest()

@@ -7,7 +7,8 @@ from sapwood.engine.pool.library import Library, ModelEntry, without_hub_prefix
 from sapwood.weights import downloads
 from sapwood.weights.downloads import Progress as Progress
 
-KEEPERS = {
+# Why a model cannot be removed, by its origin.
+REFUSALS = {
     "ollama": "is in Ollama's store, which is only read: use `ollama rm`",
     "folder": "is in --models-dir, which is only read",
     "config": "is named in the config file",
@@ -36,7 +37,7 @@ def find_removable(library: Library, name: str) -> ModelEntry:
     entry = library.find(name)
     origin = "config" if library.is_configured(entry) else entry.stored.origin
     if origin != "hub":
-        raise RequestError(f"{entry.name} {KEEPERS[origin]}", "model")
+        raise RequestError(f"{entry.name} {REFUSALS[origin]}", "model")
     return entry
 
 

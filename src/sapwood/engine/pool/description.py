@@ -27,6 +27,8 @@ MAX_LISTED_ITEMS = 5  # A longer list of metadata, such as a vocabulary, is show
 
 @dataclass(frozen=True)
 class Description:
+    """A model's kind, format and size, as `sapwood list` and Ollama's routes show them."""
+
     kind: Literal["generate", "embed", "rerank"] | None = None
     problem: str | None = None  # Why it has no kind.
     format: str = ""

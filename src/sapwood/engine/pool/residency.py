@@ -23,6 +23,8 @@ STOPPING = "the server is stopping"
 
 
 class Loaded(Protocol):
+    """What `Residency` needs of a loaded model."""
+
     @property
     def is_alive(self) -> bool: ...
     def close(self) -> None: ...

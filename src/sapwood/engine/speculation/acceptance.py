@@ -6,7 +6,7 @@ from sapwood.engine.speculation.drafts import Guess
 
 MEMORY = 0.97  # The share of a kind's counts that is kept at each new guess.
 PRIOR_GUESSES = 4  # A prior estimate counts as this many guesses.
-RECENT = 12
+NUM_RECENT = 12  # So many of the last guesses' chances predict the next one's.
 
 
 class AcceptanceStats:
@@ -15,7 +15,7 @@ class AcceptanceStats:
     def __init__(self, common: "AcceptanceStats | None" = None) -> None:
         self._common = common
         self._counts: dict[int, tuple[float, float]] = {}  # By kind: right, and all.
-        self._recent: deque[float] = deque([*common._recent][-3:] if common else [0.7], RECENT)
+        self._recent: deque[float] = deque([*common._recent][-3:] if common else [0.7], NUM_RECENT)
         self._open: list[tuple[int, Guess]] = []  # Unscored guesses, by position.
 
     def chance(self, guess: Guess) -> float:

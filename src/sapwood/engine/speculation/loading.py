@@ -63,7 +63,8 @@ def open_with_drafter(
     if names_drafter(options) or not (own := _default_head(model, backend.options)):
         target, draft = build_draft(settings, model, options, tokenizer)
         source = _open_source(settings, draft, backend)
-        # A head changes no page, but pages are already stored under the graphs for other heads.
+        # Stored pages hit with or without an MTP head. With any other head, they keep the
+        # fingerprint of the graph that exposes its states, under which they were first stored.
         return Speculation(open_model(target), model if isinstance(draft, Mtp) else target, source)
 
     # The model opens first, so a head that nobody asked for takes nothing from its cache.
@@ -82,8 +83,8 @@ def _default_head(
     model: Architecture, options: EngineOptions
 ) -> tuple[Architecture, DraftHead] | None:
     """The model as its own head needs it, and that head, if it has one that may start unasked."""
-    # Under tensor parallelism, a head would be whole on the first rank, and crowd it.
-    if options.tensor_parallel_size > 1 or not has_own_head(model):
+    # With several ranks, a head would be whole on the first, and crowd it.
+    if options.num_ranks > 1 or not has_own_head(model):
         return None
     try:
         target, head = build_own_head(model)

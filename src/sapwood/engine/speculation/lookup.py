@@ -17,7 +17,7 @@ MAX_MATCH = 32
 MAX_PLACES = 32  # Only the latest so many candidate matches are compared in full.
 SALT_TOKENS, ALL_TOKENS = 1 << 18, 1 << 22  # Limits on the earlier outputs that are kept.
 MAX_SALTS = 4096
-NOTHING = -1
+NOTHING = -1  # In place of a token: it pads a text, and parts one output from the next.
 
 
 class _Text:
@@ -117,6 +117,7 @@ class LookupDrafter(Drafter):
         if not votes or match.length < self._shortest:
             return None
         [(token_id, count)] = votes.most_common(1)
+        # A guess's kind joins its match's length, how far the matches agree, and whose text it is.
         share, length = count / votes.total(), min(match.length, MAX_MATCH)
         support = 0 if share < 0.6 else 1 if count == 1 else 2
         size = length if length < 4 else length.bit_length() + 1

@@ -26,6 +26,11 @@ class _Context:
     hidden: list[tuple[int, Floats]] = field(default_factory=list)
     last_hidden: Floats | None = None
 
+    @property
+    def hidden_end(self) -> int:
+        """The position after the last hidden state that has come from the target."""
+        return self.hidden[-1][0] + len(self.hidden[-1][1]) if self.hidden else self.num_confirmed
+
 
 class ModelDrafter(Drafter):
     """Drafts with a smaller model. It samples with the target's noise, so the two often agree."""
@@ -56,10 +61,9 @@ class ModelDrafter(Drafter):
         for draft, spec, sampled in zip(asked, specs, results, strict=True):
             if sampled.token_id >= 0:
                 chance = math.exp(sampled.logprob)
-                is_greedy = spec.temperature == 0
-                guesses[draft] = Guess(
-                    sampled.token_id, int(chance * 8) * 2 + is_greedy, 0.3 + 0.6 * chance
-                )
+                # A guess's kind joins the drafter's confidence and whether sampling is greedy.
+                kind = int(chance * 8) * 2 + (spec.temperature == 0)
+                guesses[draft] = Guess(sampled.token_id, kind, 0.3 + 0.6 * chance)
         return [guesses.get(draft) for draft in drafts]
 
     def forget(self, sequence: SequenceState) -> None:
@@ -131,11 +135,10 @@ class HeadDrafter(ModelDrafter):
         for sequence, start, rows in states:
             if not (context := self._context(sequence, start + len(rows), start)):
                 continue
-            first = max(start, self._hidden_end(context))  # The model may have computed some twice.
+            first = max(start, context.hidden_end)  # The model may have computed some twice.
             context.hidden += [(first, rows[first - start :])] if first < start + len(rows) else []
-            while (
-                end := self._hidden_end(context) - 1
-            ) - context.num_confirmed >= MAX_UNREAD_HIDDEN_STATES:
+            end = context.hidden_end - 1
+            while end - context.num_confirmed >= MAX_UNREAD_HIDDEN_STATES:
                 chunk = self._read_hidden(sequence, context, end, self.executor.step_tokens)
                 if sum(len(x.token_ids) for x in (*batch, chunk)) > self.executor.step_tokens:
                     self.executor.launch(batch)
@@ -153,9 +156,9 @@ class HeadDrafter(ModelDrafter):
         if sequence not in self._contexts or not (context := self._context(sequence, end, 0)):
             return None
         if draft.token_ids and context.last_hidden is not None:
-            given = [(end - 1, context.last_hidden)]
-            chunk = self._head_chunk(sequence, draft.token_ids[-1:], end - 1, given)
-        elif context.num_confirmed < num_own == self._hidden_end(context):
+            states = [(end - 1, context.last_hidden)]
+            chunk = self._head_chunk(sequence, draft.token_ids[-1:], end - 1, states)
+        elif context.num_confirmed < num_own == context.hidden_end:
             chunk = self._read_hidden(sequence, context, num_own, most_tokens)
         else:  # The model has yet to compute some tokens that a grammar forced.
             return None
@@ -173,14 +176,14 @@ class HeadDrafter(ModelDrafter):
         self, sequence: SequenceState, context: _Context, end: int, most: int
     ) -> Chunk:
         start, end = context.num_confirmed, min(end, context.num_confirmed + most)
-        given = [(at, rows[: end - at]) for at, rows in context.hidden if at < end]
+        states = [(at, rows[: end - at]) for at, rows in context.hidden if at < end]
         context.hidden = [
             (max(at, end), rows[max(0, end - at) :])
             for at, rows in context.hidden
             if at + len(rows) > end
         ]
         context.num_confirmed = end
-        return self._head_chunk(sequence, sequence.token_ids(start + 1, end + 1), start, given)
+        return self._head_chunk(sequence, sequence.token_ids(start + 1, end + 1), start, states)
 
     def _head_chunk(
         self,
@@ -195,12 +198,4 @@ class HeadDrafter(ModelDrafter):
             self._contexts[sequence].page_table.page_ids,
             input_embeddings=hidden,
             rope_positions=sequence.prompt.rope_positions(start, start + len(token_ids)),
-        )
-
-    @staticmethod
-    def _hidden_end(context: _Context) -> int:
-        return (
-            context.hidden[-1][0] + len(context.hidden[-1][1])
-            if context.hidden
-            else context.num_confirmed
         )

@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 
-from sapwood.core.ops.products import Mlp
 from sapwood.models.families.granite import Granite, complete_granite_config
 from sapwood.models.families.hybrid_gguf import MAMBA_KEYS, add_layer_types, mamba_tensor_names
 from sapwood.models.gguf_layout import GgufLayout, Settings
 from sapwood.models.layers.decoder import FeedForward, Mixer
-from sapwood.models.layers.linear import split
 from sapwood.models.layers.mamba import read_mamba
-from sapwood.models.layers.mlp import DenseMlp, read_activation, read_gated_mlp
+from sapwood.models.layers.mlp import DenseMlp, read_gated_mlp, read_stacked_mlp
 from sapwood.models.layers.moe import MoeWithSharedExpert, read_moe
 from sapwood.models.scope import Scope
 
@@ -85,7 +83,4 @@ class GraniteMoeHybrid(GraniteMoe):
 def _read_shared_mlp(scope: Scope) -> DenseMlp:
     if scope.has("gate_proj.weight"):  # llama.cpp's converter has cut `input_linear` in two.
         return read_gated_mlp(scope, SHARED_SIZE)
-    size = scope.config.size(SHARED_SIZE)
-    gate, up = split(scope.linear("input_linear", 2 * size, scope.width), size, size)
-    down = scope.linear("output_linear", scope.width, size)
-    return DenseMlp(Mlp(gate, up, down, read_activation(scope.config)))
+    return read_stacked_mlp(scope, "input_linear", "output_linear", SHARED_SIZE)

@@ -1,7 +1,6 @@
 """ModernBERT: an encoder with norms before its branches, RoPE, a gated MLP, and windows."""
 
 from sapwood.core.ops import Node, Ops
-from sapwood.core.ops.products import Mlp
 from sapwood.core.ops.rope import Rope
 from sapwood.models.base import Architecture
 from sapwood.models.config import Config
@@ -9,7 +8,7 @@ from sapwood.models.gguf_layout import GgufLayout, Settings, no_parts
 from sapwood.models.layers.attention import read_attention
 from sapwood.models.layers.decoder import DecoderLayer, FeedForward
 from sapwood.models.layers.linear import split
-from sapwood.models.layers.mlp import DenseMlp, read_activation
+from sapwood.models.layers.mlp import DenseMlp, read_activation, read_stacked_mlp
 from sapwood.models.layers.norm import LayerNorm, read_layer_norm
 from sapwood.models.layers.rope import read_rope
 from sapwood.models.pooled_head import Dense
@@ -120,11 +119,8 @@ class ModernBert(Architecture):
         return read_rope(settings, self.width // config.size("num_attention_heads"))[0]
 
     def _read_mlp(self, scope: Scope) -> DenseMlp:
-        config = self.config
-        hidden, biased = config.size("intermediate_size"), bool(config.get("mlp_bias"))
-        gate, up = split(scope.linear("Wi", 2 * hidden, self.width, biased), hidden, hidden)
-        down = scope.linear("Wo", self.width, hidden, biased)
-        return DenseMlp(Mlp(gate, up, down, read_activation(config, "hidden_activation")))
+        biased, key = bool(self.config.get("mlp_bias")), "hidden_activation"
+        return read_stacked_mlp(scope, "Wi", "Wo", biased=biased, activation_key=key)
 
     def _read_norm(self, scope: Scope) -> LayerNorm:
         eps, biased = self.config.number("norm_eps"), bool(self.config.get("norm_bias"))

@@ -1,12 +1,11 @@
 """Phi-3 and Phi-4, which stack their projections, and may have RoPE on part of each head."""
 
-from sapwood.core.ops.products import Mlp
 from sapwood.models.causal_lm import CausalLM
 from sapwood.models.gguf_layout import GgufLayout, no_parts
 from sapwood.models.layers.attention import read_attention, read_head_sizes
 from sapwood.models.layers.decoder import DecoderLayer, read_decoder_layer
 from sapwood.models.layers.linear import split
-from sapwood.models.layers.mlp import DenseMlp, read_activation
+from sapwood.models.layers.mlp import read_stacked_mlp
 from sapwood.models.scope import Scope
 
 
@@ -22,9 +21,5 @@ class Phi3(CausalLM):
         qkv = split(stacked, q_width, kv_width, kv_width)
         window = self.uniform_window(index, slides=True)
         attention = read_attention(scope / "self_attn", self.rope, qkv=qkv, window=window)
-
-        hidden = self.config.size("intermediate_size")
-        gate, up = split(scope.linear("mlp.gate_up_proj", 2 * hidden, self.width), hidden, hidden)
-        down = scope.linear("mlp.down_proj", self.width, hidden)
-        mlp = DenseMlp(Mlp(gate, up, down, read_activation(self.config)))
+        mlp = read_stacked_mlp(scope / "mlp", "gate_up_proj", "down_proj")
         return read_decoder_layer(scope, attention, mlp)

@@ -21,6 +21,8 @@ from sapwood.weights.converted import FLOAT_TYPES
 
 
 class HeadSizes(NamedTuple):
+    """The sizes of one attention layer's heads."""
+
     head_dim: int
     q_width: int  # Of all the query heads together.
     kv_width: int
@@ -72,18 +74,14 @@ class Attention:
 
 
 def read_head_sizes(
-    config: Config,
-    *,
-    num_heads: int | None = None,
-    num_kv_heads: int | None = None,
-    head_dim: int | None = None,
+    config: Config, *, num_heads: int | None = None, num_kv_heads: int | None = None
 ) -> HeadSizes:
     """The config's sizes, except those that a layer gives for itself."""
     num_heads = num_heads or config.size("num_attention_heads")
     num_kv_heads = num_kv_heads or config.size("num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
         raise config.invalid("num_key_value_heads", f"a divisor of {num_heads}")
-    head_dim = head_dim or config.size("head_dim", config.size("hidden_size") // num_heads)
+    head_dim = config.size("head_dim", config.size("hidden_size") // num_heads)
     return HeadSizes(head_dim, num_heads * head_dim, num_kv_heads * head_dim)
 
 

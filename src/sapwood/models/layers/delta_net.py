@@ -82,10 +82,7 @@ def read_delta_net_sizes(config: Config) -> DeltaNetSizes:
 
 
 def read_delta_net(
-    scope: Scope,
-    projections: DeltaNetProjections,
-    head_order: Indices | None = None,
-    gate_activation: Activation = "silu",
+    scope: Scope, projections: DeltaNetProjections, head_order: Indices | None = None
 ) -> GatedDeltaNet:
     """`head_order` is transformers' index of each stored value head, if a file reorders them."""
     config = scope.config
@@ -99,5 +96,4 @@ def read_delta_net(
         CausalConv(conv, None, read_activation(config)),
         DeltaRuleSpec(key_dim, value_dim, key_heads, decay_rate, dt_bias),
         read_rms_norm(scope / "norm", value_dim),
-        gate_activation,
     )

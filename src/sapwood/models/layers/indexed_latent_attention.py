@@ -37,7 +37,7 @@ class TokenIndexer:
 
 @dataclass(frozen=True)
 class IndexedLatentAttention:
-    """It is a `Mixer`. A layer with no indexer uses the selection of the last one that has."""
+    """DSA as a `Mixer`. A layer with no indexer uses the selection of the last one that has."""
 
     attention: LatentAttention
     indexer: TokenIndexer | None

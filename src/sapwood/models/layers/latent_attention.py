@@ -42,7 +42,7 @@ class LatentInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class LatentAttention:
-    """It is a `Mixer`. Without `q_down`, the queries come straight from the layer's input."""
+    """MLA as a `Mixer`. Without `q_down`, the queries come straight from the layer's input."""
 
     q_down: tuple[Linear, RmsNorm] | None
     q_up: tuple[Linear, Linear]  # The part that meets the latent, and the part that RoPE turns.

@@ -12,9 +12,10 @@ from sapwood.core.weight import Indices
 
 def rows_of(layer: Linear, rows: Indices) -> Linear:
     """A layer of only these rows, in this order. Adapters are cut in the same way."""
-    if site := layer.lora_target:
-        site = replace(site, rows=tuple((np.take(site.rows, rows) if site.rows else rows).tolist()))
-    return Linear(layer.weight.reordered(rows), layer.bias and layer.bias.reordered(rows), site)
+    if target := layer.lora_target:
+        in_module = np.take(target.rows, rows) if target.rows else rows
+        target = replace(target, rows=tuple(in_module.tolist()))
+    return Linear(layer.weight.reordered(rows), layer.bias and layer.bias.reordered(rows), target)
 
 
 def split(layer: Linear, *sizes: int) -> list[Linear]:

@@ -6,7 +6,7 @@ from sapwood.core.errors import LoadError
 from sapwood.core.ops import Node, Ops
 from sapwood.core.ops.products import Activation, Mlp, MlpActivation
 from sapwood.models.config import Config
-from sapwood.models.layers.linear import in_column_order, rows_of, share_columns
+from sapwood.models.layers.linear import in_column_order, rows_of, share_columns, split
 from sapwood.models.scope import Scope
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -55,6 +55,22 @@ def read_gated_mlp(
     gate, up = (scope.linear(name, hidden, width, biased) for name in names[:2])
     down = scope.linear(names[2], width, hidden, biased)
     return DenseMlp(Mlp(gate, up, down, activation or read_activation(config, activation_key)))
+
+
+def read_stacked_mlp(
+    scope: Scope,
+    gate_up_name: str,
+    down_name: str,
+    size: str | int = "intermediate_size",
+    *,
+    biased: bool = False,
+    activation_key: str = "hidden_act",
+) -> DenseMlp:
+    """A gated MLP whose checkpoint has the gate's rows and then `up`'s in one matrix."""
+    hidden = _size(scope.config, size)
+    gate, up = split(scope.linear(gate_up_name, 2 * hidden, scope.width, biased), hidden, hidden)
+    down = scope.linear(down_name, scope.width, hidden, biased)
+    return DenseMlp(Mlp(gate, up, down, read_activation(scope.config, activation_key)))
 
 
 def read_plain_mlp(

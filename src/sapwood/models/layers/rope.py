@@ -13,7 +13,7 @@ from sapwood.core.ops.rope import Rope
 from sapwood.core.weight import Indices
 from sapwood.models.config import Config
 
-Floats = NDArray[np.float64]
+Doubles = NDArray[np.float64]
 UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor", "llama_4_scaling_beta")
 STILL_DIVISOR = 1e29  # GGUF divides the frequency of a pair that must not turn by more than this.
 
@@ -53,7 +53,7 @@ def read_rope(
 
     theta = read_theta(config)
     context = config.size("max_position_embeddings")
-    frequencies: Floats = theta ** -(np.arange(0, 2 * num_turning, 2, dtype=np.float64) / head_dim)
+    frequencies: Doubles = theta ** -(np.arange(0, 2 * num_turning, 2, dtype=np.float64) / head_dim)
     magnitude = 1.0
     if stored := config.get("rope_divisors"):  # How GGUF stores Llama 3's and proportional RoPE.
         if (divisors := np.array(stored, np.float64)).shape != frequencies.shape:
@@ -164,8 +164,8 @@ def _original_context(config: Config, settings: Config, default: int | None) -> 
 
 
 def _longrope(
-    frequencies: Floats, context: int, config: Config, settings: Config
-) -> tuple[Floats, float]:
+    frequencies: Doubles, context: int, config: Config, settings: Config
+) -> tuple[Doubles, float]:
     """LongRoPE's short factors are used only if no request can pass the original context."""
     original = _original_context(config, settings, None)
     key = "long_factor" if settings.size("max_model_len", context) > original else "short_factor"
@@ -177,19 +177,19 @@ def _longrope(
     return frequencies / divisors, settings.number("attention_factor", math.sqrt(1 + growth))
 
 
-def _blend(frequencies: Floats, factor: float, share_scaled: Floats) -> Floats:
+def _blend(frequencies: Doubles, factor: float, share_scaled: Doubles) -> Doubles:
     share = np.clip(share_scaled, 0, 1)
     return frequencies * (1 - share + share / factor)
 
 
-def _llama3(frequencies: Floats, original: int, settings: Config) -> Floats:
+def _llama3(frequencies: Doubles, original: int, settings: Config) -> Doubles:
     """How far Llama 3 scales each frequency: fully, if it turns few times in the context."""
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     turns = frequencies * original / math.tau
     return (high - turns) / max(high - low, 1e-9)
 
 
-def _yarn(head_dim: int, theta: float, original: int, settings: Config) -> Floats:
+def _yarn(head_dim: int, theta: float, original: int, settings: Config) -> Doubles:
     """How far YaRN scales each frequency: a ramp that is linear in the dimension's index."""
     if theta <= 1:
         raise settings.invalid("rope_theta", "more than 1")
