@@ -193,7 +193,7 @@ def test_a_running_response_is_cancelled_before_it_is_deleted(shared, monkeypatc
 
 
 def test_a_reply_that_outgrows_its_limit_fails_unless_it_is_streamed(shared, monkeypatch):
-    monkeypatch.setattr(size_limits, "MAX_LOGPROBS", 100)
+    monkeypatch.setattr(size_limits, "MAX_HELD_LOGPROBS", 100)
     body = HELLO | {"max_tokens": 30, "ignore_eos": True, "logprobs": True, "top_logprobs": 5}
     status, reply = call(shared.port, CHAT, body)
     assert (status, "over 100 logprobs" in reply["error"]["message"]) == (400, True)

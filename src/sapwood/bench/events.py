@@ -14,6 +14,8 @@ class StreamError(Exception):
 
 @dataclass
 class ToolCall:
+    """A call in a reply, gathered from its pieces."""
+
     name: str = ""
     arguments: str = ""
 

@@ -58,6 +58,8 @@ def per_server(values: Sequence[T] | None, num_servers: int, flag: str) -> Seque
 
 @dataclass
 class BenchOptions(Options):
+    """The flags of `sapwood bench`."""
+
     urls: list[str]
     workload: str | None = option(
         None, "what to send (default: chat)", choices=("chat", "docqa", "rag", "passages", "agent")
@@ -136,6 +138,8 @@ class BenchOptions(Options):
 
 @dataclass
 class CostOptions(Options):
+    """The flags of `sapwood cost`."""
+
     price_per_hour: list[float] | None = option(
         None, "dollars for one replica, or a price for each server", parse=several(amount)
     )

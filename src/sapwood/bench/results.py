@@ -13,6 +13,8 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Percentiles(BaseModel):
+    """The spread of one latency. Each is None if nothing was measured."""
+
     p50: float | None = None
     p95: float | None = None
     p99: float | None = None

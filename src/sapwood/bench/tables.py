@@ -13,6 +13,8 @@ UNKNOWN = "-"
 
 @dataclass(frozen=True)
 class Table:
+    """A table whose cells are already formatted."""
+
     title: str
     columns: Sequence[str]
     rows: list[list[str]]

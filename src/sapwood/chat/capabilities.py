@@ -1,4 +1,4 @@
-"""What a chat template can render, and how its model writes, found by trying the template."""
+"""Finds what a chat template can do, by rendering made-up conversations at start-up."""
 
 import json
 from collections.abc import Mapping
@@ -28,13 +28,15 @@ _ARGUMENTS = {KEYS[0]: WORD, KEYS[1]: "two words"}
 
 @dataclass(frozen=True)
 class TemplateCapabilities:
+    """What a chat template shows of a conversation, and the formats that its model writes."""
+
     format_name: str
     formats: tuple[CallFormat, ...]  # The model may write any of them.
     layout: ReplyLayout
     lists_tools: bool
     shows_calls: bool  # If not, past calls are written into their messages' text.
     shows_results: bool
-    shows_stray_results: bool  # Those that follow no call.
+    shows_stray_results: bool  # Tools' results that follow no call.
     shows_any_role: bool
     shows_documents: bool
     history: HistoryStyle

@@ -13,57 +13,66 @@ from sapwood.text.structured import add_answer
 
 
 def reply_grammar(
-    form: ReplyFormat,
+    reply: ReplyFormat,
     choice: ToolChoice,
-    wanted: StructuredOutputsParams | None,
+    answer_format: StructuredOutputsParams | None,
     offered: Sequence[str],
 ) -> Grammar | None:
-    """`offered` names the tools that the prompt lists, which `choice` may all forbid."""
-    if not offered and wanted is None:
+    """Returns None if the chat has neither tools nor a format for its answer.
+
+    `offered` names all of the request's tools. `reply.tools` has those that `choice` allows.
+    """
+    if not offered and answer_format is None:
         return None
 
     def relaxed() -> Grammar:
         budget = request_budget()
-        tools = [tool.relaxed(budget) for tool in form.tools]
-        return _grammar(replace(form, tools=tools), choice, wanted, offered)
+        tools = [tool.relaxed(budget) for tool in reply.tools]
+        return _grammar(replace(reply, tools=tools), choice, answer_format, offered)
 
-    may_relax = any(tool.choices.is_lenient for tool in form.tools)
-    return replace(_grammar(form, choice, wanted, offered), relaxed=relaxed if may_relax else None)
+    may_relax = any(tool.choices.is_lenient for tool in reply.tools)
+    grammar = _grammar(reply, choice, answer_format, offered)
+    return replace(grammar, relaxed=relaxed if may_relax else None)
 
 
 def _grammar(
-    form: ReplyFormat,
+    reply: ReplyFormat,
     choice: ToolChoice,
-    wanted: StructuredOutputsParams | None,
+    answer_format: StructuredOutputsParams | None,
     offered: Sequence[str],
 ) -> Grammar:
-    lark, layout = Lark(wanted.param if wanted else "tools"), form.layout
-    calls = {x: x.grammar(lark, form.tools, choice.max_calls) for x in form.formats if form.tools}
+    lark, layout = Lark(answer_format.param if answer_format else "tools"), reply.layout
+    # For each format: its calls as a whole reply, and its calls after free text.
+    calls = {
+        x: x.grammar(lark, reply.tools, choice.max_calls) for x in reply.formats if reply.tools
+    }
     text_opening = literal(*layout.text_openings[:1])
-    gap = "" if form.has_free_text else f"/\\n{{1,{MAX_NEWLINES}}}/?"
-    if form.has_free_text and calls:
+    gap = "" if reply.has_free_text else f"/\\n{{1,{MAX_NEWLINES}}}/?"
+    if reply.has_free_text and calls:  # Text, which calls may follow.
         options = [ANY_TEXT, *(among_text for _, among_text in calls.values())]
-    elif form.has_free_text:
-        starts = ((ANY if x.is_anywhere else GAP) + x.trigger(offered) for x in form.formats)
+    elif reply.has_free_text:  # tool_choice is none: any text that opens no call.
+        starts = ((ANY if x.is_anywhere else GAP) + x.trigger(offered) for x in reply.formats)
         with_call = pattern(f"(?:{'|'.join(starts)}){ANY}")
         text = lark.terminal(f"{ANY_TEXT} & ~{with_call}")
         options = [f"{text_opening} {text}"]
-    else:
+    else:  # Calls, or an answer in its format, from the start.
         lead = gap if choice.mode == "required" else ""  # A newline must not rule out an answer.
         options = [f"{lead} {whole}" for x, (whole, _) in calls.items() if not x.follows_text]
-        if wanted and (answer := add_answer(lark, wanted)) and choice.mode != "required":
+        answer = add_answer(lark, answer_format) if answer_format else ""  # This checks it too.
+        if answer_format and answer and choice.mode != "required":
             is_marked = layout.text_openings or layout.text_closing
-            is_json = wanted.json is not None or wanted.json_object
+            is_json = answer_format.json is not None or answer_format.json_object
             closing = "" if is_json else f"{literal(layout.text_closing)}?"
             options.append(f"{text_opening} {answer} {closing}" if is_marked else answer)
     body = options[0] if len(options) == 1 else lark.rule(one_of(options))
 
-    if (thinking := form.thinking) is None:
-        return lark.finish(f"{gap} {body}" if form.follows_thinking else body)
+    if (thinking := reply.thinking) is None:
+        return lark.finish(f"{gap} {body}" if reply.follows_thinking else body)
+    # Thinking ends at its closing marker, or at a call's.
     endings = [f"{lark.text_through(thinking.closing)} {gap} {body}"]
     endings += [among for x, (_, among) in calls.items() if x.marker == thinking.call_marker]
     if thinking.is_open:
         return lark.finish(one_of(endings))
     opening = literal(thinking.opening)
-    opening = lark.shortest(f"/\\n?/ {opening}") if form.has_free_text else f'"\\n"? {opening}'
+    opening = lark.shortest(f"/\\n?/ {opening}") if reply.has_free_text else f'"\\n"? {opening}'
     return lark.finish(f"{opening} {one_of(endings)} | {body}")

@@ -9,7 +9,7 @@ from sapwood.chat.calls.format import GAP, CallFormat
 from sapwood.chat.history import IdStyle, new_call_id
 from sapwood.chat.parts import Delta, Kind, Part
 from sapwood.chat.probing.layout import ReplyLayout
-from sapwood.chat.scanner import Scanner
+from sapwood.chat.scanner import ReplyScanner
 from sapwood.chat.tools import Tool
 from sapwood.core.constraints import Thinking
 from sapwood.text.scanner import NEVER, Reading, at_end
@@ -23,8 +23,8 @@ class ReplyFormat:
 
     thinking: Thinking | None
     layout: ReplyLayout
-    formats: Sequence[CallFormat]
-    tools: Sequence[Tool]
+    formats: Sequence[CallFormat]  # The model may write its calls in any of these.
+    tools: Sequence[Tool]  # Those that may be called.
     has_free_text: bool  # If not, only the start of the answer can open a call.
     follows_thinking: bool = False  # The prompt ends with the marker that closes thinking.
     ids: IdStyle = "any"
@@ -36,7 +36,7 @@ class ReplyParser:
     def __init__(self, reply_format: ReplyFormat, *, separates_thinking: bool = True) -> None:
         self._reply_format = reply_format
         self._thinking_kind: Kind = "reasoning" if separates_thinking else "text"
-        self._scanner = Scanner()
+        self._scanner = ReplyScanner()
         self._reading = self._read()
         self._is_in_call = False
         self.parts = self._scanner.parts
@@ -44,6 +44,7 @@ class ReplyParser:
         self.finish_reason: str | None = None
 
     def feed(self, text: str, finish_reason: str | None = None) -> list[Delta]:
+        """Takes the next piece of text, and returns what it adds to the reply's parts."""
         scanner = self._scanner
         scanner.text += text
         scanner.has_ended = finish_reason is not None
@@ -58,22 +59,24 @@ class ReplyParser:
         return deltas
 
     def _read(self) -> Reading[None]:
-        scanner, form = self._scanner, self._reply_format
-        layout, thinking, names = form.layout, form.thinking, [x.name for x in form.tools]
-        triggers = {GAP + x.trigger(names): x.is_anywhere for x in form.formats if names}
+        """Reads the whole reply. It yields whenever it needs more text, and `feed` resumes it."""
+        scanner, reply_format = self._scanner, self._reply_format
+        layout, thinking = reply_format.layout, reply_format.thinking
+        names = [x.name for x in reply_format.tools]
+        triggers = {GAP + x.trigger(names): x.is_anywhere for x in reply_format.formats if names}
         in_text = _any_of(
-            [x for x, anywhere in triggers.items() if anywhere and form.has_free_text]
+            [x for x, anywhere in triggers.items() if anywhere and reply_format.has_free_text]
         )
         text_opening = _any_of([re.escape(x) for x in layout.text_openings])
         next_message = NEVER  # Some models write each part of a reply as a message of its own.
-        if thinking and layout.text_openings and form.has_free_text:
+        if thinking and layout.text_openings and reply_format.has_free_text:
             opening = _any_of(
                 [text_opening, *[re.escape(thinking.opening)] * bool(thinking.opening)]
             )
             next_message = f"{re.escape(thinking.closing)}(?={opening})"
         ending = at_end(re.escape(layout.text_closing) + GAP) if layout.text_closing else NEVER
 
-        for _ in range(MAX_NEWLINES * form.follows_thinking):
+        for _ in range(MAX_NEWLINES * reply_format.follows_thinking):
             yield from scanner.take(r"\n")
         is_open = bool(thinking and thinking.is_open)
         while True:
@@ -113,18 +116,19 @@ class ReplyParser:
         scanner, reply_format = self._scanner, self._reply_format
         tools = {tool.name: tool for tool in reply_format.tools}
         self._is_in_call = True
-        for form in reply_format.formats:
-            openings = tuple((form.marker + x).lstrip() for x in form.opening)
-            if head := (yield from scanner.take(GAP + form.head_regex(openings))):
+        for call_format in reply_format.formats:
+            openings = tuple((call_format.marker + x).lstrip() for x in call_format.opening)
+            if head := (yield from scanner.take(GAP + call_format.head_regex(openings))):
                 break
         while head and (tool := tools.get(head["name"])):
             call = Part("call", name=tool.name, call_id=new_call_id(reply_format.ids))
             scanner.begin(call)
             self._is_in_call = True
-            yield from form.read_call(scanner, call, tool)
+            yield from call_format.read_call(scanner, call, tool)
             self._is_in_call = not call.is_whole
-            has_more = call.is_whole and form.separator
-            head = (yield from scanner.take(form.head_regex(form.separator))) if has_more else None
+            if not (call.is_whole and call_format.separator):
+                break
+            head = yield from scanner.take(call_format.head_regex(call_format.separator))
 
 
 def _any_of(patterns: list[str]) -> str:

@@ -4,7 +4,7 @@ from sapwood.chat.parts import Delta, Kind, Part
 from sapwood.text.scanner import TextScanner
 
 
-class Scanner(TextScanner):
+class ReplyScanner(TextScanner):
     """Holds a reply's unread text, and the parts and deltas read from it so far."""
 
     def __init__(self) -> None:

@@ -108,7 +108,10 @@ class ChatTemplate:
         *,
         retries: bool = True,
     ) -> str:
-        """Renders other messages and tools, made from the result of `mark_replies`."""
+        """Renders `conversation` with other tools and messages, which `mark_replies` has seen.
+
+        If the template refuses them and this `retries`, it gets them again in alternating turns.
+        """
         if self._template is None:
             raise RequestError(f"{self._problem}; give one with --chat-template", "messages")
         messages = [self._adapt(message) for message in messages]

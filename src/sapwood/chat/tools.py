@@ -18,13 +18,13 @@ from sapwood.text.values import unenforceable
 
 NAME = r"[A-Za-z0-9_.:/-]{1,128}"
 MAX_TOOLS = 512
-MAX_OUTLINED = 64  # Arguments of a relaxed tool that keep their types.
-MAX_CALLS = 32  # In one reply. A model that must call something can otherwise repeat for ever.
+MAX_OUTLINED = 64  # Arguments that keep their types when a tool's schema cannot be used.
+MAX_CALLS = 32  # Without a limit, a model that must call something could repeat calls for ever.
 
 
 @dataclass(frozen=True)
 class Tool:
-    """A function that a reply may call. Unless it is strict, its schema's choices are lenient."""
+    """A function that a reply may call, with its schema taken apart into choices."""
 
     name: str
     choices: Choices
@@ -69,7 +69,7 @@ class ToolChoice:
     mode: str = "auto"  # auto, none or required
     names: tuple[str, ...] | None = None  # The tools that may be called, or None for all.
     max_calls: int = MAX_CALLS
-    is_named: bool = False
+    is_named: bool = False  # The request named the one function to call.
 
     @classmethod
     def parse(cls, given: Any, parallel: bool | None = None) -> "ToolChoice":
@@ -94,7 +94,10 @@ def _chosen_name(given: Any) -> str:
 def callable_tools(
     specs: Sequence[Mapping[str, Any]], choice: ToolChoice, params: Sequence[str] = ()
 ) -> list[Tool]:
-    """`params` name the field that each spec came from, if that is not its place in `tools`."""
+    """Checks the tools' names, and reads the schemas of those that `choice` allows.
+
+    `params` name the field that each spec came from, if that is not its place in `tools`.
+    """
     if len(specs) > MAX_TOOLS:
         raise RequestError(f"tools lists {len(specs)}; the limit is {MAX_TOOLS}", "tools")
     tools: dict[str, Tool] = {}

@@ -10,6 +10,8 @@ from sapwood.images.layouts import MAX_EDGE, ImageLayout, Settings, Size
 
 
 class SquareLayout(ImageLayout):
+    """Resizes each tile to the tower's one size, so every tile has the same number of tokens."""
+
     def read_limits(self, stored: Settings, asked: Settings) -> None:
         side = self._tile_size // self._token_size
         self._tile_grid, self.max_tokens = (side, side), side**2

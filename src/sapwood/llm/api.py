@@ -1,4 +1,4 @@
-"""`LLM`."""
+"""`LLM`, which generates, chats, embeds and scores in the caller's process."""
 
 import itertools
 import os
@@ -97,22 +97,16 @@ class LLM:
         `documents` is one list for all of the conversations, or a list for each.
         """
         batch: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        settings = (
-            tools,
-            add_generation_prompt,
-            continue_final_message,
-            chat_template_kwargs or {},
-            ToolChoice.parse(tool_choice),
-        )
+        chosen, variables = ToolChoice.parse(tool_choice), chat_template_kwargs or {}
         params = self._params(sampling_params, len(batch))
         passages = read_document_lists(documents, len(batch))
-        adapters, group, turns = (
-            one_each(lora_request, len(batch), "lora_request"),
-            RequestGroup(),
-            [],
-        )
+        adapters = one_each(lora_request, len(batch), "lora_request")
+        group, turns = RequestGroup(), []
         for i, each in enumerate(batch):
-            given = Conversation(list(each), *settings).given_documents(passages[i], document_reuse)
+            conversation = Conversation(
+                list(each), tools, add_generation_prompt, continue_final_message, variables, chosen
+            )
+            given = conversation.given_documents(passages[i], document_reuse)
             cache = EngineCacheView(self._engine, group, self._adapter(adapters[i]))
             turns.append(self._chat.turn(self._chat.arrange(given, cache), params[i]))
         inputs = [Input(turn.prompt, None, turn.images, turn.constraint) for turn in turns]

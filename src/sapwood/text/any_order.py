@@ -17,13 +17,19 @@ MAX_COUNT = 1 << 20  # No reply has more members.
 
 
 class Member(NamedTuple):
+    """One member of a list, as an expression of the grammar."""
+
     expression: str
     groups: int = 0  # A bit for each group that it is in.
 
 
 @dataclass(frozen=True)
 class Members:
-    """Past the parameter's bits, required members keep their order and optional ones can repeat."""
+    """What a list may and must hold, such as an object's keys.
+
+    When the parameter's bits run out, required members keep their order, and optional ones can
+    repeat.
+    """
 
     ordered: Sequence[str] = ()  # Required, and in this order among themselves.
     required: Sequence[str] = ()
@@ -59,6 +65,8 @@ def in_any_order(lark: Lark, members: Members, separator: str, end: str) -> str:
 
 
 class _Rules:
+    """Writes the parametric rules that take a list's members in any order."""
+
     def __init__(self, lark: Lark, members: Members, name: str) -> None:
         self._lark, self._members, self._name = lark, members, name
         self._least = min(members.least, MAX_COUNT)

@@ -34,7 +34,10 @@ class ConstraintCompiler(ABC, Generic[M]):
     """Decides whether a constraint needs a matcher, and relaxes a grammar that is refused."""
 
     def compile(self, constraint: Constraint, *, jumps: bool) -> tuple[M | None, float]:
-        """Returns the matcher, if any is needed, and the processor time that it took to make."""
+        """Returns the matcher, if any is needed, and the processor time that it took to make.
+
+        A matcher that `jumps` returns the tokens that its grammar forces, so none is sampled.
+        """
         if constraint.thinking is not None and constraint.thinking.budget is None:
             constraint = replace(constraint, thinking=None)  # The grammar, if any, covers the rest.
         if (grammar := constraint.grammar) is None and constraint.thinking is None:

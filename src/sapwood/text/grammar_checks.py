@@ -20,7 +20,7 @@ class GrammarChecks:
 
     def __init__(self, checks: Sequence[ValueCheck]) -> None:
         self._checks = {f"{CHECK_PREFIX}{index}": x for index, x in enumerate(checks)}
-        self._num_passed = 0  # Captures.
+        self._num_passed = 0  # How many of the matcher's captures have been checked.
 
     def __bool__(self) -> bool:
         return bool(self._checks)

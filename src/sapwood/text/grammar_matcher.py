@@ -13,7 +13,7 @@ from sapwood.text.time_allowance import TimeAllowance
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-MAX_FORCED_TOKENS = 128  # At once: a grammar can force text without end.
+MAX_FORCED_TOKENS = 128  # In one jump, since a grammar can force text without end.
 MAX_FORCED_BYTES = 64 << 10  # llguidance tokenises all that is forced, again for each mask.
 # Grammars run between steps, so they have allowances of time: (the most, a top-up for each token).
 MASK_ALLOWANCE_S = 0.3, 0.02  # For one request's masks.
@@ -57,11 +57,12 @@ class GrammarMatcher:
         *,
         jumps: bool,
     ) -> None:
-        """Unless it `jumps`, what the grammar forces is left for the masks to force."""
+        """If it `jumps`, `follow` returns forced tokens. Otherwise masks force them one by one."""
         self.needs_mask = False
         self.last_mask_s = 0.0
         self._matcher, self._thinking, self._encode = matcher, thinking, encode
         self._branch, self._jumps = branch, jumps
+        # The grammar's mask, and the sampler's: that is open at a branch, and loses refused tokens.
         self._mask = self._allowed = b""
         self._checks, self._num_refusals = GrammarChecks(checks), 0
         self._follow_allowance = follow_allowance()
@@ -71,7 +72,7 @@ class GrammarMatcher:
 
     @property
     def allowed(self) -> bytes:
-        """For the next token: a bit for each id, or empty for all."""
+        """The next token's mask: a bit for each id, or empty if any may come."""
         self.compute_mask()
         return self._allowed
 
@@ -82,6 +83,7 @@ class GrammarMatcher:
 
     @property
     def has_retired(self) -> bool:
+        """Whether nothing is left to enforce: there is no grammar, and the thinking is over."""
         return self._matcher is None and self._thinking.is_over
 
     def copy(self) -> "GrammarMatcher":
@@ -135,7 +137,7 @@ class GrammarMatcher:
         return forced
 
     def compute_mask(self) -> None:
-        """Does nothing if the mask is up to date."""
+        """Computes the next token's mask, unless it is up to date."""
         if not self.needs_mask or (matcher := self._matcher) is None:
             return
         began, branch = self._mask_allowance.begin(), self._branch

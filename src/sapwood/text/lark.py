@@ -13,7 +13,7 @@ NO_TEXT = r"/[^\s\S]/"
 
 
 def literal(*texts: str) -> str:
-    """Each text is a lexeme. The lexer takes the longest that it can, and never backs up."""
+    """Makes a lexeme of each text. The lexer takes the longest, and never backs up."""
     return " ".join(json.dumps(text) for text in texts if text) or '""'
 
 
@@ -72,6 +72,7 @@ class Lark:
         return self._rules.setdefault((terminal, True), f"r{len(self._rules)}")
 
     def text_through(self, marker: str) -> str:
+        """A lexeme for any text up to the first `marker`, and that marker."""
         return self.shortest(f"{ANY_TEXT} {literal(marker)}")
 
     def terminal(self, expression: str) -> str:
@@ -91,11 +92,12 @@ class Lark:
         return self._piece(param, lark_grammar=source)
 
     def finish(self, start: str) -> Grammar:
+        """The grammar whose root is the expression `start`."""
         while self._undefined:
             name, define = self._undefined.pop()
             self.define(f"{name}: {define()}")
         pieces = list(self._pieces.values())
-        if start != "@g0" or len(pieces) > 1:
+        if start != "@g0" or len(pieces) > 1:  # A lone embedded grammar needs no root.
             rules = [
                 f"{name}{'[lazy]' if is_lazy else ''}: {body}"
                 for (body, is_lazy), name in self._rules.items()

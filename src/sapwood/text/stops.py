@@ -16,12 +16,16 @@ TOO_SLOW = "stop_regex takes too long to match"
 
 
 class StopMatch(NamedTuple):
+    """Where a stop was found in a text."""
+
     end: int  # First, so that the least match is the one that ends earliest.
     start: int
     stop: str
 
 
 class Stop(Protocol):
+    """Something that ends a reply where its text matches."""
+
     def find(self, text: str, start: int) -> StopMatch | None: ...
 
     def first_possible(self, text: str, start: int) -> int:
@@ -29,6 +33,8 @@ class Stop(Protocol):
 
 
 class StopString:
+    """One of a request's `stop`."""
+
     def __init__(self, stop: str) -> None:
         self.stop = stop
 
@@ -46,6 +52,8 @@ class StopString:
 
 
 class StopPattern:
+    """One of a request's `stop_regex`."""
+
     def __init__(self, pattern: str) -> None:
         import regex  # Unlike `re`, it has partial matches and time limits.
 

@@ -15,22 +15,24 @@ from sapwood.text.values import ValueGrammar, unenforceable
 MAX_GRAMMAR_CHARS = 64 << 10
 
 
-def add_answer(lark: Lark, wanted: StructuredOutputsParams) -> str:
-    param = wanted.param
-    if wanted.json is not None or wanted.json_object:
-        schema, syntax = {"type": "object"} if wanted.json_object else wanted.json, Syntax()
-        if wanted.whitespace_pattern and not wanted.disable_any_whitespace:
-            syntax = Syntax(",", ":", check_pattern(wanted.whitespace_pattern, param))
-        closes = wanted.disable_additional_properties
+def add_answer(lark: Lark, answer_format: StructuredOutputsParams) -> str:
+    """Adds the rules for an answer in this format, and returns the expression that matches it."""
+    param = answer_format.param
+    if answer_format.json is not None or answer_format.json_object:
+        schema = {"type": "object"} if answer_format.json_object else answer_format.json
+        syntax = Syntax()
+        if answer_format.whitespace_pattern and not answer_format.disable_any_whitespace:
+            syntax = Syntax(",", ":", check_pattern(answer_format.whitespace_pattern, param))
+        closes = answer_format.disable_additional_properties
         return _json(lark, schema, param, request_budget(), syntax, closes=closes)
-    if wanted.regex is not None:
-        return _regex(wanted.regex, param)
-    if wanted.choice is not None:
-        _check_size(sum(len(text) + 1 for text in wanted.choice), param)
-        return one_of(map(literal, wanted.choice))
-    if wanted.grammar is not None:
-        return _grammar(lark, wanted.grammar, param)
-    return _StructuralTags(lark, param).root(read_json_object(wanted.structural_tag, param))
+    if answer_format.regex is not None:
+        return _regex(answer_format.regex, param)
+    if answer_format.choice is not None:
+        _check_size(sum(len(text) + 1 for text in answer_format.choice), param)
+        return one_of(map(literal, answer_format.choice))
+    if answer_format.grammar is not None:
+        return _grammar(lark, answer_format.grammar, param)
+    return _StructuralTags(lark, param).root(read_json_object(answer_format.structural_tag, param))
 
 
 def _json(

@@ -10,6 +10,8 @@ TAIL_BYTES = 256  # Longer than any marker.
 
 
 class ThinkingCounter:
+    """Follows a reply's tokens, to know whether it is thinking and for how long it has been."""
+
     def __init__(self, thinking: Thinking | None, tokenizer: Tokenizer) -> None:
         self.num_tokens = 0  # Those after the opening marker, through the closing one.
         self.is_open = bool(thinking and thinking.is_open)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
-from sapwood.chat.scanner import Scanner
+from sapwood.chat.scanner import ReplyScanner
 from sapwood.chat.tools import Tool
 from sapwood.text.any_order import in_any_order
 from sapwood.text.json_schema.choice import ANY_VALUE, Choice, Terms
@@ -51,7 +51,7 @@ class ObjectArguments:
     def grammar(self, lark: Lark, tool: Tool, following: str) -> str:
         return _values(lark, tool, self.syntax).any_of([x.choice for x in tool.objects], tool.terms)
 
-    def read(self, scanner: Scanner, tool: Tool, following: str) -> Reading[bool]:
+    def read(self, scanner: ReplyScanner, tool: Tool, following: str) -> Reading[bool]:
         return scanner.json_object(scanner.write_arguments)
 
     def write(self, arguments: Mapping[str, Any]) -> str:
@@ -163,7 +163,7 @@ class NamedArguments:
         whole += "".join(f" & ~{pattern(start + ANY)}" for start in unlike)
         return lark.shortest(whole) if raw.ends_at_marker else lark.terminal(whole)
 
-    def read(self, scanner: Scanner, tool: Tool, following: str) -> Reading[bool]:
+    def read(self, scanner: ReplyScanner, tool: Tool, following: str) -> Reading[bool]:
         properties, extra = tool.arguments
         names = "|".join([*map(re.escape, sorted(properties, key=len, reverse=True)), OTHER_KEY])
         key = f"(?P<key>{names}){re.escape(self.after_key)}"
@@ -182,7 +182,9 @@ class NamedArguments:
         write("}")
         return True
 
-    def _read_value(self, scanner: Scanner, spellings: Spellings, following: str) -> Reading[bool]:
+    def _read_value(
+        self, scanner: ReplyScanner, spellings: Spellings, following: str
+    ) -> Reading[bool]:
         write = scanner.write_arguments
         for spelling in sorted(spellings, key=lambda x: (-len(x.opening), not x.is_raw)):
             if (yield from scanner.take(re.escape(spelling.opening))):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sapwood.chat.calls.arguments import NamedArguments, ObjectArguments
 from sapwood.chat.parts import Part
-from sapwood.chat.scanner import Scanner
+from sapwood.chat.scanner import ReplyScanner
 from sapwood.chat.tools import NAME, Tool
 from sapwood.text.lark import ANY, Lark, literal, one_of, pattern
 from sapwood.text.scanner import Reading
@@ -61,7 +61,7 @@ class CallFormat:
         return bool(self.marker) or self.follows_text
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], max_calls: int) -> tuple[str, str]:
-        """The calls as a whole reply, and as the end of a reply that may begin with text."""
+        """Two expressions: a reply of only calls, and one of free text and then calls."""
         arguments = {tool.name: self._after_head(lark, tool) for tool in tools}
         heads = {name: pattern(to_regex(self.head, re.escape(name))) for name in arguments}
         call = lark.rule(" | ".join(f"{heads[name]} {x}" for name, x in arguments.items()))
@@ -114,7 +114,7 @@ class CallFormat:
         ending = r"(?=[^A-Za-z0-9_.:/-])" if "" in heads else ""
         return f"{to_regex(before)}(?P<name>{NAME}){to_regex(heads)}{ending}"
 
-    def read_call(self, scanner: Scanner, call: Part, tool: Tool) -> Reading[None]:
+    def read_call(self, scanner: ReplyScanner, call: Part, tool: Tool) -> Reading[None]:
         """Reads from the end of a head through the tail."""
         call.is_whole = yield from self.arguments.read(scanner, tool, self._following(tool))
         yield from scanner.take(to_regex(self.tail))

@@ -25,6 +25,8 @@ class Passage(NamedTuple):
 
 @dataclass(eq=False)
 class _Job:
+    """One caller's passages, and their results so far."""
+
     waiting: deque[Passage]
     future: Future[list[Floats]] = field(default_factory=Future)
     results: list[Floats] = field(default_factory=list)

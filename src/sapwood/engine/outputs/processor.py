@@ -8,11 +8,13 @@ from sapwood.text.stream import TextStream
 
 
 class OutputProcessor:
+    """Turns one request's `EngineOutput`s into `Update`s."""
+
     def __init__(self, spec: RequestSpec, text: TextStream) -> None:
         self._text, sampling, params = text, spec.sampling, spec.sampling.params
         self._stop_ids = sampling.stop_ids
         self._hidden_ids = () if params.include_stop_str_in_output else sampling.end_ids
-        self._num_before_stops = params.min_tokens  # The tokens left that no stop string can end.
+        self._num_before_stops = params.min_tokens  # Tokens to go before a stop string counts.
         self._admission: Admission | None = None
 
     def process(self, output: EngineOutput) -> Update:

@@ -17,6 +17,8 @@ Listener = Callable[[Update], None]
 
 @dataclass
 class _Submission:
+    """A group that has been submitted, and has requests that are not finished."""
+
     group: RequestGroup
     listener: Listener
     held_back: deque[int]  # Positions in the group that the engine has not been given yet.

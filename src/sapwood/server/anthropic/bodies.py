@@ -26,16 +26,22 @@ BILLING_NOTE = "x-anthropic-billing-header"
 
 
 class InputMessage(BaseModel):
+    """One entry of `messages`."""
+
     role: Literal["user", "assistant", "system"]
     content: str | Items[Json]
 
 
 class ThinkingConfig(BaseModel):
+    """A body's `thinking`."""
+
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(None, ge=0)
 
 
 class OutputConfig(BaseModel):
+    """A body's `output_config`."""
+
     effort: str | None = None
     format: Json | None = None
 
@@ -50,8 +56,7 @@ class CountBody(ConversationBody):
     document_reuse: str | None = None
 
     def conversation(self) -> BodyConversation:
-        if (self.model_extra or {}).get("documents"):
-            raise RequestError("documents is not supported: send document blocks", "documents")
+        self.refuse_fields(("documents",), ": send document blocks")
         system = self.system
         if isinstance(system, list):
             system = [x for x in system if not str(x.get("text")).startswith(BILLING_NOTE)]
@@ -81,6 +86,8 @@ class CountBody(ConversationBody):
 
 
 class MessagesBody(CountBody, GenerationBody):
+    """A body of /v1/messages."""
+
     max_tokens: int
     stop_sequences: Items[str] | None = None
     output_format: Json | None = None

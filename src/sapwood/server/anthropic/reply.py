@@ -17,11 +17,13 @@ DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}
-# Clients drop thinking that has no signature. Ours is in the clear, so there is nothing to sign.
+# Clients drop thinking that has no signature. This thinking is plain, with nothing to sign.
 SIGNATURE = "unsigned"
 
 
 class MessageReply(PartsReply):
+    """Writes each part of a reply as a content block."""
+
     def __init__(
         self, turn: PreparedChat, request: RequestSpec, tokenizer: Tokenizer, model: str
     ) -> None:

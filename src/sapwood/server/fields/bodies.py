@@ -1,6 +1,6 @@
 """Fields that every dialect takes. Types are checked here, and ranges by `SamplingParams`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -44,6 +44,13 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
+
+    def refuse_fields(self, names: Iterable[str], advice: str = "") -> None:
+        """Raises if the body sets one of these keys, which it does not declare as fields."""
+        extra = self.model_extra or {}
+        for name in names:
+            if extra.get(name):
+                raise RequestError(f"{name} is not supported{advice}", name)
 
 
 class GenerationBody(Body):
@@ -96,7 +103,8 @@ class GenerationBody(Body):
 
     @field_validator("logit_bias", mode="before")
     @classmethod
-    def _stop_at_first_fault(cls, bias: Any) -> Any:
+    def _read_logit_bias(cls, bias: Any) -> Any:
+        """Stops at the first bad entry, where pydantic would make an error for each."""
         if not isinstance(bias, dict):
             return bias
         try:
@@ -111,12 +119,13 @@ class GenerationBody(Body):
         return None if base is not None and base < 1 else base
 
     def sampling_params(
-        self, defaults: Mapping[str, Any], wanted: StructuredOutputsParams | None, **own: Any
+        self,
+        defaults: Mapping[str, Any],
+        response_format: StructuredOutputsParams | None,
+        **own: Any,
     ) -> SamplingParams:
-        """Each field is the dialect's `own`, else the body's, else the model's, else neutral."""
-        for name in UNSUPPORTED:
-            if (self.model_extra or {}).get(name):
-                raise RequestError(f"{name} is not supported", name)
+        """Each field comes from the dialect's `own` values, else the body, else `defaults`."""
+        self.refuse_fields(UNSUPPORTED)
         values = {
             name: getattr(self, name) for name in SAMPLING_FIELDS & type(self).model_fields.keys()
         }
@@ -124,14 +133,15 @@ class GenerationBody(Body):
             values["repetition_penalty"] = self.repeat_penalty
             if self.repeat_penalty != 1:  # llama.cpp's name comes with llama.cpp's window.
                 defaults = {"repeat_last_n": REPEAT_LAST_N, **defaults}
-        own["structured_outputs"] = self._only_constraint(wanted)
-        given = [{k: v for k, v in each.items() if v is not None} for each in (values, own)]
-        return SamplingParams(**{**defaults, **given[0], **given[1]})
+        own["structured_outputs"] = self._only_constraint(response_format)
+        given = {k: v for each in (values, own) for k, v in each.items() if v is not None}
+        return SamplingParams(**{**defaults, **given})
 
     def _only_constraint(
-        self, own: StructuredOutputsParams | None
+        self, response_format: StructuredOutputsParams | None
     ) -> StructuredOutputsParams | None:
-        extra, wanted = self.model_extra or {}, [own] if own else []
+        """The constraint that the body names in any of its fields. It may name only one."""
+        extra, wanted = self.model_extra or {}, [response_format] if response_format else []
         for name, kind in CONSTRAINT_FIELDS.items():
             if extra.get(name) not in (None, ""):
                 spacing = extra.get("guided_whitespace_pattern")
@@ -147,6 +157,7 @@ class GenerationBody(Body):
 
 
 def split_prompts(given: str | list[Any], param: str) -> list[str | list[int]]:
+    """Reads one prompt or a list of them. Each is a text or a list of token ids."""
     is_one = not (given and isinstance(given[0], str | list))
     prompts = [given] if isinstance(given, str) or is_one else given
     if not all(isinstance(prompt, str | list) for prompt in prompts):
@@ -172,7 +183,7 @@ def read_body(kind: type[B], given: Any) -> B:
 
 
 def read_format(given: Json | None, param: str) -> StructuredOutputsParams | None:
-    """A `response_format`, or its like in another dialect."""
+    """Reads a `response_format`, or the field that another dialect has for it."""
     match given:
         case None | {"type": "text"}:
             return None
@@ -219,6 +230,10 @@ class ConversationBody(Body):
         thinks: bool | None = None,
         continues: bool = False,
     ) -> BodyConversation:
+        """Joins what a dialect has read of its body with the fields that all dialects share.
+
+        `thinks` switches thinking on or off, and `continues` extends the last message.
+        """
         if self.continue_final_message is not None:
             continues = self.continue_final_message
         opens = self.add_generation_prompt

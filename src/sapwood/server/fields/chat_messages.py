@@ -10,7 +10,7 @@ from sapwood.server.tools.toolset import OfferedTool, Toolset, read_choice, skip
 
 
 class MessagesBody(ConversationBody):
-    """The fields that shape a chat's prompt, besides its messages."""
+    """The fields besides `messages` that shape the prompt of a chat in OpenAI's form."""
 
     reasoning_effort: str | None = None
     parallel_tool_calls: bool | None = None

@@ -51,12 +51,15 @@ class LlamaCppFields(GenerationBody):
         return list(filter(None, [stop] if isinstance(stop, str) else stop or ())) or None
 
     def llama_cpp_params(
-        self, defaults: Mapping[str, Any], wanted: StructuredOutputsParams | None, **own: Any
+        self,
+        defaults: Mapping[str, Any],
+        response_format: StructuredOutputsParams | None,
+        **own: Any,
     ) -> SamplingParams:
         fields, defaults = self, {**DEFAULTS, **defaults}
         if (self.max_tokens or 0) < 0:
             fields, defaults["max_tokens"] = self.model_copy(update={"max_tokens": None}), None
-        return fields.sampling_params(defaults, wanted, **own)
+        return fields.sampling_params(defaults, response_format, **own)
 
 
 def note_unused(given: Mapping[str, Any] | None, reasons: Mapping[str, str]) -> None:

@@ -54,17 +54,14 @@ class NativeBody(LlamaCppFields):
 
     @field_validator("logit_bias", mode="before")
     @classmethod
-    def _stop_at_first_fault(cls, bias: Any) -> Any:
+    def _read_logit_bias(cls, bias: Any) -> Any:
         return bias  # Its keys may be texts, which `params` reads with the tokenizer.
 
     def params(
         self, defaults: Mapping[str, Any], tokenizer: Tokenizer, end_ids: Sequence[int] = ()
     ) -> SamplingParams:
-        extra = self.model_extra or {}
-        for name in UNSUPPORTED:
-            if extra.get(name):
-                raise RequestError(f"{name} is not supported", name)
-        note_unused(extra, UNUSED)
+        self.refuse_fields(UNSUPPORTED)
+        note_unused(self.model_extra, UNUSED)
         bias = _read_bias(self.logit_bias, tokenizer)
         if self.ignore_eos:  # llama.cpp rules the end tokens out, and does not just go past them.
             bias |= dict.fromkeys((*tokenizer.end_token_ids, *end_ids), -math.inf)
@@ -78,13 +75,15 @@ class NativeBody(LlamaCppFields):
         return params if self.samplers is None else with_samplers(params, self.samplers)
 
     def for_scheduling(self) -> GenerationBody:
-        """A salt of its own keeps a request from all that is cached."""
+        """The body, with a new salt if `cache_prompt` is false, so that nothing cached can hit."""
         if self.cache_prompt is False:
             return self.model_copy(update={"cache_salt": uuid.uuid4().hex})
         return self
 
 
 class NativeCompletionBody(NativeBody):
+    """A body of /completion."""
+
     prompt: str | list[Any] | Json
 
     def prompts(self) -> list[Any]:
@@ -94,11 +93,15 @@ class NativeCompletionBody(NativeBody):
 
 
 class InfillFile(BaseModel):
+    """Another file of the repository, as context for /infill."""
+
     filename: str = "tmp"
     text: str
 
 
 class InfillBody(NativeBody):
+    """A body of /infill."""
+
     input_prefix: str
     input_suffix: str
     input_extra: Items[InfillFile] | None = None
@@ -106,10 +109,14 @@ class InfillBody(NativeBody):
 
 
 class TemplateBody(DocumentsBody):
+    """A body of /apply-template."""
+
     messages: Items[Json]
 
 
 class NativeEmbeddingBody(Body):
+    """A body of /embedding."""
+
     content: str | list[Any] = Field(validation_alias=AliasChoices("input", "content"))
     embd_normalize: int | None = Field(None, ge=-1, le=16)
     encoding_format: Literal["float"] | None = None

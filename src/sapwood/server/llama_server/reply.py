@@ -24,6 +24,8 @@ NO_SLOT = -1  # In a request, this asks for any slot.
 
 @dataclass
 class _Choice:
+    """What the reply remembers of one choice between its updates."""
+
     request: RequestSpec
     prompt: str
     timings: Timings

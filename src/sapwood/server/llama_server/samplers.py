@@ -10,7 +10,9 @@ from sapwood.server.fields.llama_cpp_fields import RANDOM_SEED, note_unused
 
 
 class _Sampler(NamedTuple):
-    letter: str  # Stands for it where `samplers` is a string.
+    """One of llama.cpp's samplers, as `samplers` can list it or leave it out."""
+
+    letter: str  # Its name where `samplers` is one string.
     off: dict[str, Any]  # The values of its fields that change nothing.
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from sapwood.core.errors import RequestError
-from sapwood.core.sampling_params import SamplingParams
+from sapwood.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from sapwood.server.fields.bodies import (
     GenerationBody,
     Items,
@@ -19,6 +19,8 @@ from sapwood.server.fields.documents import DocumentsBody
 
 
 class StreamOptions(BaseModel):
+    """Which chunks of a stream report usage."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -37,11 +39,13 @@ class ChoicesBody(GenerationBody):
     def choice_params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
         if self.stream and self.prompt_logprobs:
             raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
-        wanted = read_format(self.response_format, "response_format")
-        return self.sampling_params(defaults, wanted, **own)
+        response_format = read_format(self.response_format, "response_format")
+        return self.sampling_params(defaults, response_format, **own)
 
 
 class CompletionBody(ChoicesBody):
+    """A body of /v1/completions."""
+
     prompt: str | list[Any]
     logprobs: int | None = None
 
@@ -65,10 +69,12 @@ class CompletionBody(ChoicesBody):
 
 
 class ChatBody(ChoicesBody, DocumentsBody):
+    """A body of /v1/chat/completions."""
+
     messages: Items[Json]
     max_completion_tokens: int | None = Field(None, ge=0)
     wants_logprobs: bool | None = Field(None, alias="logprobs")
-    top_logprobs: int | None = Field(None, ge=0, le=20)
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     separate_reasoning: bool | None = None
     include_reasoning: bool | None = None
 
@@ -78,5 +84,5 @@ class ChatBody(ChoicesBody, DocumentsBody):
         return self.choice_params(
             {"max_tokens": None, **defaults},
             max_tokens=self.max_completion_tokens,
-            logprobs=self.top_logprobs or 0 if self.wants_logprobs else None,
+            logprobs=(self.top_logprobs or 0) if self.wants_logprobs else None,
         )

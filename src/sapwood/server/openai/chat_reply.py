@@ -22,6 +22,8 @@ from sapwood.text.tokenizer import Tokenizer
 
 
 class ChatReply(OpenAiReply):
+    """Parses each choice's text into thinking, content and calls, and writes those."""
+
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(
@@ -48,19 +50,19 @@ class ChatReply(OpenAiReply):
         ]
         self._thinking = [ThinkingCounter(turn.reply_format.thinking, tokenizer) for _ in requests]
         self._shows_reasoning = body.include_reasoning is not False
-        self._order = {"document_order": turn.document_order} if turn.document_order else {}
-        self._shows_logprobs = self.params.logprobs is not None
-        self._is_named = conversation.tool_choice.is_named
-        self._tools, self._inputs = (
-            conversation.toolset,
-            defaultdict[Part, InputReader](InputReader),
+        self._document_order = (
+            {"document_order": turn.document_order} if turn.document_order else {}
         )
+        self._shows_logprobs = self.params.logprobs is not None
+        self._is_tool_named = conversation.tool_choice.is_named
+        self._tools = conversation.toolset
+        self._inputs = defaultdict[Part, InputReader](InputReader)  # For calls of custom tools.
 
     def whole(self, outputs: Sequence[Update]) -> Json:
         choices = []
         for output, parser in zip(outputs, self._parsers, strict=True):
-            self.count(output)
-            ended, _ = self._read(output)
+            self.count_usage(output)
+            ended, _ = self._parse(output)
             parts = [Part("text", self._echo)] if self._echo else []
             message = as_message([*parts, *filter(self._is_shown, parser.parts)])
             if calls := [self._call(x, x.text) for x in parser.parts if x.kind == "call"]:
@@ -69,36 +71,36 @@ class ChatReply(OpenAiReply):
         return self.wrap_whole(choices) | self.prompt_fields(0, outputs[0].prompt_logprobs)
 
     def chunks(self, update: Update) -> Iterator[Json]:
-        if self.count(update):
-            opening = self._bare(update, {"role": "assistant", "content": self._echo})
+        if self.count_usage(update):
+            opening = self._partial_chunk(update, {"role": "assistant", "content": self._echo})
             yield opening | self.prompt_fields(0, update.prompt_logprobs)
-        update, pieces = self._read(update)
+        update, pieces = self._parse(update)
         deltas: list[Json] = []
         for piece in pieces:
             deltas += self._deltas(update.index, piece)
-        if deltas or self.has_news(update):
+        if deltas or self.needs_chunk(update):
             last = deltas.pop() if deltas else {"content": ""}
             for delta in deltas:
-                yield self._bare(update, delta)
+                yield self._partial_chunk(update, delta)
             yield self.wrap_chunk(self.choice(update, "delta", last, self._logprobs(update)))
 
-    def prompt_fields(self, which: int, scores: list[SampledToken] | None) -> Json:
-        return super().prompt_fields(which, scores) | self._order
+    def prompt_fields(self, prompt_index: int, scores: list[SampledToken] | None) -> Json:
+        return super().prompt_fields(prompt_index, scores) | self._document_order
 
     def usage(self) -> Json:
         details = {"reasoning_tokens": sum(x.num_tokens for x in self._thinking)}
         return super().usage() | {"completion_tokens_details": details}
 
-    def _bare(self, update: Update, delta: Json) -> Json:
-        """A chunk that is not an update's last, and so has none of its other fields."""
+    def _partial_chunk(self, update: Update, delta: Json) -> Json:
+        """A chunk with only a delta. An update's last chunk has its logprobs and finish reason."""
         return self.wrap_chunk(self.choice(Update(update.index), "delta", delta))
 
-    def _read(self, update: Update) -> tuple[Update, list[Delta]]:
-        """Gives the update the chat's finish reason."""
+    def _parse(self, update: Update) -> tuple[Update, list[Delta]]:
+        """Returns the update with the chat's finish reason, and what its text adds to each part."""
         parser = self._parsers[update.index]
         self._thinking[update.index].push(update.token_ids)
         pieces, reason = parser.feed(update.text, update.finish_reason), parser.finish_reason
-        if reason == "tool_calls" and self._is_named:
+        if reason == "tool_calls" and self._is_tool_named:
             reason = "stop"
         return replace(update, finish_reason=reason) if reason else update, pieces
 

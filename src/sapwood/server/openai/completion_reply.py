@@ -17,6 +17,8 @@ from sapwood.text.tokenizer import Tokenizer
 
 
 class CompletionReply(OpenAiReply):
+    """Writes each choice's text, after its prompt if the body asks for an echo."""
+
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(
@@ -44,34 +46,34 @@ class CompletionReply(OpenAiReply):
         return self.wrap_whole([self._choice(output) for output in outputs])
 
     def chunks(self, update: Update) -> Iterator[Json]:
-        which = update.index // self.params.n
+        prompt_index = update.index // self.params.n
         self._note_scores(update)
-        self._held[which].append(update)
-        if self.params.prompt_logprobs is not None and which not in self._scores:
+        self._held[prompt_index].append(update)
+        if self.params.prompt_logprobs is not None and prompt_index not in self._scores:
             return  # A choice that hit the cache has overtaken the one that scores the prompt.
-        for each in self._held.pop(which):
-            if each.index not in self._begun or each.text or self.has_news(each):
+        for each in self._held.pop(prompt_index):
+            if each.index not in self._begun or each.text or self.needs_chunk(each):
                 yield self.wrap_chunk(self._choice(each))
             else:
-                self.count(each)
+                self.count_usage(each)
 
     def _note_scores(self, update: Update) -> None:
         if update.prompt_logprobs is not None:
             self._scores[update.index // self.params.n] = update.prompt_logprobs
 
     def _choice(self, update: Update) -> Json:
-        which = update.index // self.params.n
+        prompt_index = update.index // self.params.n
         self._note_scores(update)
-        is_first = self.count(update)
+        is_first, scores = self.count_usage(update), self._scores.get(prompt_index)
         rows: list[SampledToken | int] = list(update.logprobs)
         if is_first and self.body.echo:  # Nothing precedes the first token, so it has no score.
-            rows = [self.prompts[which].token_ids[0], *self._scores.get(which, ()), *rows]
-        logprobs = partial(self._logprobs, update.index, rows)  # One choice's are held at a time.
-        text = self.echoes[which] + update.text if is_first else update.text
+            rows = [self.prompts[prompt_index].token_ids[0], *(scores or ()), *rows]
+        logprobs = partial(self._logprobs, update.index, rows)  # Made only as it is encoded.
+        text = self.echoes[prompt_index] + update.text if is_first else update.text
         choice = self.choice(
             update, "text", text, None if self.params.logprobs is None else logprobs
         )
-        return choice | self.prompt_fields(which, self._scores.get(which)) if is_first else choice
+        return choice | self.prompt_fields(prompt_index, scores) if is_first else choice
 
     def _logprobs(self, index: int, rows: list[SampledToken | int]) -> Json:
         tokens = [self.tokenizer.token_text(x if isinstance(x, int) else x.token_id) for x in rows]

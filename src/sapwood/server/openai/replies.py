@@ -32,11 +32,9 @@ class OpenAiReply(DataReply):
         has_logprobs = (self.params.logprobs, self.params.prompt_logprobs) != (None, None)
         self.is_large = bool(has_logprobs or body.echo or body.return_token_ids)
         options = body.stream_options or StreamOptions()
-        # Each chunk reads these, and a body's own fields are slow to read.
-        self._shows_usage, self._repeats_usage = (
-            options.include_usage,
-            options.continuous_usage_stats,
-        )
+        # These are copied because each chunk reads them, and a pydantic model's fields are slow.
+        self._shows_usage = options.include_usage
+        self._repeats_usage = options.continuous_usage_stats
         self._shows_token_ids, self._repeats_timings = body.return_token_ids, body.timings_per_token
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -57,7 +55,7 @@ class OpenAiReply(DataReply):
         if self._shows_usage:
             yield self.wrap_whole([]) | {"object": self.chunk_object}
 
-    def count(self, update: Update) -> bool:
+    def count_usage(self, update: Update) -> bool:
         """Adds an update to the usage. True if it is its choice's first."""
         self._num_output += len(update.token_ids)
         if update.index in self._begun:
@@ -99,6 +97,7 @@ class OpenAiReply(DataReply):
         return chunk
 
     def choice(self, update: Update, key: str, content: object, logprobs: object = None) -> Json:
+        """One entry of `choices`. `key` names its content: message, delta or text."""
         choice = {
             "index": update.index,
             key: content,
@@ -111,15 +110,15 @@ class OpenAiReply(DataReply):
             choice["token_ids"] = partial(list, update.token_ids)
         return choice
 
-    def has_news(self, update: Update) -> bool:
+    def needs_chunk(self, update: Update) -> bool:
         """Whether an update deserves a chunk even if it has no text."""
         return bool(update.finish_reason or update.logprobs or self._shows_token_ids)
 
-    def prompt_fields(self, which: int, scores: list[SampledToken] | None) -> Json:
+    def prompt_fields(self, prompt_index: int, scores: list[SampledToken] | None) -> Json:
         """vLLM's additions that describe a prompt."""
         extra: Json = {}
         if self.body.return_token_ids:
-            extra["prompt_token_ids"] = partial(list, self.prompts[which].token_ids)
+            extra["prompt_token_ids"] = partial(list, self.prompts[prompt_index].token_ids)
         if self.body.prompt_logprobs is not None and scores is not None:
             extra["prompt_logprobs"] = [None, *(partial(self._table, row) for row in scores)]
         return extra

@@ -1,4 +1,4 @@
-"""The routes. Those that tokenise are plain functions, which FastAPI runs off the event loop."""
+"""Chat and text completions. Each route is a plain function, so it runs off the event loop."""
 
 from fastapi import FastAPI, Response
 

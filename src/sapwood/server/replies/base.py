@@ -25,7 +25,7 @@ class Reply(ABC):
     """Writes one body's updates in a dialect, whole or as the chunks of a stream."""
 
     content_type = b"text/event-stream; charset=utf-8"  # Of a stream.
-    last_frame = b""
+    last_frame = b""  # What follows a stream's last chunk.
     is_large = False  # Whether a chunk can take too long to write on the event loop.
     keeps_output = False  # Whether it gathers all of the output even as it streams.
     num_prompt_logprobs = 0
@@ -34,10 +34,12 @@ class Reply(ABC):
         """Sees each update as it arrives. It may cut its text, and end its choice with a reason."""
 
     @abstractmethod
-    def whole(self, outputs: Sequence[Update]) -> Json: ...
+    def whole(self, outputs: Sequence[Update]) -> Json:
+        """The reply that is not streamed. `outputs` has each choice's updates, joined."""
 
     @abstractmethod
-    def chunks(self, update: Update) -> Iterable[Json]: ...
+    def chunks(self, update: Update) -> Iterable[Json]:
+        """The chunks of a stream that one update makes."""
 
     def frames(self, updates: Sequence[Update]) -> bytes:
         """What to send for all the updates that have come since the last chunk was sent."""
@@ -51,6 +53,7 @@ class Reply(ABC):
         """The chunk that ends a stream whose request has failed."""
 
     def frame(self, chunk: Json) -> bytes:
+        """One chunk as a server-sent event."""
         return b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), encode_chunk(chunk))
 
     def close(self) -> None:  # noqa: B027
@@ -82,7 +85,9 @@ class PartsReply(Reply):
         self._num_opened = 0
 
     @abstractmethod
-    def snapshot(self) -> Json: ...
+    def snapshot(self) -> Json:
+        """The whole reply as it stands so far."""
+
     @abstractmethod
     def begin(self) -> Iterable[Json]: ...
     @abstractmethod
@@ -123,9 +128,9 @@ class PartsReply(Reply):
 
 
 def encode_chunk(chunk: Json) -> bytes:
-    """As `encode`, in a fraction of its time for a small chunk.
+    """Does what `encode` does, in a fraction of the time for a small chunk.
 
-    It too writes ASCII: some clients would end a line at U+0085 or U+2028.
+    It writes ASCII too, since some clients would end a line at U+0085 or U+2028.
     """
     try:
         data = msgspec.json.encode(chunk)

@@ -20,6 +20,7 @@ from sapwood.server.replies.size_limits import HeldOutput
 from sapwood.server.service import Service
 
 MAX_UNREAD_UPDATES = 4096  # A stream that falls further behind is cut off.
+# Past either of these, chunks are written in a thread, and not on the event loop.
 MAX_INLINE_UPDATES, MAX_INLINE_TOKENS = 256, 8192
 STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -27,7 +28,10 @@ T = TypeVar("T")
 
 
 class GenerationResponse(Response):
-    """Runs a group and sends its reply. With a `receipt`, it sends that at once and runs on."""
+    """Submits a body's requests to the engine, and sends their reply.
+
+    A background response has a `receipt`. That is sent at once, and the requests run on unread.
+    """
 
     def __init__(
         self,
@@ -53,11 +57,12 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._loop = asyncio.get_running_loop()
-        post = partial(self._output_queue.post, self._loop)
+        post = partial(self._output_queue.post, self._loop)  # The engine's thread calls this.
         places = self._queue_limit.holding(len(self._group.specs), num_held=1, path=scope["path"])
         try:
-            with places as give_back, self._metrics:
-                self._engine.submit(self._group, partial(post, partial(self._take, give_back)))
+            with places as release_place, self._metrics:
+                on_update = partial(self._on_update, release_place)
+                self._engine.submit(self._group, partial(post, on_update))
                 if self._receipt is not None:
                     await self._receipt(scope, receive, send)
                     await self._send_stream(_discard)
@@ -71,13 +76,14 @@ class GenerationResponse(Response):
             self._engine.abort(self._group)
             await self._run(self._reply.close)
 
-    def _take(self, give_back: Callable[[], None], update: Update) -> None:
+    def _on_update(self, release_place: Callable[[], None], update: Update) -> None:
+        """Queues an update for the sender, on the event loop. A last one frees a queue place."""
         if update.index in self._finished:  # The reply has ended this choice before the engine.
             return
         self._reply.observe(update)
         if update.finish_reason:
             self._finished.add(update.index)
-            give_back()
+            release_place()
         self._metrics.observe(update)
         self._unread.append(update)
         if self._arrival and not self._arrival.done():
@@ -89,8 +95,11 @@ class GenerationResponse(Response):
         self._arrival = self._loop.create_future()
         return self._arrival
 
-    def _read(self, *, holds: bool) -> list[Update]:
-        """All the updates that are waiting. An error is raised once those before it are read."""
+    def _take_unread(self, *, is_held: bool) -> list[Update]:
+        """Takes the waiting updates. An error is raised once those before it have been taken.
+
+        Output that `is_held` until the reply ends counts against the limits on its size.
+        """
         updates, self._unread = self._unread, []
         for index, update in enumerate(updates):
             if update.error:
@@ -98,7 +107,7 @@ class GenerationResponse(Response):
                     raise update.error
                 self._unread = updates[index:]
                 return updates[:index]
-            if holds:
+            if is_held:
                 self._held.add(update)
             if update.finish_reason:
                 self._num_unended -= 1
@@ -110,7 +119,7 @@ class GenerationResponse(Response):
             while self._num_unended:
                 if not self._unread:
                     await self._next_arrival()
-                for update in self._read(holds=True):
+                for update in self._take_unread(is_held=True):
                     outputs[update.index].extend(update)
             response = await asyncio.to_thread(lambda: json_response(self._reply.whole(outputs)))
         except EngineError as error:
@@ -131,7 +140,7 @@ class GenerationResponse(Response):
             while self._num_unended:
                 if not self._unread:
                     await self._next_arrival()
-                updates = self._read(holds=reply.keeps_output)
+                updates = self._take_unread(is_held=reply.keeps_output)
                 if len(updates) > MAX_INLINE_UPDATES or self._is_long:
                     body = await asyncio.to_thread(reply.frames, updates)
                 else:

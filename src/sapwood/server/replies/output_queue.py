@@ -9,7 +9,7 @@ from sapwood.engine.outputs.tracker import Listener
 
 MAX_UNMERGED = 256  # With this many updates waiting, the event loop is falling behind.
 TURN_UPDATES = 16
-MAX_TURNS = 32  # A turn takes at least one part in this many, so that no backlog grows for ever.
+MAX_TURNS = 32  # A turn delivers at least 1/32 of the backlog, so that it cannot grow for ever.
 
 
 class OutputQueue:
@@ -21,7 +21,7 @@ class OutputQueue:
 
     def __init__(self) -> None:
         self._waiting: deque[tuple[Listener, Update]] = deque()  # A turn is due unless it is empty.
-        self._latest: dict[tuple[Listener, int], Update] = {}  # Of each choice that has any there.
+        self._latest: dict[tuple[Listener, int], Update] = {}  # Each choice's last that waits.
         self._lock = threading.Lock()
 
     def post(self, loop: asyncio.AbstractEventLoop, listener: Listener, update: Update) -> None:

@@ -6,15 +6,18 @@ from sapwood.core.errors import DeadEndError, RequestError
 from sapwood.core.outputs import Update
 from sapwood.engine.inputs.spec import RequestSpec
 
-MAX_LOGPROBS = 1 << 20  # A token's own counts, and so does each of its likeliest alternatives.
-MAX_TOKENS = 1 << 22
-MAX_CHARS = 1 << 24
+MAX_HELD_LOGPROBS = 1 << 20  # Each token counts once, and so does each of its alternatives.
+MAX_HELD_TOKENS = 1 << 22
+MAX_HELD_CHARS = 1 << 24
 
 
 def check_prompt_output(
     specs: Sequence[RequestSpec], param: str, *, repeats_prompt: bool, echo_chars: int = 0
 ) -> int:
-    """Returns how many logprobs of prompts the reply will hold. `specs` has each copy's request."""
+    """Refuses a reply that would repeat too much of its prompts, and counts their logprobs.
+
+    `specs` has a request for each time that the reply describes a prompt.
+    """
     num_logprobs = sum(
         len(spec.prompt.token_ids) * (1 + depth)
         for spec in specs
@@ -43,8 +46,8 @@ class HeldOutput:
 
 def _excess(num_logprobs: int, num_tokens: int, num_chars: int) -> str | None:
     counts = (
-        (num_logprobs, MAX_LOGPROBS, "logprobs"),
-        (num_tokens, MAX_TOKENS, "tokens"),
-        (num_chars, MAX_CHARS, "characters"),
+        (num_logprobs, MAX_HELD_LOGPROBS, "logprobs"),
+        (num_tokens, MAX_HELD_TOKENS, "tokens"),
+        (num_chars, MAX_HELD_CHARS, "characters"),
     )
     return next((f"over {limit:,} {name}" for count, limit, name in counts if count > limit), None)

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from sapwood.core.errors import RequestError
-from sapwood.core.sampling_params import SamplingParams
+from sapwood.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from sapwood.server.fields.bodies import (
     BodyConversation,
     ConversationBody,
@@ -20,14 +20,20 @@ from sapwood.server.tools.toolset import read_choice
 
 
 class TextConfig(BaseModel):
+    """A body's `text`."""
+
     format: Json | None = None
 
 
 class ReasoningConfig(BaseModel):
+    """A body's `reasoning`."""
+
     effort: str | None = None
 
 
 class ResponsesBody(GenerationBody, ConversationBody):
+    """A body of /v1/responses."""
+
     input: str | Items[Json] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -35,7 +41,7 @@ class ResponsesBody(GenerationBody, ConversationBody):
     text: TextConfig | None = None
     reasoning: ReasoningConfig | None = None
     max_output_tokens: int | None = Field(None, ge=0)
-    top_logprobs: int | None = Field(None, ge=0, le=20)
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     include: Items[str] | None = None
     store: bool | None = None
     background: bool | None = None
@@ -43,9 +49,7 @@ class ResponsesBody(GenerationBody, ConversationBody):
     truncation: str | None = None
 
     def params(self, defaults: Mapping[str, Any]) -> SamplingParams:
-        for name in ("conversation", "prompt"):
-            if (self.model_extra or {}).get(name):
-                raise RequestError(f"{name} is not supported; use previous_response_id", name)
+        self.refuse_fields(("conversation", "prompt"), "; use previous_response_id")
         if self.background and (self.stream or self.store is False):
             raise RequestError("a background response must be stored, not streamed", "background")
         if self.truncation not in (None, "disabled"):
@@ -57,7 +61,7 @@ class ResponsesBody(GenerationBody, ConversationBody):
             {"max_tokens": None, **defaults},
             read_format(self.text.format if self.text else None, "text.format"),
             max_tokens=self.max_output_tokens,
-            logprobs=self.top_logprobs or 0 if has_logprobs else None,
+            logprobs=(self.top_logprobs or 0) if has_logprobs else None,
         )
 
     def items(self) -> list[Json]:

@@ -48,6 +48,8 @@ def _json_size(name: str, value: Any) -> int:
 
 
 class ResponseReply(PartsReply):
+    """Writes each part of a reply as an output item, and calls `on_end` once it is over."""
+
     keeps_output = True
 
     def __init__(

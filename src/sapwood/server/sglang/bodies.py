@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from sapwood.core.errors import RequestError
-from sapwood.core.sampling_params import SamplingParams
+from sapwood.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from sapwood.server.fields.bodies import (
     Body,
     GenerationBody,
@@ -59,15 +59,13 @@ class GenerateBody(Body):
     stream: bool | None = None
     return_logprob: bool | None = None
     logprob_start_len: int | None = Field(None, ge=-1)
-    top_logprobs_num: int | None = Field(None, ge=0, le=20)
+    top_logprobs_num: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     return_text_in_logprobs: bool | None = None
 
     def prompts(self) -> list[str | list[int]]:
         if (self.text is None) == (self.input_ids is None):
             raise RequestError("send either text or input_ids", "text")
-        for name in UNSUPPORTED:
-            if (self.model_extra or {}).get(name):
-                raise RequestError(f"{name} is not supported", name)
+        self.refuse_fields(UNSUPPORTED)
         return split_prompts(self.input_ids or [] if self.text is None else self.text, self.param)
 
     @property

@@ -18,6 +18,8 @@ from sapwood.text.tokenizer import Tokenizer
 
 
 class GenerateReply(DataReply):
+    """A list of results for a batch or for several choices, and otherwise the one result."""
+
     keeps_output = True
 
     def __init__(

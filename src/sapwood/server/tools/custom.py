@@ -17,17 +17,17 @@ _WHOLE_CHARACTERS = re.compile(
 _OPENING = re.compile(r'[^:]*:\s*"')
 
 
-def as_function(form: Any, param: str) -> dict[str, Any]:
-    """The parameters that the prompt shows. `form` is the tool's `format`."""
+def shown_parameters(input_format: Any, param: str) -> dict[str, Any]:
+    """The function's parameters as the prompt shows them, with the grammar as a description."""
     description = "The tool's whole input, as plain text."
-    if grammar := _grammar(form, param):
+    if grammar := _grammar(input_format, param):
         description += f" It must match this {SYNTAXES[grammar[0]]}:\n{grammar[1]}"
     return _parameters({"description": description})
 
 
-def with_grammar(form: Any, param: str) -> dict[str, Any]:
-    """The parameters that are enforced. A pattern holds however a model's format quotes strings."""
-    syntax, source = _grammar(form, param) or (None, None)
+def enforced_parameters(input_format: Any, param: str) -> dict[str, Any]:
+    """The parameters with the grammar as a pattern, which holds however a model quotes strings."""
+    syntax, source = _grammar(input_format, param) or (None, None)
     room = MAX_PATTERN_CHARS - len("^(?:)$")
     regex = lark_as_regex(source, room, param) if source and syntax == "lark" else source
     keywords = {} if regex is None or len(regex) > room else {"pattern": f"^(?:{regex})$"}
@@ -39,8 +39,8 @@ def _parameters(keywords: dict[str, str]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": [INPUT]}
 
 
-def _grammar(form: Any, param: str) -> tuple[str, str] | None:
-    match form:
+def _grammar(input_format: Any, param: str) -> tuple[str, str] | None:
+    match input_format:
         case None | {"type": "text"}:
             return None
         case {"syntax": "lark" | "regex" as syntax, "definition": str(source)} | {

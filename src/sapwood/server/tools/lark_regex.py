@@ -77,7 +77,7 @@ Item: TypeAlias = str | RuleName | Group  # A string is a regex.
 
 
 class _TooLongError(Exception):
-    pass
+    """The regular expression has outgrown its room."""
 
 
 def lark_as_regex(source: str, room: int, param: str) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from sapwood.chat.tools import ToolChoice
 from sapwood.core.errors import RequestError
-from sapwood.server.tools.custom import as_function, with_grammar
+from sapwood.server.tools.custom import enforced_parameters, shown_parameters
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class OfferedTool:
     """A tool as its client knows it. The model knows it as a function called `full_name`."""
 
     name: str
-    param: str  # Where the request has it.
+    param: str  # The field that holds it, such as tools[2], for errors.
     spec: dict[str, Any]  # Its `function`, as the prompt shows it.
     kind: Literal["function", "custom", "tool_search"] = "function"
     namespace: str | None = None
@@ -64,7 +64,7 @@ class OfferedTool:
     def custom(cls, given: Any, param: str, namespace: str | None = None) -> "OfferedTool":
         """A tool whose input is one text."""
         form = given.get("format") if isinstance(given, dict) else None
-        tool = cls.of(given, param, as_function(form, param), namespace)
+        tool = cls.of(given, param, shown_parameters(form, param), namespace)
         return replace(tool, kind="custom", input_format=form)
 
 
@@ -91,7 +91,7 @@ class Toolset:
         """Without a way to load them, deferred tools are listed like any other."""
         self.listed: list[dict[str, Any]] = []
         self.callable: list[dict[str, Any]] = []
-        self.params: list[str] = []  # For each of `callable`.
+        self.params: list[str] = []  # The field that each of `callable` came from.
         self._offered: dict[str, OfferedTool] = {}
         self._loaded: set[str] = set()
         self._num_grammar_chars = 0
@@ -130,7 +130,7 @@ class Toolset:
         return replace(choice, names=tuple(usable))
 
     def _enable(self, tool: OfferedTool) -> bool:
-        """False if the tool was callable already."""
+        """Makes a tool callable. Returns False if it already was."""
         if tool.full_name in self._loaded:
             return False
         self._loaded.add(tool.full_name)
@@ -141,7 +141,7 @@ class Toolset:
             if self._num_grammar_chars > MAX_GRAMMAR_CHARS:
                 problem = f"over {MAX_GRAMMAR_CHARS} characters of grammars"
                 raise RequestError(f"tools hold {problem}", "tools")
-            function["parameters"] = with_grammar(tool.input_format, tool.param)
+            function["parameters"] = enforced_parameters(tool.input_format, tool.param)
         self.callable.append(tool.spec | {"function": function})
         self.params.append(tool.param)
         return True

@@ -14,6 +14,8 @@ MAX_COUNTED = 256  # Unique items, of which each count takes a rule.
 
 
 class ArrayItems(NamedTuple):
+    """The grammar of an array's items, and the keywords that it leaves to be checked."""
+
     expression: str  # One or more items, or "" if there can be none.
     unchecked: tuple[str, ...] = ()
 

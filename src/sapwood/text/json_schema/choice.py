@@ -12,6 +12,8 @@ Bound = tuple[Fraction, bool]  # A number, and whether it is itself ruled out.
 
 
 class Term(NamedTuple):
+    """The demand that a value fit a schema, or that it not fit."""
+
     schema: "Subschema"
     must_fit: bool = True
 
@@ -30,6 +32,8 @@ class OtherKeys(NamedTuple):
 
 
 class Contains(NamedTuple):
+    """The demand that between `least` and `most` of an array's items fit `terms`."""
+
     terms: Terms
     least: int = 1
     most: int | None = None

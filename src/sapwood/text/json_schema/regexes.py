@@ -17,14 +17,20 @@ EVERY: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 
 
 class CharClass(NamedTuple):
+    """One character of a set."""
+
     ranges: Ranges
 
 
 class Group(NamedTuple):
+    """Any one of some sequences."""
+
     options: "tuple[tuple[Item, ...], ...]"
 
 
 class Repeat(NamedTuple):
+    """An item, from `least` to `most` times."""
+
     item: "Item"
     least: int
     most: int | None

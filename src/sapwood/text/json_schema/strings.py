@@ -37,6 +37,8 @@ Spell = Callable[[Ranges], str]  # Gives a regex for one character out of these.
 
 
 class Lexeme(NamedTuple):
+    """The grammar of a string or a number."""
+
     expression: str
     is_exact: bool  # If not, it also matches strings that a pattern rules out.
 

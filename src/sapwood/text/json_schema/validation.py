@@ -8,6 +8,8 @@ from sapwood.text.json_schema.choice import Choice, Subschema, Term, Terms, kind
 
 
 class Validator:
+    """Tests values against schemas that have been read."""
+
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
 
