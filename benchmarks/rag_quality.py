@@ -1,4 +1,4 @@
-"""Accuracy with a retriever's order of passages and with `reorder`'s, on the same questions.
+"""Accuracy under each `document_reuse`, on the same questions.
 
 python -m benchmarks.rag_quality MODEL xquad.en.json hotpotqa.json --answers answers.jsonl
 
@@ -6,7 +6,7 @@ Each file is in SQuAD's format or HotpotQA's. A question gets the passages that 
 the other best ones by BM25, all ranked by BM25. The reply is begun for the model, and ends at
 its closing quote. Run it again with the same `--answers` to go on.
 
-The orders come from the engine's own chooser, as if nothing were evicted, and are then sent as
+`reorder`'s orders come from the engine's own chooser, as if nothing were evicted, and are then sent as
 `exact`, which gives the same bits. So one mode's run cannot steer the other's, an interruption
 changes no order, and an order that both modes choose is computed once.
 """
@@ -31,7 +31,7 @@ from sapwood.chat.conversation import Conversation
 from sapwood.chat.document_order import DocumentOrderer
 
 VERSION = 1  # Of the answers' file.
-MODES = ("exact", "reorder")
+MODES = ("exact", "reorder", "independent")
 SYSTEM = "Answer the question from the documents, in a few words."
 # Left alone, a small model repeats the question, which can hold the answer or use up the tokens.
 OPENING, STOP = 'The answer is "', '"'
@@ -109,7 +109,8 @@ def plan(args):
         documents = retrieve(question)
         conversation = Conversation(messages(question), documents=documents)
         order = orderer.choose(conversation, lambda _: SYSTEM, cache)
-        planned.append((question, {"exact": documents, "reorder": [documents[i] for i in order]}))
+        orders = dict.fromkeys(MODES, documents) | {"reorder": [documents[i] for i in order]}
+        planned.append((question, orders))
     return planned
 
 
@@ -117,8 +118,9 @@ def weights_of(args):
     return f"{args.model} {args.quantization}" if args.quantization else args.model
 
 
-def key_of(model, question, documents):
-    settings = [VERSION, model, MAX_TOKENS, messages(question), documents]
+def key_of(model, question, orders, mode):
+    settings = [VERSION, model, MAX_TOKENS, messages(question), orders[mode]]
+    settings += [mode] * (mode == "independent")
     return hashlib.sha256(json.dumps(settings).encode()).hexdigest()
 
 
@@ -130,9 +132,9 @@ def read_answers(path):
     return answers
 
 
-def answer_all(args, planned, answers):
+def answer_all(args, planned, answers, modes):
     model = weights_of(args)
-    jobs = {key_of(model, x, y): (x, y) for x, orders in planned for y in orders.values()}
+    jobs = {key_of(model, x, y, mode): (x, y[mode]) for x, y in planned for mode in modes}
     # Prompts that begin alike run together, so that even a small cache saves all that it can.
     keys = sorted(jobs.keys() - answers.keys(), key=lambda x: (json.dumps(jobs[x][1]), x))
     if not keys:
@@ -146,7 +148,7 @@ def answer_all(args, planned, answers):
                 [messages(jobs[x][0]) for x in batch],
                 params,
                 documents=[jobs[x][1] for x in batch],
-                document_reuse="exact",
+                document_reuse=modes[0],
                 add_generation_prompt=False,
                 continue_final_message=True,
                 chat_template_kwargs={"enable_thinking": False},
@@ -172,25 +174,24 @@ def interval(values):
 
 def report(model, planned, answers):
     print("\nThe share of replies that hold a right answer, with 95% intervals.\n")
-    print("| Questions | Count | Reordered | `exact` | `reorder` | Paired difference |")
-    print("|---|---|---|---|---|---|")
+    print("| Questions | Count | `exact` | `reorder`, less that | `independent`, less that |")
+    print("|---|---|---|---|---|")
     for name, rows in {
         "All": planned,
         "Need one passage": [x for x in planned if len(x[0].needed) == 1],
         "Need more": [x for x in planned if len(x[0].needed) > 1],
     }.items():
         if rows:
-            exact, reorder = (
-                np.array([is_right(x, answers[key_of(model, x, y[mode])]) for x, y in rows], float)
+            exact, *others = (
+                np.array([is_right(x, answers[key_of(model, x, y, mode)]) for x, y in rows], float)
                 for mode in MODES
             )
-            num_moved = sum(x["exact"] != x["reorder"] for _, x in rows)
-            figures = " | ".join(map(interval, (exact, reorder, reorder - exact)))
-            print(f"| {name} | {len(rows)} | {num_moved} | {figures} |")
+            figures = " | ".join(map(interval, (exact, *(x - exact for x in others))))
+            print(f"| {name} | {len(rows)} | {figures} |")
 
 
-def make_parser(description):
-    parser = argparse.ArgumentParser(description=description)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--answers", type=Path, required=True, help="where replies are kept")
@@ -199,13 +200,10 @@ def make_parser(description):
     parser.add_argument("--quantization", help="of Sapwood's weights")
     parser.add_argument("--max-total-tokens", type=int, help="in Sapwood's cache")
     parser.add_argument("--threads", type=int)
-    return parser
-
-
-def main():
-    args = make_parser(__doc__).parse_args()
+    args = parser.parse_args()
     planned, answers = plan(args), read_answers(args.answers)
-    answer_all(args, planned, answers)
+    answer_all(args, planned, answers, MODES[:2])
+    answer_all(args, planned, answers, MODES[2:])
     report(weights_of(args), planned, answers)
 
 

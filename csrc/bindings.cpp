@@ -1,6 +1,7 @@
 // The Python module sapwood.backends.cpu._native. _native.pyi describes it.
 #include "ops/bindings.h"
 
+#include "runtime/passages.h"
 #include "step_inputs.h"
 
 namespace nb = nanobind;
@@ -89,6 +90,17 @@ void copy_page(Program& program, int source, int target) {
   holding([&] { program.cache().copy_page(source, target); }, program.mutex);
 }
 
+void move_tokens(Program& program, std::vector<std::vector<float>> frequencies,
+                 std::vector<int> source, int from, std::vector<int> target, int to, int count) {
+  std::vector<KvLayer> layers;
+  for (const auto& [_, layer] : program.attention.layers) layers.push_back(layer.kv);
+  const auto run = [&] {
+    move_kv(program.device(), program.cache(), layers, frequencies, {source, from}, {target, to},
+            count);
+  };
+  holding(run, program.mutex, program.device().mutex);
+}
+
 nb::bytes read_page(Program& program, int page_id) {
   PagedCache& cache = program.cache();
   require(cache.has_page(page_id), "no such page");
@@ -136,6 +148,7 @@ NB_MODULE(_native, module) {
       .def("state_pages", [](Program& program) { return program.cache().state_pages(); })
       .def("allocate_pages", [](Program& program, int count) { program.cache().allocate(count); })
       .def("copy_page", copy_page)
+      .def("move_kv", move_tokens)
       .def("read_page", read_page)
       .def("write_page", write_page)
       .def("set_adapter", set_adapter)

@@ -134,6 +134,8 @@ class SampleSpecs {
 
 // A batch, and the memory that it points into.
 struct Step {
+  using KeyWeights = nb::ndarray<int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
   Step(nb::handle object, bool reads_samples) {
     for (nb::handle item : object) {
       Chunk& chunk = batch.emplace_back();
@@ -143,6 +145,11 @@ struct Step {
       read<"adapter">(item, chunk.adapter);
       read<"spans">(item, chunk.spans);
       read<"rope_positions">(item, chunk.rope_positions);
+      read<"positions">(item, chunk.positions);
+      if (const nb::object own = attribute<"key_weights">(item); !own.is_none()) {
+        const auto& weights = key_weights.emplace_back(nb::cast<KeyWeights>(own, false));
+        chunk.key_weights = {weights.data(), weights.size()};
+      }
       read<"window_page_ids">(item, chunk.window_page_ids);
       read<"state_in">(item, chunk.state_in);
       read<"num_replayed">(item, chunk.num_replayed);
@@ -164,6 +171,7 @@ struct Step {
   Batch batch;
   SampleSpecs samples;
   std::vector<Array<float, 2>> arrays;
+  std::vector<KeyWeights> key_weights;
 };
 
 }  // namespace sapwood

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/kv_formats.h"
+#include "kernels/passages.h"
 #include "kernels/prefetch.h"
 
 namespace sapwood::SAPWOOD_ISA {
@@ -221,7 +222,12 @@ void attend(const KeySpan& span) {
 
 template <class Kv>
 constexpr CacheFormat cache_format(void (*attend)(const KeySpan&)) {
-  return {sizeof(typename Kv::Element), Kv::kIsScaled * 2 * sizeof(float), store_kv<Kv>, attend};
+  return {sizeof(typename Kv::Element),
+          Kv::kIsScaled * 2 * sizeof(float),
+          store_kv<Kv>,
+          attend,
+          move_kv<Kv>,
+          weigh_keys<Kv>};
 }
 
 // Merges a span's partial softmax into a query's running total.

@@ -1,6 +1,7 @@
 // Records the attention ops, having checked their shapes.
 
 #include "ops/bindings.h"
+#include "runtime/passages.h"
 
 namespace sapwood::ops {
 namespace {
@@ -21,6 +22,7 @@ Value attend(Program& p, const AttentionLayer& layer, Value queries, Value value
   p.record(inputs, is_in_place ? std::vector<Value>{} : std::vector{out}, [=, &p] {
     const AttentionInputs rows{p.row(inputs[0]), is_latent ? p.row(inputs[1]) : nullptr,
                                per_output};
+    if (!per_output) weigh_keys(p.device(), p.cache(), layer, p.batch(), rows.queries);
     p.attention.attend(layer, rows, p.row(out));
   });
   return out;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <span>
 #include <utility>
 #include <vector>
@@ -43,6 +44,8 @@ struct Chunk {
   int num_replayed = 0;
   std::vector<StateOut> state_out;
   std::vector<RopePosition> rope_positions;
+  std::vector<int> positions;
+  std::span<int64_t> key_weights;
 
   int num_tokens() const { return int(token_ids.size()); }
   std::span<const int> table(int group) const {

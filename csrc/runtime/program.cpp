@@ -86,6 +86,14 @@ void Program::check(const Chunk& chunk) const {
   require(size_t(chunk.num_outputs) <= count, "a chunk has more outputs than tokens");
   require(chunk.rope_positions.empty() || chunk.rope_positions.size() == count,
           "a chunk needs RoPE positions for all of its tokens, or for none");
+  require(
+      chunk.positions.empty() || (chunk.positions.size() == count && cache_.num_groups() == 1 &&
+                                  chunk.spans.empty() && std::ranges::is_sorted(chunk.positions) &&
+                                  chunk.positions[0] >= 0 && size_t(chunk.positions.back()) < end),
+      "a chunk's positions must ascend, one for each token, and not pass its end");
+  require(
+      chunk.key_weights.empty() || (chunk.key_weights.size() == end && cache_.num_groups() == 1),
+      "a chunk needs a weight for each of its keys, or none");
   for (int id : chunk.token_ids) {
     require(id >= 0 && id < num_token_ids, "a token id is outside the vocabulary");
   }
@@ -118,7 +126,7 @@ void Program::accept(const Batch& batch) {
         output_rows_.push_back(int(tokens_.size()));
         rows_by_adapter_[1].add_row(adapter);
       }
-      const int at = chunk.start + i;
+      const int at = chunk.positions.empty() ? chunk.start + i : chunk.positions[i];
       tokens_.push_back({chunk.token_ids[i], at, at, {}, {at, at, at}});
       if (!chunk.rope_positions.empty()) tokens_.back().rope_position = chunk.rope_positions[i];
       rows_by_adapter_[0].add_row(adapter);

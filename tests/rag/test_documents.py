@@ -294,7 +294,7 @@ def test_hints_reach_the_cache(server):
 
 def test_bad_input_is_refused_by_name(server):
     for path, body, cause in [
-        (CHAT, chat("A", "independent"), "document_reuse 'independent' is not supported"),
+        (CHAT, chat("A", "always"), "document_reuse 'always' is not supported"),
         (CHAT, chat("", documents=[5]), "documents[0]"),
         (CHAT, chat("", documents=[""] * 10_001), "the limit is 10,000"),
         (CHAT, chat("", documents=list(map(str, range(5000)))), "maximum context length"),

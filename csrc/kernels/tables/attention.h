@@ -42,11 +42,38 @@ struct KeySpan {
   void* scratch;    // AttentionKernels::scratch_bytes, aligned to a cache line.
 };
 
+// Tokens of one head to copy from one page to another, with their keys turned on the way.
+struct KvMove {
+  const uint8_t* source;
+  uint8_t* target;
+  int source_slot, target_slot, count;
+  HeadDims dims;
+  const float *cosines, *sines;  // For each dimension. The first half's sines are negated.
+};
+
+constexpr int kWeighedQueries = 8;
+constexpr float kWeightUnit = 1 << 20;  // What a query's attention weights add up to.
+
+// Queries of one KV head, whose softmax over all of a sequence's keys is added to `weights`.
+struct KeyWeighing {
+  const uint8_t* const* pages;
+  HeadDims dims;
+  float scale;        // Of scores, into base 2.
+  size_t row_floats;  // The keys, rounded up to whole pages.
+  float* scores;      // Scratch: a row for each query.
+  uint32_t* weights;  // One row.
+  int num_queries = 0;
+  const float* queries[kWeighedQueries] = {};  // Those past num_queries are read, and not counted.
+  int ends[kWeighedQueries] = {};              // Ascending. Query i sees the keys before ends[i].
+};
+
 // How keys and values are stored.
 struct CacheFormat {
   int element_bytes, scale_bytes;  // For each dimension, and for each token of a head.
   void (*store)(const float* key, const float* value, HeadDims dims, int slot, uint8_t* page);
   void (*attend)(const KeySpan& span);
+  void (*move)(const KvMove& move);
+  void (*weigh_keys)(const KeyWeighing& job);
 };
 
 struct AttentionKernels {

@@ -1,5 +1,6 @@
 """What the cache finds for a sequence, and what it lends to one."""
 
+import sys
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -67,3 +68,4 @@ class PageTable:
     windows: WindowTable | None = None
     states: RecurrentStates | None = None
     retention: Sequence[RetentionHint] = ()
+    max_published: int = sys.maxsize  # Later positions hold more than their tokens would give.

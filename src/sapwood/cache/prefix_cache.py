@@ -101,7 +101,7 @@ class PrefixCache:
         """Offers tokens[:num_computed] to other requests."""
         if not self.enabled:
             return
-        scores = None
+        scores, num_computed = None, min(num_computed, table.max_published)
         if self._ends_in_partial_page(table):
             last, start = table.path[-1], (len(table.path) - 1) * self.page_tokens
             is_only_child = last.parent is not None and len(last.parent.children) == 1

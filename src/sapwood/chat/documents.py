@@ -27,7 +27,7 @@ def read_documents(given: object, param: str) -> list[Document]:
 def check_reuse(mode: object) -> None:
     if mode is not None and mode not in DOCUMENT_REUSES:
         problem = f"document_reuse {mode!r:.40} is not supported"
-        raise RequestError(f"{problem}: use {' or '.join(DOCUMENT_REUSES)}", "document_reuse")
+        raise RequestError(f"{problem}: use one of {', '.join(DOCUMENT_REUSES)}", "document_reuse")
 
 
 def as_shown(document: Document) -> Document:

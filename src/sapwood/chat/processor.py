@@ -18,6 +18,7 @@ from sapwood.chat.documents import as_text
 from sapwood.chat.grammar import reply_grammar
 from sapwood.chat.history import INSTRUCTING
 from sapwood.chat.parser import ReplyFormat
+from sapwood.chat.passage_bounds import passage_bounds
 from sapwood.chat.template import THINKING_MARKERS, ChatTemplate
 from sapwood.chat.token_marks import mark_all
 from sapwood.chat.tool_prompt import (
@@ -31,6 +32,7 @@ from sapwood.core.constraints import Constraint, Thinking
 from sapwood.core.errors import RequestError
 from sapwood.core.options import EngineOptions
 from sapwood.core.sampling_params import SamplingParams
+from sapwood.text.control_tokens import RenderedPrompt
 from sapwood.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -88,6 +90,7 @@ class ChatProcessor:
         )
         self._control_tokens = tokenizer.control_tokens
         self._reasoning_parser = options.reasoning_parser.replace("-", "_")
+        self._document_reuse = options.document_reuse
         self._orderer = DocumentOrderer(options.document_reuse)
         self._budget = options.reasoning_budget
         self._variables = dict(options.default_chat_template_kwargs or {})
@@ -105,11 +108,17 @@ class ChatProcessor:
     def prompt(self, conversation: Conversation) -> str:
         """Renders the prompt alone. It checks the tools' names, but not their schemas."""
         callable_tools(conversation.tools or (), ToolChoice("none"), conversation.tool_params)
-        return self._render(conversation)
+        return self._prompt(conversation)
+
+    def computes_apart(self, conversation: Conversation) -> bool:
+        return (conversation.document_reuse or self._document_reuse) == "independent"
 
     def arrange(self, conversation: C, cache: CacheView) -> C:
         """Gives the documents the order that `document_reuse` asks for."""
-        order = self._orderer.choose(conversation, self._render, cache)
+        if self.computes_apart(conversation):
+            order = list(range(len(conversation.documents)))
+        else:
+            order = self._orderer.choose(conversation, self._render, cache)
         return conversation.in_order(order) if order else conversation
 
     def turn(self, conversation: Conversation, params: SamplingParams) -> PreparedChat:
@@ -118,7 +127,7 @@ class ChatProcessor:
         tools = callable_tools(conversation.tools or (), choice, conversation.tool_params)
         if not found.history.has_parallel_calls:  # The model was not trained to make them.
             choice = replace(choice, max_calls=1)
-        prompt = self._render(conversation)
+        prompt = self._prompt(conversation)
         budget = params.thinking_token_budget
         thinking = self._thinking(conversation, prompt, self._budget if budget is None else budget)
         marker = found.formats[0].marker if tools else ""
@@ -140,6 +149,14 @@ class ChatProcessor:
         constraint = Constraint(grammar, thinking, marker or None, self._marker_ids)
         images, order = conversation.images, conversation.document_order
         return PreparedChat(prompt, constraint, reply_format, images, order)
+
+    def _prompt(self, conversation: Conversation) -> str:
+        prompt = self._render(conversation)
+        if conversation.documents and self.computes_apart(conversation):
+            if not isinstance(prompt, RenderedPrompt):
+                prompt = RenderedPrompt.of(self._control_tokens.split(prompt))
+            prompt.passage_bounds = passage_bounds(conversation, prompt, self._render)
+        return prompt
 
     def _render(self, conversation: Conversation) -> str:
         """Takes the images out of `conversation` if the model cannot see them."""

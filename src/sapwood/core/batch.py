@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sapwood.core.weight import Floats
 
 # A step samples once for each request, and at most this many more: a row of logits can be 1 MB.
@@ -95,3 +98,9 @@ class Chunk:
     state_out: Sequence[tuple[int, Sequence[int]]] = ()
     # One for each token. With none, a token has its own position on every axis.
     rope_positions: Sequence[RopePosition] = ()
+    # These two are only for a `JoiningExecutor`. Ascending positions for the tokens, in place of
+    # consecutive ones. None is later than the token's own would be.
+    positions: Sequence[int] = ()
+    # Zeros for each position up to the chunk's end. The step adds the attention that each one gets,
+    # from every layer, head and token, in fixed point.
+    key_weights: NDArray[np.int64] | None = None

@@ -59,3 +59,14 @@ class OverlappingExecutor(Executor, Protocol):
 
     def sample(self, specs: Sequence[SampleSpec]) -> Callable[[], list[SampledToken]]:
         """Samples the last forward pass, and returns a way to wait for each token."""
+
+
+class JoiningExecutor(Executor, Protocol):
+    """An executor that moves cached tokens, and obeys a chunk's `positions` and `key_weights`."""
+
+    join_refusal: str | None  # Why it cannot do so for its model.
+
+    def move_kv(
+        self, source: Sequence[int], start: int, target: Sequence[int], new_start: int, count: int
+    ) -> None:
+        """Copies tokens between two page tables, and rotates their keys to the new positions."""

@@ -11,7 +11,7 @@ from sapwood.core.errors import LoadError
 
 T = TypeVar("T")
 
-DOCUMENT_REUSES = ("exact", "reorder")
+DOCUMENT_REUSES = ("exact", "reorder", "independent")
 
 
 @dataclass(frozen=True)
@@ -185,7 +185,8 @@ class EngineOptions(Options):
     enable_prefix_caching: bool = option(True, "reuse what earlier requests computed")
     document_reuse: str = option(
         "exact",
-        "the default for a chat's documents; reorder puts first those that are cached",
+        "the default for a chat's documents; reorder puts first those that are cached, and "
+        "independent reuses each at any position, as an approximation",
         choices=DOCUMENT_REUSES,
     )
     kv_cache_dtype: str = option(

@@ -20,7 +20,7 @@ from typing import TypeVar, cast
 from sapwood.cache.page_table import CachedTokens
 from sapwood.core.batch import Chunk, SampledToken, SampleSpec
 from sapwood.core.errors import BackendError, EngineError, first_line
-from sapwood.core.executor import Executor, OverlappingExecutor
+from sapwood.core.executor import Executor, JoiningExecutor, OverlappingExecutor
 from sapwood.core.weight import Floats
 from sapwood.engine.adapters.slots import LoraSlots
 from sapwood.engine.inputs.spec import RequestId, RequestSpec
@@ -32,6 +32,7 @@ from sapwood.engine.messages import (
     EngineOutput,
     EngineStats,
 )
+from sapwood.engine.scheduling.joining import JoinedSequence
 from sapwood.engine.scheduling.scheduler import Grant, LaunchedChunk, Scheduler
 from sapwood.engine.scheduling.sequence import SequenceState, Status
 from sapwood.engine.scheduling.token_budget import TokenBudget
@@ -107,7 +108,11 @@ class EngineCore:
         return None
 
     def add(self, spec: RequestSpec, matcher: GrammarMatcher | None = None) -> SequenceState:
-        sequence = self.sequences[spec.request_id] = SequenceState(spec, matcher)
+        sequence = self.sequences[spec.request_id] = (
+            JoinedSequence(spec, matcher, cast(JoiningExecutor, self.executor))
+            if spec.prompt.passage_bounds
+            else SequenceState(spec, matcher)
+        )
         self.scheduler.add(sequence)
         return sequence
 
@@ -301,7 +306,7 @@ class EngineCore:
         self._finish(sequence, _failure(sequence, error))
 
     def _finish(self, sequence: SequenceState, output: EngineOutput) -> None:
-        del self.sequences[sequence.spec.request_id]
+        sequence = self.sequences.pop(sequence.spec.request_id)  # A passage ends its request.
         self.scheduler.finish(sequence)
         if self.draft_policy:
             self.draft_policy.forget(sequence)

@@ -59,6 +59,8 @@ class CoreLimits(NamedTuple):
     max_model_len: int
     max_running: int
     max_adapter_rank: int | None
+    cache_tokens: int
+    join_refusal: str | None  # Why passages cannot be computed apart and joined.
 
 
 class SpeculationStats(NamedTuple):

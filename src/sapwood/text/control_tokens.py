@@ -25,6 +25,8 @@ class RenderedPrompt(str):
     """
 
     pieces: Sequence[str]
+    # For documents that are to be computed apart: where each begins, and where the last ends.
+    passage_bounds: Sequence[int] = ()
 
     @classmethod
     def of(cls, pieces: Sequence[str]) -> "RenderedPrompt":

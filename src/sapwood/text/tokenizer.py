@@ -116,8 +116,8 @@ class Tokenizer:
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
 
-    def offset_from_end(self, text: str, num_tokens: int, last_id: int) -> int:
-        """Finds where a text's last tokens begin. `last_id` may be an added EOS."""
+    def encode_with_starts(self, text: str) -> tuple[list[int], list[int]]:
+        """A prompt's ids, with no special tokens added, and the character at which each begins."""
         with self._room_for(text, "prompt"):
             [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
             ids, starts = encoding.ids, [int(start) for start, _ in encoding.offsets]
@@ -125,6 +125,11 @@ class Tokenizer:
             control = self.control_tokens
             if isinstance(text, RenderedPrompt) and not control.are_all_from_template(ids, text):
                 ids, starts = control.encode(text), control.token_starts(text)
+        return ids, starts
+
+    def offset_from_end(self, text: str, num_tokens: int, last_id: int) -> int:
+        """Finds where a text's last tokens begin. `last_id` may be an added EOS."""
+        ids, starts = self.encode_with_starts(text)
         index = len(ids) - num_tokens + (ids[-1:] != [last_id])
         return starts[max(0, index)] if 0 < len(ids) > index else len(text)
 

@@ -8,6 +8,7 @@ from sapwood.backends.cpu import _native
 from sapwood.backends.cpu.lowering import lower
 from sapwood.backends.cpu.matrices import Matrices, MatrixLoader
 from sapwood.backends.cpu.pages import state_layout, ungrouped_page
+from sapwood.backends.cpu.passages import join_refusal, key_frequencies
 from sapwood.backends.stages import groups_of
 from sapwood.core.batch import Chunk, SampledToken
 from sapwood.core.errors import BackendError, LoadError
@@ -61,6 +62,8 @@ class CpuExecutor:
             self._program.allocate_pages(self.num_pages)
         except MemoryError:
             raise LoadError("the system refused the memory for the model and its cache") from None
+        self.join_refusal = join_refusal(graph, self.state_layout)
+        self._key_frequencies = key_frequencies(graph)
         arithmetic = device.instruction_set
         if arithmetic == "neon_i8mm" and "BF16" not in weights.dtypes:
             arithmetic = "neon"  # The bits are the same, so each reads the other's stored pages.
@@ -75,6 +78,11 @@ class CpuExecutor:
 
     def copy_page(self, source: int, target: int) -> None:
         self._program.copy_page(source, target)
+
+    def move_kv(
+        self, source: Sequence[int], start: int, target: Sequence[int], new_start: int, count: int
+    ) -> None:
+        self._program.move_kv(self._key_frequencies, source, start, target, new_start, count)
 
     def read_pages(self, page_ids: Sequence[int]) -> Callable[[], list[memoryview]]:
         pages = [memoryview(self._program.read_page(page_id)) for page_id in page_ids]

@@ -14,11 +14,13 @@ from sapwood.core.sampling_params import SamplingParams
 from sapwood.engine.adapters.registry import Adapter, LoraRegistry
 from sapwood.engine.inputs.group import CompiledConstraint, RequestGroup
 from sapwood.engine.inputs.message_ends import find_message_ends
+from sapwood.engine.inputs.passages import PassageProcessor
 from sapwood.engine.inputs.prompt import Prompt
 from sapwood.engine.inputs.sampling import Sampling, checked_ids, noise_seed
 from sapwood.engine.inputs.spec import RequestId, RequestSpec
 from sapwood.engine.inputs.vision import VisionEncoder
 from sapwood.text.compiler import ConstraintCompiler, GrammarCompiler
+from sapwood.text.control_tokens import RenderedPrompt
 from sapwood.text.lark import Lark
 from sapwood.text.stream import TextStream
 from sapwood.text.structured import add_answer
@@ -85,6 +87,7 @@ class InputProcessor:
         adapters: LoraRegistry | None = None,
         vision: VisionEncoder | None = None,
         compiler: ConstraintCompiler[CompiledConstraint] | None = None,
+        passages: PassageProcessor | None = None,
     ) -> None:
         """With no `compiler`, grammars are compiled in this process."""
         self.adapters, self.vision = adapters, vision
@@ -92,7 +95,7 @@ class InputProcessor:
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
         self.defaults = dict(defaults)
-        self._end_ids = end_ids
+        self._end_ids, self._passages = end_ids, passages
         self._compiler = compiler or GrammarCompiler(tokenizer, vocab_size, end_ids)
         self._seeds = random.Random(seed)
 
@@ -125,8 +128,15 @@ class InputProcessor:
         if images and adapter and adapter.is_text_only:
             problem = "changes the vision tower, which is not supported: send it only text"
             raise RequestError(f"the adapter {adapter.name!r} {problem}", "model")
+        given = prompt
         prompt, pictures = self.expand(prompt, images) if images else (prompt, [])
-        checked = self._prompt(prompt, params, add_special_tokens, param)
+        checked, max_length = (
+            self._prompt(prompt, params, add_special_tokens, param),
+            self.max_model_len,
+        )
+        if isinstance(given, RenderedPrompt) and given.passage_bounds and self._passages:
+            checked, most = self._passages.divide(given, checked, params, has_images=bool(images))
+            max_length = min(max_length, most)
         num_tokens = len(checked.token_ids)
         group.count("prompt tokens", num_tokens, param)
         group.count("prompt tokens, counted for each choice", num_tokens * params.n, param)
@@ -138,7 +148,7 @@ class InputProcessor:
                     group.count("bytes of image embeddings", self.vision.num_bytes(picture), param)
                     group.images.add(key)
             checked = self.vision.fill(checked, pictures, cache_salt)
-        room = self.max_model_len - num_tokens
+        room = max_length - num_tokens
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         matcher = self._matcher(group, constraint, sampling)
         patterns, allowance = group.allowances()

@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from sapwood.core.batch import RopePosition
+from sapwood.core.state import PAGE_TOKENS
 from sapwood.core.weight import Floats
+
+MIN_RECOMPUTED = 96
 
 
 class ImageSpan(NamedTuple):
@@ -25,11 +29,30 @@ class ImageSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompt:
-    """A prompt's token ids, and the images among them."""
+    """A prompt's token ids, and the images or passages among them."""
 
     token_ids: list[int]
     num_truncated: int = 0  # Tokens dropped from its start, at the caller's wish.
     image_spans: Sequence[ImageSpan] = ()
+    # For passages that are computed apart: where each begins, and where the last ends.
+    passage_bounds: Sequence[int] = ()
+
+    @property
+    def num_recomputed(self) -> int:
+        """How many tokens of the passages after the first are computed again, to join them."""
+        num_copied = self.passage_bounds[-1] - self.passage_bounds[1]
+        return min(num_copied, max(MIN_RECOMPUTED, num_copied // 10))
+
+    @property
+    def num_borrowed(self) -> int:
+        """The most tokens of cache that it takes besides its own, for one passage at a time."""
+        bounds = self.passage_bounds
+        return bounds[0] + max(b - a for a, b in pairwise(bounds[1:])) + 2 * PAGE_TOKENS
+
+    def alone(self, index: int) -> list[int]:
+        """One passage's tokens, after those that precede all the passages."""
+        first, (start, end) = self.passage_bounds[0], self.passage_bounds[index : index + 2]
+        return self.token_ids[:first] + self.token_ids[start:end]
 
     def keys(self) -> list[int]:
         """The tokens as the prefix cache knows them, with digests for image placeholders."""

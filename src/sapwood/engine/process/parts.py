@@ -147,14 +147,14 @@ def unpack_constraint(data: Raw) -> Constraint:
 
 def _pack_prompt(prompt: Prompt) -> object:
     spans = [(x.start, x.rows, x.digest.to_bytes(DIGEST_BYTES), x[3:]) for x in prompt.image_spans]
-    return prompt.token_ids, prompt.num_truncated, spans
+    return prompt.token_ids, prompt.num_truncated, spans, prompt.passage_bounds
 
 
 def _unpack_prompt(data: Raw) -> Prompt:
-    kind = tuple[list[int], int, list[tuple[int, Floats, bytes, list[Any]]]]
-    token_ids, num_truncated, sent = decode(data, kind)
+    kind = tuple[list[int], int, list[tuple[int, Floats, bytes, list[Any]]], tuple[int, ...]]
+    token_ids, num_truncated, sent, passage_bounds = decode(data, kind)
     spans = [ImageSpan(at, rows, int.from_bytes(digest), *rest) for at, rows, digest, rest in sent]
-    return Prompt(token_ids, num_truncated, spans or ())
+    return Prompt(token_ids, num_truncated, spans or (), passage_bounds)
 
 
 def _pack_sampling(sampling: Sampling) -> object:

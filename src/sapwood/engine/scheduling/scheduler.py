@@ -129,7 +129,7 @@ class Scheduler:
     def audit(self) -> None:
         assert all(x.status is Status.RUNNING and x.page_table for x in self.running)
         assert all(x.status is Status.WAITING and not x.page_table for x in self.waiting)
-        self.cache.audit(sequence.page_table for sequence in self.running if sequence.page_table)
+        self.cache.audit(x.page_table for x in self._with_passages() if x.page_table)
 
     def _move(self, sequence: SequenceState, status: Status) -> None:
         """The one place where a sequence changes its status, its queue, or gives up its pages."""
@@ -138,15 +138,46 @@ class Scheduler:
             removed = queue.pop(bisect_left(queue, sequence.rank, key=_by_rank))
             assert removed is sequence
         if sequence.status is Status.RUNNING:
-            assert sequence.page_table is not None
+            self._release(sequence.passage)
+            self._release(sequence)
+        sequence.status = status
+        if (queue := queues.get(status)) is not None:
+            insort(queue, sequence, key=_by_rank)
+
+    def _release(self, sequence: SequenceState | None) -> None:
+        if sequence and sequence.page_table:
             if not self.cache.follows_steps:
                 self.cache.publish(sequence.page_table, sequence.tokens, sequence.num_confirmed)
             self.cache.release(sequence.page_table)
             self.save(sequence)  # After the release, which adds the last checkpoint.
             sequence.page_table = None
-        sequence.status = status
-        if (queue := queues.get(status)) is not None:
-            insort(queue, sequence, key=_by_rank)
+
+    def _with_passages(self) -> list[SequenceState]:
+        return self.running + [x.passage for x in self.running if x.passage]
+
+    def _join_passages(self, sequence: SequenceState, *, preempts: bool) -> SequenceState:
+        """Joins those that are ready. Returns the next to compute, or else the sequence itself."""
+        cache = self.cache
+        while sequence.page_table and (passage := sequence.next_passage()):
+            if passage.page_table is None:
+                admission.look_up(passage, cache)
+                others = [x for x in self._with_passages() if x.is_prefilling]
+                if admission.is_being_computed(passage, others, cache):
+                    break
+                if admission.is_being_fetched(passage, cache, self.tiers):
+                    break
+                if table := cache.acquire(passage.partition, passage.hit, passage.num_prompt, 0):
+                    passage.admit(table)
+                elif preempts:
+                    self.preempt(self.running[-1])
+                else:
+                    break
+            elif passage.backlog:
+                return passage
+            else:
+                sequence.join()
+                self._release(passage)
+        return sequence
 
     def _even_share(self, budget: int) -> int:
         """A step's part of all unfinished tokens. A pipeline goes at its largest step's pace."""
@@ -177,6 +208,9 @@ class Scheduler:
                 continue
             while sequence.page_table and not grow(sequence.page_table, start + backlog, start):
                 self.preempt(self.running[-1])
+            if not backlog:
+                sequence = self._join_passages(sequence, preempts=True)
+                backlog = sequence.backlog
             if backlog and sequence.page_table:
                 ready.append((sequence, backlog))
         return ready
@@ -188,7 +222,7 @@ class Scheduler:
         if not self.waiting or is_full():
             return
         cache = self.cache
-        prefilling = [sequence for sequence in self.running if sequence.is_prefilling]
+        prefilling = [sequence for sequence in self._with_passages() if sequence.is_prefilling]
         for sequence in admission.in_order(self.waiting, cache):
             if is_full() or sequence in held:  # It was preempted, and its chunk has yet to return.
                 return
@@ -199,6 +233,7 @@ class Scheduler:
                 continue
             # A page to spare for each running request, or this one would soon be preempted.
             spare = len(self.running)
+            spare += spare and sequence.num_borrowed // cache.page_tokens
             page_table = cache.acquire(
                 sequence.partition, sequence.hit, len(sequence.tokens), spare
             )
@@ -210,8 +245,10 @@ class Scheduler:
                 page_table.checkpoints = checkpoints.plan_checkpoints(sequence, cache)
             sequence.admit(page_table)
             self._move(sequence, Status.RUNNING)
+            sequence = self._join_passages(sequence, preempts=False)
             prefilling.append(sequence)
-            step.grant(sequence)
+            if sequence.backlog or not sequence.passage:
+                step.grant(sequence)
 
     def _add_forks(self, grants: list[Grant]) -> None:
         waiting = [x for x in self.waiting[: admission.MAX_CONSIDERED] if x.has_adapter]

@@ -37,6 +37,11 @@ class SequenceState:
     A draft follows the backlog in its chunk, and joins the tokens as far as the model agrees.
     """
 
+    # For `joining.py`, where a request runs a sequence for each of its passages in turn.
+    is_passage = False
+    passage: "SequenceState | None" = None
+    num_borrowed = 0
+
     def __init__(self, spec: RequestSpec, matcher: GrammarMatcher | None = None) -> None:
         self.spec, self.prompt, self.sampling = spec, spec.prompt, spec.sampling
         self.matcher = matcher
@@ -121,6 +126,13 @@ class SequenceState:
             self.admission = Admission(time.monotonic(), num_cached, num_restored)
         page_table.retention = self.spec.retention
         self.page_table, self.hit, self.fetch = page_table, Hit(), None
+
+    def next_passage(self) -> "SequenceState | None":
+        """The passage that must be computed, and joined to this sequence, before it can go on."""
+        return None
+
+    def join(self) -> None:
+        """Takes in the keys and values of `passage`, which has been computed."""
 
     def token_ids(self, start: int, end: int | None = None) -> list[int]:
         """Token ids as the model takes them. In `tokens`, an image's digest replaces its ids."""

@@ -106,7 +106,8 @@ class DraftLengthPolicy:
                 self.num_drafts += 1
                 self.num_drafted += num_drafted
                 self.num_accepted += kept - end
-            if states is not None and kept > chunk.start and not sequence.is_finished:
+            will_sample = not (sequence.is_finished or sequence.is_passage)
+            if states is not None and kept > chunk.start and will_sample:
                 rows = states[num_tokens : num_tokens + kept - chunk.start]
                 own_rows.append((sequence, chunk.start, rows.copy()))
             num_tokens += len(chunk.token_ids)

@@ -13,6 +13,7 @@ from sapwood.backends import machine
 from sapwood.backends.choice import Backend
 from sapwood.backends.ray_ranks import placed
 from sapwood.cache.sizes import StateSizes
+from sapwood.core.errors import LoadError
 from sapwood.core.executor import Executor
 from sapwood.core.ops import Model
 from sapwood.core.options import EngineOptions
@@ -21,6 +22,7 @@ from sapwood.engine.adapters.loading import backend_changes, open_registry, open
 from sapwood.engine.adapters.registry import LoraRegistry
 from sapwood.engine.core import EngineCore
 from sapwood.engine.engine import Engine
+from sapwood.engine.inputs.passages import PassageProcessor
 from sapwood.engine.inputs.processor import InputProcessor, check_overrides, sampling_defaults
 from sapwood.engine.inputs.tower_runner import TowerRunner
 from sapwood.engine.inputs.vision import Vision, VisionEncoder, read_vision
@@ -151,7 +153,11 @@ def open_core(
         open_slots(adapters, executor, options) if adapters else None,
     )
     max_rank = adapters.max_rank if adapters else None
-    return core, tower, CoreLimits(max_model_len, max_running, max_rank)
+    cache_tokens = cache.num_pages * cache.page_tokens
+    refusal = getattr(executor, "join_refusal", "only the native CPU backend can join passages")
+    if refusal and options.document_reuse == "independent":
+        raise LoadError(f"--document-reuse independent is not supported: {refusal}")
+    return core, tower, CoreLimits(max_model_len, max_running, max_rank, cache_tokens, refusal)
 
 
 def make_core(executor: Executor, sizes: StateSizes, options: EngineOptions) -> EngineCore:
@@ -181,6 +187,7 @@ def _input_processor(
         adapters=parts.adapters,
         vision=vision,
         compiler=compiler,
+        passages=PassageProcessor(parts.tokenizer, limits.cache_tokens, limits.join_refusal),
     )
 
 

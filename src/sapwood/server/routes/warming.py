@@ -117,9 +117,11 @@ def _add_passages(
     for index, passage in enumerate(passages):
         document, times = _read_passage(passage, where := f"passages[{index}]")
         alone = service.arrange(body, conversation.with_documents([document]), group)
+        # A passage that is computed apart includes the whitespace before the next.
+        first = alone.with_documents([document] * (1 + service.chat.computes_apart(alone)))
         both = [
             service.tokenize(x, add_special_tokens=bool(body.add_special_tokens))
-            for x in (alone, conversation.with_documents([document, {"text": MARK}]))
+            for x in (first, conversation.with_documents([document, {"text": MARK}]))
         ]
         shared: list[int] = list(commonprefix(both))  # noqa: RUF071  # Not paths.
         group.count("prompt tokens", len(both[0]) - len(shared), where)  # Those left out.
