@@ -6,8 +6,8 @@ Each file is in SQuAD's format or HotpotQA's. A question gets the passages that 
 the other best ones by BM25, all ranked by BM25. The reply is begun for the model, and ends at
 its closing quote. Run it again with the same `--answers` to go on.
 
-`reorder`'s orders come from the engine's own chooser, as if nothing were evicted, and are then sent as
-`exact`, which gives the same bits. So one mode's run cannot steer the other's, an interruption
+`reorder`'s orders come from the engine's own chooser, as if nothing were evicted, and are then sent
+as `exact`, which gives the same bits. So one mode's run cannot steer another's, an interruption
 changes no order, and an order that both modes choose is computed once.
 """
 

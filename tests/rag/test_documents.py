@@ -301,13 +301,14 @@ def test_bad_input_is_refused_by_name(server):
         (CHAT, chat("A", prompt_cache_retention="ever"), "prompt_cache_retention"),
         ("/v1/responses", {"input": "a", "documents": ["b"]}, "documents is not supported"),
         (f"{MESSAGES}/count_tokens", chat("A"), "documents is not supported"),
+        ("/api/chat", chat("A", model="m"), "documents is not supported"),
         ("/cache/warm", {"passages": []}, "empty"),
         ("/cache/warm", {"passages": ["a"], "instructions": "b"}, "with instructions"),
         ("/cache/warm", {"passages": ["a"], "messages": [QUESTION]}, "system message"),
         ("/cache/warm", {"passages": ["a"] * 1025}, "the limit is 1024"),
     ]:
         status, reply = post(server, path, body)
-        assert status == 400 and cause in reply["error"]["message"], json.dumps(reply)
+        assert status == 400 and cause in json.dumps(reply), reply
     server.restyle(chat_template="{{ messages[-1].content }}{{ documents }}")
     assert "after the question" in str(post(server, "/cache/warm", {"passages": ["a"]}))
 

@@ -49,6 +49,8 @@ class OllamaGenerationBody(OllamaBody, MessagesBody):
     top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
 
     def read_options(self) -> LlamaCppFields:
+        if (self.model_extra or {}).get("documents"):
+            raise RequestError("documents is not supported: use /v1/chat/completions", "documents")
         note_unused(self.model_extra, UNUSED)
         note_unused(self.options, UNUSED_OPTIONS)
         return read_body(LlamaCppFields, {**(self.options or {}), "model": self.model})
