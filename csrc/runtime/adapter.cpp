@@ -147,7 +147,8 @@ bool LoraProducts::list_prefetches(int which, int panel, uintptr_t* prefetch_lis
     const Adapter::LoraWeights* lora = loras[group];
     if (lora) add(lora->b + panel * lora->panel_bytes, 0, lora->panel_bytes);
   }
-  for (size_t group = 0; group < groups.size(); ++group) {
+  const bool fetches_a = device_.kernels.products.prefetches_lora_a;
+  for (size_t group = 0; fetches_a && group < groups.size(); ++group) {
     if (const Adapter::LoraWeights* lora = loras[group]) {
       const size_t share = lora->a_bytes / lora->matrix->num_panels();
       const size_t begin = groups[group].adapter->largest_a_bytes() + panel * share;

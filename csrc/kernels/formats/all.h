@@ -54,6 +54,7 @@ constexpr ProductKernels product_kernels(ProductKernels::Stage split = nullptr,
           .num_formats = sizeof kFormats<Product, Bf16Product> / sizeof(Format),
           .lora_formats = {kLoraFormat<LoraDtype::kF32>, kLoraFormat<LoraDtype::kF16>,
                            kLoraFormat<LoraDtype::kBF16>},
+          .prefetches_lora_a = !kHasAmx,
           .tile_bytes = tile_bytes,
           .stage = {quantize, copy_blocks, split},
           .add_bias = add_bias};

@@ -83,6 +83,7 @@ struct ProductKernels {
   const Format* formats;
   int num_formats;
   LoraFormat lora_formats[3];  // By LoraDtype.
+  bool prefetches_lora_a;      // On Sapphire Rapids, that makes a step with 8 adapters 5% slower.
   size_t tile_bytes;           // The inputs that the L2 cache keeps while weights stream past.
   // Writes a row as blocks that are `stride` blocks apart, with zeros after its end.
   using Stage = void (*)(const float* x, int width, void* blocks, size_t stride);
