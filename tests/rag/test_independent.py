@@ -121,11 +121,11 @@ def test_same_bits_cold_warm_and_under_pressure(tiny, tmp_path, monkeypatch, see
         }
     assert wanted["independent"] != wanted["exact"]
 
-    def disturbed_plan(scheduler, budget):
+    def disturbed_plan(scheduler, *arguments):
         if scheduler.running and rng.random() < 0.04:
             scheduler.preempt(rng.choice(scheduler.running))
         scheduler.audit()
-        return plan(scheduler, budget)
+        return plan(scheduler, *arguments)
 
     monkeypatch.setattr(Scheduler, "plan", disturbed_plan)
     options = [
