@@ -171,7 +171,7 @@ class EngineOptions(Options):
     )
     max_num_batched_tokens: int | None = option(
         None,
-        "most tokens in one step (default: 512 on a CPU, 8192 on a GPU)",
+        "most tokens in one step (default: 512 on a CPU, 8192 on a GPU, 2048 on a TPU)",
         parse=count_or_auto,
         aliases=("chunked-prefill-size",),
     )
@@ -287,7 +287,7 @@ class EngineOptions(Options):
     )
     dtype: str = option(
         "auto",
-        "type of activations, KV cache and unquantised weights on a GPU",
+        "type of activations, KV cache and unquantised weights on a GPU or TPU",
         choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
     gpu_memory_utilization: float = option(

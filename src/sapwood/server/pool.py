@@ -93,7 +93,7 @@ class PoolServer(ModelServer):
                 x.name,
                 x.model.entry,
                 x.model.service.models.max_tokens,
-                self.engine_options.device == "cuda",
+                self.engine_options.device in ("cuda", "tpu"),
                 x.num_bytes,
                 x.seconds_left,
             )

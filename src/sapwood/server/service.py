@@ -196,7 +196,7 @@ class SingleModelServer(ModelServer):
         return self._entries.get(name, self._entries[self.title])
 
     def running(self) -> list[RunningModel]:
-        is_on_gpu = self.service.models.options.device == "cuda"
+        is_on_gpu = self.service.models.options.device in ("cuda", "tpu")
         return [
             RunningModel(card.id, self._entries[card.id], card.max_model_len or 0, is_on_gpu)
             for card in self.cards()
