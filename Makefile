@@ -1,6 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 PYTHON ?= python3
+AVX2_ONLY ?= OFF
 
 BIN := $(CURDIR)/.venv/bin
 CXX_SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
@@ -11,13 +12,17 @@ export PATH := $(BIN):$(PATH)
 # Many tests start a process, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test converted gpu-compile gpu-check sanitize emulate emulate-x86 emulate-arm lint format clean
+.PHONY: run test test-all converted gpu-compile gpu-check sanitize emulate emulate-x86 emulate-arm lint format clean
 
 run: .venv/installed
 	"$(BIN)/sapwood" serve "$(MODEL)" $(ARGS)
 
 test: .venv/dev
 	"$(BIN)/pytest" -n 2 --dist loadfile $(ARGS)
+
+# Also the cases of each sweep that `make test` leaves out.
+test-all: .venv/dev
+	"$(BIN)/pytest" -n 2 --dist loadfile --all-cases $(ARGS)
 
 # Tiny models as llama.cpp's own converter writes them. Without these, the tests of them skip.
 converted: .venv/dev build/llama.cpp
@@ -43,8 +48,9 @@ gpu-check:
 
 # The kernel tests again, on a build with AddressSanitizer and UndefinedBehaviorSanitizer.
 # Python itself is not built with them, so their runtime has to be loaded first.
+# AVX2_ONLY=ON halves the time.
 sanitize: .venv/dev
-	$(CONFIGURE) -B build/sanitize -DSAPWOOD_SANITIZE=ON
+	$(CONFIGURE) -B build/sanitize -DSAPWOOD_SANITIZE=ON -DSAPWOOD_AVX2_ONLY=$(AVX2_ONLY)
 	"$(BIN)/cmake" --build build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 SAPWOOD_TEST_NATIVE=build/sanitize \
@@ -87,5 +93,5 @@ clean:
 	touch $@
 
 .venv/dev: pyproject.toml CMakeLists.txt $(CXX_SOURCES) | .venv/pyvenv.cfg
-	"$(BIN)/pip" install --editable ".[dev]"
+	"$(BIN)/pip" install --no-compile --editable ".[dev]"
 	touch $@ .venv/installed

@@ -2,6 +2,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -24,6 +25,23 @@ if folder := os.environ.get("SAPWOOD_TEST_NATIVE"):
     spec.loader.exec_module(sys.modules[name])
 else:
     importlib.import_module("tests.support.device")  # Before anything imports Triton.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="run every case of each sweep")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A sweep repeats a check over families, sets or seeds. All of them would take too long."""
+    if config.getoption("all_cases") or config.getoption("keyword"):
+        return
+    seen, kept, dropped = Counter(), [], []
+    for item in items:
+        sweep, test = item.get_closest_marker("sweep"), item.nodeid.partition("[")[0]
+        (dropped if sweep and seen[test] % sweep.args[0] else kept).append(item)
+        seen[test] += 1
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 @pytest.fixture(scope="session")

@@ -29,11 +29,11 @@ bool has_f16c() {
   unsigned a, b, c, d;
   return __get_cpuid(1, &a, &b, &c, &d) && c >> 29 & 1;
 }
-bool has_avx_vnni() {
+[[maybe_unused]] bool has_avx_vnni() {
   unsigned a, b, c, d;
   return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
 }
-bool has_amx() {
+[[maybe_unused]] bool has_amx() {
 #ifdef SAPWOOD_AMX_MODEL
   return true;
 #else
@@ -46,14 +46,15 @@ bool has_amx() {
 
 }  // namespace
 
-std::vector<const Kernels*> supported_kernels(bool tries_matrices) {
+std::vector<const Kernels*> supported_kernels([[maybe_unused]] bool tries_matrices) {
 #ifdef SAPWOOD_SIMDE
   constexpr bool kIsEmulated = true;
 #else
-  constexpr bool kIsEmulated = false;
+  [[maybe_unused]] constexpr bool kIsEmulated = false;
 #endif
   std::vector<const Kernels*> found;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
+#ifndef SAPWOOD_AVX2_ONLY
     if (kIsEmulated || (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))) {
       if (kIsEmulated || __builtin_cpu_supports("avx512vnni")) {
@@ -65,6 +66,7 @@ std::vector<const Kernels*> supported_kernels(bool tries_matrices) {
       found.push_back(&avx512::kKernels);
     }
     if (kIsEmulated || has_avx_vnni()) found.push_back(&avx_vnni::kKernels);
+#endif
     found.push_back(&avx2::kKernels);
   }
   found.push_back(&portable::kKernels);

@@ -187,6 +187,7 @@ VOCABULARIES = {  # A token for the template to write, and one for a user to typ
 @pytest.mark.parametrize(
     "path", [x for name in VOCABULARIES for x in public_files(f"gguf-vocab/*-{name}.gguf")]
 )
+@pytest.mark.sweep(3)
 def test_a_typed_token_gets_the_ids_that_a_vocabulary_without_it_gives(path):
     own, typed = VOCABULARIES[path.stem.removeprefix("ggml-vocab-")]
     tokenizer = tokenizer_from_gguf(read_gguf(path).metadata)

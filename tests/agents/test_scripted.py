@@ -34,6 +34,7 @@ def parser(form):
 
 @everywhere
 @each_format
+@pytest.mark.sweep(5)
 def test_thinking_then_calls_or_an_answer(play, dialect, stream, form):
     for name, thinking in THINKING.items():
         options = {"tool_call_parser": parser(form), "reasoning_parser": name}

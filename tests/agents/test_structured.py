@@ -273,6 +273,7 @@ def test_a_grammar_compiles_once_for_a_call(llm, monkeypatch):
 
 
 @pytest.mark.parametrize("path", public_files("gguf-vocab/*.gguf"))
+@pytest.mark.sweep(4)
 def test_forced_text_is_spelled_exactly_in_any_vocabulary(path):
     metadata = read_gguf(path).metadata
     tokenizer, text = tokenizer_from_gguf(metadata), "Hello  wörld</s>\n<|endoftext|> 🌲."

@@ -51,6 +51,7 @@ YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 
         ("llama", {"attention_bias": True, "mlp_bias": True}, 3),
     ],
 )
+@pytest.mark.sweep(2)
 def test_architectures_match_transformers(tmp_path, model_type, overrides, size):
     ids = random_ids(150)
     expected = reference_logprobs(

@@ -93,6 +93,7 @@ def test_same_bits_whatever_is_going_on(model, tmp_path):
 
 
 @pytest.mark.parametrize("always_drafts", [False, True])
+@pytest.mark.sweep(3)
 def test_same_tokens_on_the_gpu_backend(model, always_drafts):
     jobs = make_jobs(1)[4:8] * 2
     config = {"method": "suffix"} if always_drafts else "off"

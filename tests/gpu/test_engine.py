@@ -69,6 +69,7 @@ def assert_alike(got, expected):
 
 
 @pytest.mark.parametrize("quantized", [False, True], ids=["dense", "q4_k_m"])
+@pytest.mark.sweep(2)
 def test_triton_under_graphs_agrees_with_plain_eager_steps(quantized):
     config = SHALLOW if quantized else CONFIG
     plain = start(quantized, config, backend="torch", dtype="float32", enforce_eager=True)

@@ -49,6 +49,7 @@ def distribution(logits, temperature, min_p=0, top_k=0, top_p=1):
     ],
     ids=str,
 )
+@pytest.mark.sweep(5)
 def test_tokens_follow_the_distribution(sample, rng, fields):
     logits, count = 1.5 * rng.standard_normal(45), 20_000
     keys = rng.integers(0, 2**64, count, np.uint64).tolist()

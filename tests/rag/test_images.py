@@ -89,6 +89,7 @@ def test_idefics3_cuts_the_tiles_that_transformers_cuts(size):
 
 
 @pytest.mark.parametrize("options", [{"max_num_batched_tokens": 7}, {"backend": "triton"}], ids=str)
+@pytest.mark.sweep(2)
 def test_gemma_matches_transformers(gemma, options):
     folder, model, processor = gemma
     with open_llm(folder, **options) as llm:

@@ -83,6 +83,7 @@ def join_in_transformers(model, prompt, recomputed):
         ("smollm3", {}, 0.01),
     ],
 )
+@pytest.mark.sweep(2)
 def test_joining_matches_transformers(tmp_path, monkeypatch, family, options, bound):
     model_type, settings = CASES[family]
     folder, seen, accept = (

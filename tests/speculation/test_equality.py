@@ -49,6 +49,7 @@ def undrafted(model, seed, jobs=range(24), **options):
     return results(engine)
 
 
+@pytest.mark.sweep(2)
 def test_same_bits_in_a_busy_engine(drafting):
     (model, config), num_accepted, num_drafted = drafting, 0, 0
     for seed, options in enumerate(
@@ -70,6 +71,7 @@ def test_same_bits_in_a_busy_engine(drafting):
 
 
 @pytest.mark.parametrize("drafting", ["suffix", "draft_model", "eagle3", "mtp"], indirect=True)
+@pytest.mark.sweep(3)
 def test_same_tokens_on_the_gpu_backend(drafting):
     model, config = drafting
     engine = real_engine(model, always_drafts=True, backend="torch", speculative_config=config)
