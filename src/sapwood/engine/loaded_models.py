@@ -1,8 +1,9 @@
 """The models that one launch line names: a generator, an embedder and a reranker, or some."""
 
+import logging
 from contextlib import ExitStack
 
-from sapwood.backends.choice import Backend
+from sapwood.backends.choice import OFFLOAD_OPTIONS, Backend
 from sapwood.core.errors import LoadError, RequestError
 from sapwood.core.options import EngineOptions
 from sapwood.engine.encoders.encoder import Encoder
@@ -10,6 +11,8 @@ from sapwood.engine.encoders.loading import EncoderParts, is_encoder, read_encod
 from sapwood.engine.engine import Engine
 from sapwood.engine.startup.checkpoints import Opened, open_checkpoint
 from sapwood.engine.startup.loading import start_engine
+
+logger = logging.getLogger(__name__)
 
 GENERATOR_OPTIONS = (
     *("lora_modules", "lora_dir", "enable_lora", "speculates", "cache_storage"),
@@ -40,7 +43,7 @@ class LoadedModels:
                 self.generator = start_engine(options, opened, backend)
                 stack.callback(self.generator.close)
             else:
-                _refuse_generator_options(options)
+                _refuse_generator_options(self.options)
                 self._add(options.model, read_encoder(opened, options), backend)
             main = self.engine.input_processor if generates else self.encoders[options.model]
             self.tokenizer, self.vocab_size = main.tokenizer, main.vocab_size
@@ -76,7 +79,11 @@ class LoadedModels:
 
 def _refuse_generator_options(options: EngineOptions) -> None:
     names = [name for name in GENERATOR_OPTIONS if getattr(options, name)]
-    names += ["tensor_parallel_size"] * (options.tensor_parallel_size > 1)
+    names += [
+        x for x in ("tensor_parallel_size", "pipeline_parallel_size") if getattr(options, x) > 1
+    ]
     if names:
         flag = names[0].replace("speculates", "speculative-config").replace("_", "-")
         raise LoadError(f"--{flag} applies only to a model that generates")
+    if options.device == "cuda" and any(getattr(options, x) for x in OFFLOAD_OPTIONS):
+        logger.warning("-ngl and --n-cpu-moe have no effect: an encoder is whole on the card")

@@ -38,6 +38,7 @@ CACHE_CONTEXTS, CACHE_SHARE = 4, 0.25
 NOT_FOR_ENCODERS = (
     *("max_model_len", "enable_lora", "cache_storage", "enable_hierarchical_cache"),
     *("speculative_config", "speculative_algorithm", "tensor_parallel_size"),
+    "pipeline_parallel_size",
 )
 COLLECT_TRIES, COLLECT_PAUSE_S = 20, 0.05
 

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,7 +31,7 @@ from sapwood.engine.scheduling.scheduler import Scheduler
 from sapwood.engine.scheduling.token_budget import TokenBudget
 from sapwood.engine.speculation.draft_models import build_draft
 from sapwood.engine.speculation.loading import open_with_drafter
-from sapwood.engine.speculation.settings import names_drafter, read_settings
+from sapwood.engine.speculation.settings import read_settings
 from sapwood.engine.startup.checkpoints import Opened, cut_context, open_checkpoint, open_tokenizer
 from sapwood.engine.startup.prefix_cache import fit_context, make_cache, measure_state
 from sapwood.engine.startup.tiers import open_tiers
@@ -124,10 +123,6 @@ def open_core(
     options, model, adapters, vision = parts.options, parts.model, parts.adapters, parts.vision
     with _phase("loaded the weights"):
         tower = TowerRunner(vision.tower, vision.layout.max_tokens, backend) if vision else None
-        if options.pipeline_parallel_size > 1 and not names_drafter(options):
-            # A head that nobody asked for would be whole on the first rank's card, and crowd it.
-            settings = asdict(read_settings(options))
-            options = replace(options, speculative_config=settings)
         reopen = partial(_open_model, options, _copied_head(model), takes_images=vision is not None)
         changes = backend_changes(adapters, options)
 
