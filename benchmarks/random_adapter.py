@@ -1,6 +1,13 @@
-"""Writes a PEFT adapter of random weights on every projection of a Llama."""
+"""Writes PEFT adapters of random weights, of rank 16 on every projection of a Llama.
+
+python -m benchmarks.random_adapter MODEL FOLDER COUNT
+
+It prints them as `--lora-modules` takes them. Each is named by its number.
+"""
 
 import json
+import sys
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -10,7 +17,6 @@ from sapwood.engine.startup.checkpoints import open_checkpoint
 
 
 def write_adapters(model, folder, count, rank=16, dtype="float16"):
-    """Returns them as `--lora-modules` takes them. Each is named by its number."""
     config, rng = open_checkpoint(EngineOptions(str(model)))[1].config, np.random.default_rng(0)
     width, inner = config["hidden_size"], config["intermediate_size"]
     kv_width = width // config["num_attention_heads"] * config["num_key_value_heads"]
@@ -29,7 +35,11 @@ def write_adapters(model, folder, count, rank=16, dtype="float16"):
                 name = f"base_model.model.model.layers.{layer}.{part}_proj.lora"
                 tensors[f"{name}_A.weight"] = take(rank, inputs)
                 tensors[f"{name}_B.weight"] = take(outputs, rank)
-        (own := folder / str(index)).mkdir()
+        (own := folder / str(index)).mkdir(parents=True, exist_ok=True)
         save_file(tensors, own / "adapter_model.safetensors")
         (own / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))
     return [f"{index}={folder / str(index)}" for index in range(count)]
+
+
+if __name__ == "__main__":
+    print(*write_adapters(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])))

@@ -1,6 +1,6 @@
 """Prefill and one-stream decode beside llama-bench, in tokens a second: median (range).
 
-    python -m benchmarks.speed LLAMA FILE.gguf [FILE.gguf ...] [--ik IK_BUILD/bin]
+    python -m benchmarks.speed FILE.gguf [FILE.gguf ...] [--llama LLAMA] [--ik IK_BUILD/bin]
 
 LLAMA is a venv with llama-cpp-python's tools, or the folder of llama.cpp's llama-bench.
 Runs alternate, each in a new process. Sapwood is timed through `LLM.generate`, scheduling, sampling
@@ -66,16 +66,17 @@ def time_in_new_process(*arguments):
 
 def main():
     parser = make_parser(__doc__)
-    parser.add_argument("llama", type=LlamaCpp)
+    parser.add_argument("--llama", type=LlamaCpp)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--ik", type=Path, help="the folder of ik_llama.cpp's llama-bench")
     parser.add_argument("--instruction-set", default="auto")
     parser.add_argument("--prompt-tokens", type=int, default=512)
     args = parser.parse_args()
-    engines = {
-        "Sapwood": partial(time_in_new_process, args.instruction_set),
-        "llama.cpp": partial(time_peer, [args.llama.tool("llama-bench")], args.llama.environment),
-    }
+    if not (args.llama or args.ik):
+        parser.error("name a peer, with --llama or --ik")
+    engines = {"Sapwood": partial(time_in_new_process, args.instruction_set)}
+    if llama := args.llama:
+        engines["llama.cpp"] = partial(time_peer, [llama.tool("llama-bench")], llama.environment)
     if args.ik:
         engines["ik_llama.cpp"] = partial(time_peer, [args.ik / "llama-bench", "-rtr", 1], None)
     print("| File | |", " | ".join(engines), "| Ratio |\n" + "|---" * (len(engines) + 3) + "|")
@@ -94,7 +95,7 @@ def main():
         if not is_read_whole(file):
             continue
         ours = [decode * file.stat().st_size / 1e9 for _, decode, _ in runs["Sapwood"]]
-        cells = summary(ours), f"plain read: {summary(reads)}", *[""] * bool(args.ik)
+        cells = summary(ours), f"plain read: {summary(reads)}", *[""] * (len(engines) - 2)
         print(f"| {file.stem} | decode, GB/s |", " | ".join(cells), f"| {ratio(ours, reads)} |")
 
 
