@@ -213,7 +213,8 @@ class EngineOptions(Options):
     )
     speculative_config: Mapping[str, Any] | str | None = option(
         None,
-        "JSON object with a method and perhaps a model, or off (default: suffix on a CPU)",
+        "JSON object with a method and perhaps a model, or off (default: the model's MTP head, "
+        "and suffix on a CPU)",
         parse=json_or_off,
     )
     speculative_algorithm: str | None = option(
@@ -243,13 +244,13 @@ class EngineOptions(Options):
     )
     max_lora_rank: int | None = option(
         None,
-        "highest rank of an adapter (default: any on a CPU; on a GPU the highest named, or 64 if "
-        "more may come)",
+        "highest rank of an adapter (default: 1024 on a CPU; on a GPU the highest named, or 64 "
+        "if more may come)",
         parse=count,
     )
     max_cpu_loras: int | None = option(
         None,
-        "most adapters that wait in host memory (default: none; they are read again)",
+        "most adapters in memory, counting those in slots (default: as many as there are slots)",
         parse=count,
         aliases=("max-host-loras", "max-loaded-loras"),
     )
