@@ -122,6 +122,7 @@ class ChatProcessor:
         return conversation.in_order(order) if order else conversation
 
     def turn(self, conversation: Conversation, params: SamplingParams) -> PreparedChat:
+        """Renders the prompt, and derives the reply's grammar and how to parse it."""
         found, wanted = self.capabilities, params.structured_outputs
         choice, layout = conversation.tool_choice, found.layout
         tools = callable_tools(conversation.tools or (), choice, conversation.tool_params)

@@ -109,6 +109,7 @@ class Service:
         param: str = "messages",
         marks: Sequence[CacheMark] = (),
     ) -> tuple[PreparedChat, RequestGroup]:
+        """Turns a chat into checked requests, one for each choice. Nothing is submitted yet."""
         conversation = self.arrange(body, conversation, group := RequestGroup(is_limited=True))
         turn, hints = self.chat.turn(conversation, params), self.retention(marks, conversation)
         self.add(group, body, turn.prompt, params, param, turn.constraint, turn.images, hints)
@@ -140,6 +141,7 @@ class Service:
         images: Sequence[object] = (),
         retention: Sequence[RetentionHint] = (),
     ) -> list[RequestSpec]:
+        """Adds a prompt's choices to `group`. Only a chat, with its own BOS, has a `constraint`."""
         add_special, priority = body.add_special_tokens, body.priority or 0
         with self.taking_turns(prompt, images):
             return self.input_processor.add(

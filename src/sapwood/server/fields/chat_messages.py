@@ -9,7 +9,7 @@ from sapwood.server.tools.custom import INPUT
 from sapwood.server.tools.toolset import OfferedTool, Toolset, read_choice, skip_hosted
 
 
-class MessagesBody(ConversationBody):
+class ChatPromptBody(ConversationBody):
     """The fields besides `messages` that shape the prompt of a chat in OpenAI's form."""
 
     reasoning_effort: str | None = None

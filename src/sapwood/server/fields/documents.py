@@ -3,10 +3,10 @@
 from typing import Any
 
 from sapwood.server.fields.bodies import BodyConversation, Json
-from sapwood.server.fields.chat_messages import MessagesBody
+from sapwood.server.fields.chat_messages import ChatPromptBody
 
 
-class DocumentsBody(MessagesBody):
+class DocumentsBody(ChatPromptBody):
     """The fields that shape a chat's prompt, with its retrieved passages."""
 
     documents: list[Any] | None = None

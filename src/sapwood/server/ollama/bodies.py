@@ -11,7 +11,7 @@ from sapwood.core.constraints import StructuredOutputsParams
 from sapwood.core.errors import RequestError
 from sapwood.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from sapwood.server.fields.bodies import Body, BodyConversation, Items, Json, read_body
-from sapwood.server.fields.chat_messages import MessagesBody, ends_in_reply
+from sapwood.server.fields.chat_messages import ChatPromptBody, ends_in_reply
 from sapwood.server.fields.llama_cpp_fields import (
     NEVER_CUT,
     SET_AT_START,
@@ -39,7 +39,7 @@ class OllamaBody(Body):
     keep_alive: str | float | None = None
 
 
-class OllamaGenerationBody(OllamaBody, MessagesBody):
+class OllamaGenerationBody(OllamaBody, ChatPromptBody):
     """The fields that /api/chat and /api/generate share."""
 
     stream: bool | None = None
@@ -49,8 +49,7 @@ class OllamaGenerationBody(OllamaBody, MessagesBody):
     top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
 
     def read_options(self) -> LlamaCppFields:
-        if (self.model_extra or {}).get("documents"):
-            raise RequestError("documents is not supported: use /v1/chat/completions", "documents")
+        self.refuse_fields(["documents"])
         note_unused(self.model_extra, UNUSED)
         note_unused(self.options, UNUSED_OPTIONS)
         return read_body(LlamaCppFields, {**(self.options or {}), "model": self.model})
