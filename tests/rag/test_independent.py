@@ -17,7 +17,7 @@ from sapwood.engine.scheduling.scheduler import Scheduler
 from sapwood.text.from_folder import tokenizer_from_folder
 from tests.support.adapters import save_adapter
 from tests.support.architectures import CASES
-from tests.support.http import call
+from tests.support.http import call, wait_until
 from tests.support.native import INSTRUCTION_SETS
 from tests.support.runs import open_llm, refusal
 from tests.support.server import Running
@@ -106,6 +106,7 @@ def test_joining_matches_transformers(tmp_path, monkeypatch, family, options, bo
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sweep(2)
 def test_same_bits_cold_warm_and_under_pressure(tiny, tmp_path, monkeypatch, seed):
     rng, plan = random.Random(seed), Scheduler.plan
     orders = ["".join(rng.choices("ABCDEFG", k=rng.randrange(3, 7))) for _ in range(6)]
@@ -114,10 +115,15 @@ def test_same_bits_cold_warm_and_under_pressure(tiny, tmp_path, monkeypatch, see
     params = SamplingParams(
         temperature=0.7, seed=3, n=2, max_tokens=40, logprobs=1, ignore_eos=True
     )
-    plain = {"enable_prefix_caching": False, "speculative_config": "off", "max_num_seqs": 1}
+
+    def cold(llm, order, adapter, reuse):
+        wait_until(llm._engine.clear_cache)
+        return bits(ask(llm, [order], params, reuse, lora_request=adapter))[0]
+
+    plain = {"speculative_config": "off", "max_num_seqs": 1}
     with open_llm(tiny, enable_lora=True, threads=1, **plain) as llm:
         wanted = {
-            x: bits(ask(llm, orders, params, x, lora_request=adapters))
+            x: [cold(llm, *each, x) for each in zip(orders, adapters, strict=True)]
             for x in ("independent", "exact")
         }
     assert wanted["independent"] != wanted["exact"]
@@ -131,8 +137,8 @@ def test_same_bits_cold_warm_and_under_pressure(tiny, tmp_path, monkeypatch, see
     monkeypatch.setattr(Scheduler, "plan", disturbed_plan)
     options = [
         {"max_num_batched_tokens": 37},
-        {"max_total_tokens": 800, "cache_storage": str(tmp_path / "pages")},
         {"max_total_tokens": 2048},
+        {"max_total_tokens": 800, "cache_storage": str(tmp_path / "pages")},
     ][seed]
     with open_llm(tiny, enable_lora=True, **options) as llm:
         for reuse in ("independent", "exact", "independent"):
@@ -186,12 +192,23 @@ def test_a_passage_has_the_same_text_in_any_place(tiny, template):
     assert all(x[0] + x[-1] in ("<>", "{}") for x in found) and given[1]["text"] in found[1]
 
 
+def test_numbers_of_two_digits_move_no_bound(tiny):
+    template = "{% for x in documents or [] %}[{{ loop.index0 }}] {{ x.text }}.\n{% endfor %}"
+    template += "{{ messages[-1].content }}"
+    options = EngineOptions("m", chat_template=template, document_reuse="independent")
+    chat = ChatProcessor(tokenizer_from_folder(tiny), options)
+    prompt = chat.prompt(Conversation(messages(), documents=[{"text": "ab"}] * 20))
+    found = [prompt[a:b] for a, b in pairwise(prompt.passage_bounds)]
+    assert found == [f"[{i}] ab.\n" for i in range(20)]
+
+
 def test_what_cannot_be_joined_is_refused_by_name(tiny, tmp_path):
     for family, cause in [("qwen3.5", "hybrid"), ("mistral", "hybrid"), ("gpt2", "rotated")]:
         folder = save_model(tmp_path / family, CASES[family][0], **CASES[family][1])
         assert cause in refusal(folder, document_reuse="independent")
         with open_llm(folder) as llm, pytest.raises(RequestError, match=cause):
             ask(llm, ["ABC"])
+    assert "is off" in refusal(tiny, enable_prefix_caching=False, document_reuse="independent")
     assert "native CPU" in refusal(tiny, backend="torch", document_reuse="independent")
     with open_llm(tiny, max_total_tokens=560) as llm:
         for names, params, cause in [

@@ -32,7 +32,7 @@ from sapwood.engine.messages import (
     EngineOutput,
     EngineStats,
 )
-from sapwood.engine.scheduling.joining import JoinedSequence
+from sapwood.engine.scheduling.joining import JoinedSequence, sum_cached
 from sapwood.engine.scheduling.scheduler import Grant, LaunchedChunk, Scheduler
 from sapwood.engine.scheduling.sequence import SequenceState, Status
 from sapwood.engine.scheduling.token_budget import TokenBudget
@@ -100,9 +100,12 @@ class EngineCore:
                     if sequence := self.sequences.get(request_id):
                         self.abort(sequence)
             case CountCached(spec, partition):
-                keys = spec.prompt.keys()
-                hit = self.scheduler.cache.match(partition, keys, len(keys))
-                return CachedTokens(hit.num_tokens, max(hit.num_tokens, hit.num_matched))
+                match = self.scheduler.cache.match
+                hits = (match(partition, x, len(x)) for x in spec.prompt.cached_as())
+                counts = [
+                    CachedTokens(x.num_tokens, max(x.num_tokens, x.num_matched)) for x in hits
+                ]
+                return sum_cached(spec.prompt, counts)
             case ClearCache():
                 return self._clear_cache()
         return None
@@ -167,7 +170,8 @@ class EngineCore:
     def count_in_tiers(self, spec: RequestSpec, partition: Hashable) -> dict[str, CachedTokens]:
         """For any thread but the engine's: it waits for the stores."""
         tiers = self.scheduler.tiers
-        return tiers.count(partition, spec.prompt.keys()) if tiers else {}
+        counts = [tiers.count(partition, x) if tiers else {} for x in spec.prompt.cached_as()]
+        return {tier: sum_cached(spec.prompt, [x[tier] for x in counts]) for tier in counts[0]}
 
     def close(self, *, flushes: bool) -> None:
         """`flushes` first writes to the tiers all that they lack."""

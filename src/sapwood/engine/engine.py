@@ -4,7 +4,6 @@ import atexit
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from dataclasses import replace
 from queue import SimpleQueue
 from typing import Protocol
 
@@ -14,7 +13,6 @@ from sapwood.core.outputs import Update
 from sapwood.engine.core import EngineCore
 from sapwood.engine.inputs.group import RequestGroup
 from sapwood.engine.inputs.processor import InputProcessor
-from sapwood.engine.inputs.prompt import Prompt
 from sapwood.engine.inputs.spec import RequestSpec
 from sapwood.engine.messages import (
     AbortRequests,
@@ -96,21 +94,8 @@ class Engine:
         return stats._replace(num_waiting=stats.num_waiting + self._tracker.num_held_back)
 
     def count_cached(self, spec: RequestSpec) -> dict[str, CachedTokens]:
-        """How many of a prompt's first tokens each tier holds. Nothing runs or changes.
-
-        Passages that are computed apart are usable wherever they stand.
-        """
-        if not (bounds := spec.prompt.passage_bounds):
-            return self._client.count_cached(spec)
-        totals: dict[str, CachedTokens] = {}
-        for index, start in enumerate(bounds[:-1]):
-            alone = replace(spec, prompt=Prompt(spec.prompt.alone(index)))
-            for tier, own in self._client.count_cached(alone).items():
-                if index:
-                    (usable, matched), more = totals[tier], max(0, own.usable - bounds[0])
-                    own = CachedTokens(usable + more, matched + more * (matched == start))
-                totals[tier] = own
-        return totals
+        """How many of a prompt's tokens each tier holds. Nothing runs or changes."""
+        return self._client.count_cached(spec)
 
     def clear_cache(self) -> bool:
         """Empties all tiers but storage, which others may share. False if there are requests."""

@@ -43,6 +43,8 @@ def start_threads(options: EngineOptions) -> _native.Device:
         logger.warning(
             "--threads %d is more than the %d processors here, which is slow", num_threads, most
         )
+    if name not in (usable := _native.instruction_sets()):
+        raise LoadError(f"--instruction-set {name} cannot run here; {', '.join(usable)} can")
     nodes = machine.spread_threads(num_threads)
     try:
         device = _native.Device(name, num_threads, nodes)

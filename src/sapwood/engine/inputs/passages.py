@@ -29,7 +29,10 @@ class PassageProcessor:
             (has_images, "the chat has images"),
             (params.prompt_logprobs is not None, "prompt_logprobs needs every token's logits"),
             (prompt.num_truncated, "truncate_prompt_tokens has cut the prompt"),
-            (len(text.passage_bounds) > MAX_PASSAGES + 1, f"it takes {MAX_PASSAGES} documents"),
+            (
+                len(text.passage_bounds) > MAX_PASSAGES + 1,
+                f"it takes at most {MAX_PASSAGES} documents",
+            ),
         ):
             if is_refused:
                 raise _refuse(problem)

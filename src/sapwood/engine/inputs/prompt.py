@@ -46,13 +46,16 @@ class Prompt:
     @property
     def num_borrowed(self) -> int:
         """The most tokens of cache that it takes besides its own, for one passage at a time."""
-        bounds = self.passage_bounds
-        return bounds[0] + max(b - a for a, b in pairwise(bounds[1:])) + 2 * PAGE_TOKENS
+        return max(b - a for a, b in pairwise(self.passage_bounds[1:])) + 3 * PAGE_TOKENS
 
     def alone(self, index: int) -> list[int]:
         """One passage's tokens, after those that precede all the passages."""
         first, (start, end) = self.passage_bounds[0], self.passage_bounds[index : index + 2]
         return self.token_ids[:first] + self.token_ids[start:end]
+
+    def cached_as(self) -> list[list[int]]:
+        """The prefixes under which the cache would hold it: its keys, or each passage alone."""
+        return list(map(self.alone, range(len(self.passage_bounds) - 1))) or [self.keys()]
 
     def keys(self) -> list[int]:
         """The tokens as the prefix cache knows them, with digests for image placeholders."""

@@ -18,7 +18,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sapwood.cache.page_table import PageTable
+from sapwood.cache.page_table import CachedTokens, PageTable
 from sapwood.core.batch import Chunk, SampledToken, SampleSpec
 from sapwood.core.executor import JoiningExecutor
 from sapwood.engine.inputs.prompt import Prompt
@@ -29,6 +29,15 @@ from sapwood.text.grammar_matcher import GrammarMatcher
 
 MAX_WEIGHING_TOKENS = 64  # Only the prompt's last tokens have a say in what is computed again.
 UNCACHED_KEY = 1 << 100  # Larger than any token id.
+
+
+def sum_cached(prompt: Prompt, counts: Sequence[CachedTokens]) -> CachedTokens:
+    """From a count for each of `prompt.cached_as()`. A passage is usable wherever it stands."""
+    usable, matched = counts[0]
+    for start, own in zip(prompt.passage_bounds[1:], counts[1:], strict=False):
+        more = max(0, own.usable - prompt.passage_bounds[0])
+        usable, matched = usable + more, matched + more * (matched == start)
+    return CachedTokens(usable, matched)
 
 
 class PassageSequence(SequenceState):

@@ -150,6 +150,7 @@ def open_core(
     max_rank = adapters.max_rank if adapters else None
     cache_tokens = cache.num_pages * cache.page_tokens
     refusal = getattr(executor, "join_refusal", "only the native CPU backend can join passages")
+    refusal = refusal or (None if cache.enabled else "prefix caching is off")
     if refusal and options.document_reuse == "independent":
         raise LoadError(f"--document-reuse independent is not supported: {refusal}")
     return core, tower, CoreLimits(max_model_len, max_running, max_rank, cache_tokens, refusal)
