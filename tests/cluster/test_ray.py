@@ -33,6 +33,7 @@ def test_from_start_to_sigterm(island, tiny):
     flags = "--device cpu --dp 2 --threads 1 --kv-cache-memory-bytes 50M --shutdown-timeout 600"
     server = Remote(island, tiny, *flags.split(), env={"http_proxy": "http://127.0.0.1:9"})
     assert server.wait_for(2).call("/-/healthz") == (200, "success")  # Serve's proxy answers.
+    assert {os.getpriority(os.PRIO_PROCESS, x) for x in server.pids("")} == {os.nice(0)}
     with closing(server.begin("/version", None, "GET", {"x-request-id": "mine"})) as connection:
         assert connection.getresponse().headers.get_all("x-request-id") == ["mine"]
     assert server.call("/" + "x" * 9000)[0] == 414

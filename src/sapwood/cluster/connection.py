@@ -35,6 +35,8 @@ def prepare(address: str | None) -> None:
         # still listen on every interface, hence the token.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        # Ray would run replicas and proxies at niceness 15, behind all else on the machine.
+        os.environ.setdefault("RAY_worker_niceness", "0")
         # Ray warns about its own use of its deprecated parts.
         os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")
 
