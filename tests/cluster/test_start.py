@@ -104,6 +104,16 @@ def test_too_few_gpus_are_refused_and_not_waited_for():
         place(*options("--device cuda --dp 3 --tp 2"), {"GPU": 4})
 
 
+def test_replicas_on_tpus_are_refused():
+    with pytest.raises(LoadError, match="--device tpu has no replicas"):
+        place(*options("--device tpu --dp 2"), {})
+
+
+@pytest.mark.parametrize("backend", ["native", "jax"])
+def test_a_clusters_gpus_are_left_to_backends_that_use_them(backend):
+    assert place(*options(f"--ray-address auto --backend {backend}"), {"GPU": 4}).device == "cpu"
+
+
 def test_replicas_do_not_draw_the_same_replies():
     engine, cluster = options("--device cpu --dp 2 --seed 7")
     assert [place(engine, cluster, {}).fit(engine, rank).seed for rank in range(2)] == [7, 8]

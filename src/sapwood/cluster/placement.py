@@ -7,6 +7,7 @@ from typing import Any
 
 from sapwood.backends import machine
 from sapwood.backends.choice import resolve
+from sapwood.backends.registry import all_backends
 from sapwood.core.cluster_options import ClusterOptions
 from sapwood.core.errors import LoadError
 from sapwood.core.options import EngineOptions
@@ -61,10 +62,13 @@ def place(
     """Chooses each replica's resources. `offered` is those of all Ray's machines, if known."""
     is_local, most, size = cluster.ray_address is None, cluster.bounds[2], engine.num_ranks
     num_gpus, device = int((offered or {}).get("GPU", 0)), engine.device
+    if device == "tpu":
+        raise LoadError("--device tpu has no replicas: run one server on each TPU host")
     if device == "auto" and (is_local or offered is None):
         device = resolve(EngineOptions(engine.model, backend=engine.backend)).device
     elif device == "auto":
-        device = "cuda" if num_gpus and engine.backend != "native" else "cpu"
+        takes_gpu = engine.backend == "auto" or "cuda" in all_backends()[engine.backend].devices
+        device = "cuda" if num_gpus and takes_gpu else "cpu"
     spans = size > 1 and not is_local and engine.distributed_executor_backend != "mp"
     if is_local and engine.distributed_executor_backend == "ray":
         logger.warning("--distributed-executor-backend ray has no effect without --ray-address")
