@@ -61,7 +61,7 @@ class Proxy:
 
     def __init__(self, cluster):
         self._cluster, self.balancer = cluster, Balancer()
-        self.ingress = Ingress(self, self._call_peers)
+        self.ingress = Ingress(self, self._call_peers, lambda: cluster.is_stopping)
         self._bound = listening.bind(cluster.server)
         self._bound.listen()
         self.port = self._bound.getsockname()[1]
@@ -102,7 +102,7 @@ class Cluster:
         self.server = ServerOptions(port=0, served_model_name=["m"], **server)
         self._stack, self._size, self._adapter_changes = ExitStack(), size, set()
         self.on_loop = self._stack.enter_context(anyio.from_thread.start_blocking_portal()).call
-        self.replicas, self.proxies = {}, []
+        self.replicas, self.proxies, self.is_stopping = {}, [], False
         self.key = (self.server.api_key or ["none"])[0]
         for letter in "abcd"[:size]:
             self.add(letter)

@@ -255,9 +255,22 @@ def test_a_request_that_kills_replicas_is_given_up(tiny):
         assert sum(x.service.is_alive for x in cluster.replicas.values()) == 1
 
 
+def test_a_request_that_outlasts_the_shutdown_timeout_is_not_retried(tiny):
+    with Cluster(tiny, size=1, shutdown_timeout=0) as cluster:
+        holding(cluster)
+        connection = cluster.begin(COMPLETE, SHORT)
+        busy = busy_one(cluster)
+        cluster.is_stopping = True
+        cluster.keep({})
+        status, body = finish(connection)
+        busy.release()
+    assert status == 503 and "the server is stopping" in body["error"]["message"]
+
+
 def test_with_no_replica_requests_wait_for_one_but_not_for_ever(cluster, monkeypatch):
     cluster.keep({})
     assert [cluster.call(path)[0] for path in ("/health", "/flush_cache")] == [503, 503]
+    assert cluster.call("/health", None, "HEAD")[0] == 503
     waiting = cluster.begin(COMPLETE, SHORT)
     assert "sapwood:replicas 0.0" in cluster.call("/metrics")[1]
     cluster.add("c")

@@ -3,22 +3,19 @@
 import hashlib
 from typing import Any
 
-from fastapi import Request, Response
 from pydantic import ValidationError
 from ray import serve
 from ray.experimental import internal_kv
 from ray.serve.config import AutoscalingConfig
 
 from sapwood.cluster.connection import log_as
-from sapwood.cluster.ingress import STARTING
 from sapwood.cluster.placement import Placement
 from sapwood.cluster.replica import Replica
 from sapwood.cluster.router import PrefixRouter
 from sapwood.core.cluster_options import ClusterOptions
-from sapwood.core.errors import BusyError, LoadError
+from sapwood.core.errors import LoadError
 from sapwood.core.options import EngineOptions
 from sapwood.core.server_options import ServerOptions
-from sapwood.server.errors import unavailable
 
 # Serve copies by value the module that this path names, so the path must not be the router's own.
 ROUTER = f"{__name__}.{PrefixRouter.__name__}"
@@ -71,10 +68,6 @@ class ServeReplica(Replica):
         log_as(f"replica {(name := context.replica_tag)}")
         changes = AdapterChanges(context.app_name, engine)
         super().__init__(name, placement.fit(engine, context.rank.rank), server, cluster, changes)
-
-    async def __call__(self, request: Request) -> Response:
-        """Serve sends a request here only if it came before its proxy had an ingress."""
-        return unavailable(request.scope, BusyError(STARTING))
 
     async def record_replica_metadata(self) -> dict[str, Any]:
         return self.settings

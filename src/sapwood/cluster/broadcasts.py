@@ -37,8 +37,7 @@ class Broadcasts:
         self._replicas, self._balancer, self._peers = replicas, replicas.balancer, peers
         self._changing = asyncio.Lock()
         self.routes: dict[tuple[str, str], Callable[[HttpRequest], Awaitable[Response]]] = {
-            ("GET", "/health"): self._health,
-            ("GET", "/ping"): self._health,
+            **{(x, path): self._health for x in ("GET", "HEAD") for path in ("/health", "/ping")},
             ("POST", "/ping"): self._health,
             ("GET", "/metrics"): self._metrics,
             ("GET", "/server_info"): self._server_info,

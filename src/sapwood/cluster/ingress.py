@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, aclosing
 from typing import Any
 
@@ -36,8 +37,13 @@ STARTING = "the server is starting; try again soon"
 class Ingress:
     """An ASGI application in front of the replicas, which takes its settings from them."""
 
-    def __init__(self, replicas: Replicas, call_peers: CallPeers) -> None:
-        self._replicas, self._balancer = replicas, replicas.balancer
+    def __init__(
+        self,
+        replicas: Replicas,
+        call_peers: CallPeers,
+        is_stopping: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._replicas, self._balancer, self._is_stopping = replicas, replicas.balancer, is_stopping
         self.peers = Peers(self._balancer, call_peers)
         self._broadcasts = Broadcasts(replicas, self.peers)
         self._server: dict[str, Any] = {}
@@ -133,6 +139,8 @@ class Ingress:
                         if not is_whole:
                             raise ReplicaLostError("its engine has stopped")
             except (ReplicaLostError, TimeoutError):
+                if self._is_stopping():  # No replica will come to take a retry.
+                    raise BusyError("the request failed: the server is stopping") from None
                 if not route.replica:
                     raise BusyError("the request failed: no replica is ready") from None
                 self._balancer.suspend(route.replica)

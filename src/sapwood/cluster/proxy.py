@@ -37,9 +37,13 @@ def attach(actor: Any, deployment: Any) -> None:
             return
         log_as("proxy")
         replicas = ServeReplicas(DeploymentHandle(deployment.name, deployment.app_name))
-        _ingresses[deployment] = Ingress(replicas, _OtherProxies(actor._node_id, deployment).call)
+        others = _OtherProxies(actor._node_id, deployment)
+        _ingresses[deployment] = Ingress(replicas, others.call, is_stopping)
         HTTPProxy.__call__ = _call  # type: ignore[method-assign]
         actor._start_http_server_task.add_done_callback(limit_connections)
+
+    def is_stopping() -> bool:
+        return deployment not in actor.proxy_router.endpoints  # Serve drops the route, then drains.
 
     def limit_connections(starting: asyncio.Task[Any]) -> None:
         if actor.proxy_router.endpoints.keys() <= _ingresses.keys():  # Others' are left alone.

@@ -13,6 +13,7 @@ from ray.serve.request_router import PendingRequest, RequestRouter, RunningRepli
 
 from sapwood.cluster.balancer import Balancer, Route
 from sapwood.cluster.calls import HttpRequest, ReplicaLostError, ResponseChunk
+from sapwood.cluster.ingress import STARTING
 from sapwood.core.errors import BusyError, first_line
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,12 @@ MAX_GRPC_BYTES = 1 << 20  # Larger bodies go by Ray's object store, which has no
 
 # By deployment. Serve makes the router, so this is how it shares its state with the ingress.
 _balancers = defaultdict[Any, Balancer](Balancer)
+
+
+class _StartingError(BackPressureError):
+    """Serve's proxy answers this with 503, its message and `Retry-After`."""
+
+    message = STARTING
 
 
 class PrefixRouter(RequestRouter):
@@ -54,6 +61,8 @@ class PrefixRouter(RequestRouter):
         self, pending_request: PendingRequest, *, is_retry: bool = False
     ) -> RunningReplica:
         """Skips Serve's queue for a call that need not wait."""
+        if self._handle_source == "PROXY":  # The request came before its proxy had an ingress.
+            raise _StartingError(0, 0, retry_after_s=1)
         route = pending_request.args[-1]
         if isinstance(route, Route) and not is_retry and (name := self._balancer.choose(route)):
             return self._by_name[name]
