@@ -255,13 +255,17 @@ def test_a_request_that_kills_replicas_is_given_up(tiny):
         assert sum(x.service.is_alive for x in cluster.replicas.values()) == 1
 
 
-def test_a_request_that_outlasts_the_shutdown_timeout_is_not_retried(tiny):
+@pytest.mark.parametrize("is_in_proxy", [True, False])
+def test_a_request_that_outlasts_the_shutdown_timeout_is_not_retried(tiny, is_in_proxy):
     with Cluster(tiny, size=1, shutdown_timeout=0) as cluster:
         holding(cluster)
         connection = cluster.begin(COMPLETE, SHORT)
         busy = busy_one(cluster)
-        cluster.is_stopping = True
-        cluster.keep({})
+        if is_in_proxy:
+            cluster.is_stopping = True
+            cluster.keep({})
+        else:
+            cluster.on_loop(cluster.proxies[0].ingress.abort)
         status, body = finish(connection)
         busy.release()
     assert status == 503 and "the server is stopping" in body["error"]["message"]

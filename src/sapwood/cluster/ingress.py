@@ -47,7 +47,7 @@ class Ingress:
         self.peers = Peers(self._balancer, call_peers)
         self._broadcasts = Broadcasts(replicas, self.peers)
         self._server: dict[str, Any] = {}
-        self._capture = ExitStack()
+        self._capture, self._routes = ExitStack(), set[Route]()
         self.is_ready = asyncio.Event()
         self._running = asyncio.create_task(self._run())
 
@@ -60,6 +60,12 @@ class Ingress:
         if self._server != (server := self._balancer.settings["server"]):
             self._server, self._app = server, self._checked(ServerOptions(**server))
         return await self._app(scope, receive, send)
+
+    def abort(self) -> None:
+        """Fails every open request, whether it runs or waits for a replica."""
+        self._is_stopping = lambda: True
+        for route in self._routes:
+            route.expire_in(0)
 
     def close(self) -> None:
         self._running.cancel()
@@ -120,6 +126,7 @@ class Ingress:
         """Serve retries until a replica takes a request. This goes on until its reply begins."""
         num_deaths, has_begun, is_whole = 0, False, False
         while not is_whole:
+            self._routes.add(route)
             try:
                 async with (
                     asyncio.timeout(balancer.MAX_WAIT_S) as route.deadline,
@@ -150,6 +157,7 @@ class Ingress:
                     raise BusyError(f"the request failed: {how}") from None
                 self._balancer.counts["retried", "lost"] += 1
             finally:
+                self._routes.discard(route)
                 self._balancer.release(route)
 
     def _has_room_elsewhere(self, route: Route) -> bool:

@@ -1,5 +1,6 @@
 """`sapwood serve` with replicas: runs the application until a signal comes."""
 
+import asyncio
 import logging
 import re
 import signal
@@ -116,11 +117,19 @@ async def _listen(handle: Any, bound: socket.socket, title: str, server: ServerO
     async def call_no_peers(*_: Any) -> list[Any]:
         return []
 
+    async def limit_draining() -> None:
+        while not http.should_exit:
+            await asyncio.sleep(listening.SIGNAL_POLL_S)
+        await asyncio.sleep(server.shutdown_timeout)
+        ingress.abort()
+
     with closing(Ingress(ServeReplicas(handle), call_no_peers)) as ingress:
         await ingress.is_ready.wait()
         http = listening.create_server(ingress, server, RelayHttpProtocol)
         listening.listen(bound, title, is_secure=http.config.is_ssl)
+        draining = asyncio.create_task(limit_draining())
         await http.serve([bound])
+        draining.cancel()
 
 
 def _deploy(application: Any, name: str, route_prefix: str | None) -> Any:
