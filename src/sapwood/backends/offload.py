@@ -130,7 +130,7 @@ class OffloadPlanner:
 
 def report_unused(options: EngineOptions, plan: Offload) -> None:
     """Warns of the options that only a split would have used."""
-    if (options.cpu_moe or options.n_cpu_moe) and not any(plan):
+    if (options.cpu_moe or options.n_cpu_moe) and not plan.num_expert_layers:
         flag = "--cpu-moe" if options.cpu_moe else "--n-cpu-moe"
         logger.warning("%s has no effect: those layers have no experts", flag)
     given = {

@@ -55,6 +55,8 @@ def layer_count(text: str) -> int | str | None:
     """As in llama.cpp, -1 is auto, and any lower number is all."""
     if text in ("auto", "-1"):
         return None
+    if text != "all" and not text.removeprefix("-").isdecimal():
+        raise ValueError("expected a number, all or auto")
     return "all" if text == "all" or int(text) < 0 else int(text)
 
 

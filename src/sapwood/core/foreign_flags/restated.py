@@ -255,7 +255,7 @@ def restate_together(ours: Settings, theirs: Mapping[str, Any]) -> Settings:
         ours.setdefault("n_gpu_layers", "all")
     for flag in (f"--{x}".replace("_", "-") for x in _EXPERT_SIZES):
         if str(theirs.get(flag, 1)) not in ("1", str(ours.get("tensor_parallel_size"))):
-            logger.warning("%s is taken to be --tensor-parallel-size", flag)
+            logger.warning("%s has no effect: --tensor-parallel-size divides the experts", flag)
     # With this flag, SGLang's --dp-size divides the GPUs of --tp-size, and does not multiply them.
     if theirs.get("--enable-dp-attention") and ours.pop("data_parallel_size", None):
         logger.warning("--dp-size has no effect beside --enable-dp-attention: one replica starts")

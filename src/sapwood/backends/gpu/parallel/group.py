@@ -32,5 +32,7 @@ class RankGroup:
 
     def _gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty(self.size * len(x), x.shape[1])
-        distributed.all_gather_into_tensor(gathered, x.contiguous(), self.process_group)
+        # PyTorch 2.13 has renamed it, and warns of the old name.
+        gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+        gather(gathered, x.contiguous(), self.process_group)
         return gathered.view(self.size, *x.shape)
