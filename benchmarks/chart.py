@@ -17,7 +17,7 @@ def leads():
     text = (DOCS / "performance.md").read_text()
     for title in SECTIONS:
         table = re.search(rf"## {title}\n.*?\n(\|.*?)\n\n", text, re.DOTALL)[1]
-        for name, lead in re.findall(r"^\| ([^|:]+).*\| ([\d.]+)x \|$", table, re.MULTILINE):
+        for name, lead in re.findall(r"^\| ([^|]+).*\| ([\d.]+)x \|$", table, re.MULTILINE):
             yield name.strip().replace("`", ""), float(lead)
 
 
@@ -28,8 +28,7 @@ def main():
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + WIDTH + 60}" '
         f'height="{bottom + 8}" font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
-        f'<text x="{LEFT}" y="{ROW}" font-weight="bold">Speed over the faster of ik_llama.cpp and '
-        "llama.cpp (dashed)</text>",
+        f'<text x="{LEFT}" y="{ROW}" font-weight="bold">Speed over ik_llama.cpp (dashed)</text>',
     ]
     for index, (name, lead) in enumerate(rows):
         y, length = ROW * (index + 2), round(lead * scale)

@@ -91,6 +91,12 @@ def test_an_open_loop_counts_the_wait_in_a_queue(bench):
     assert run["goodput_per_s"] <= run["offered_per_s"] == 1
 
 
+def test_any_workload_takes_adapters_in_turn(bench):
+    with Mock(models=("base", "a", "b")) as mock:
+        bench(mock.url, "--cache cold --requests 4 --output-tokens 1 --adapters a,b")
+    assert Counter(x.body["model"] for x in mock.served) == {"a": 2, "b": 2}
+
+
 def test_agents_take_turns_on_adapters_and_broken_outputs_fail(bench):
     flags = "--workload agent --cache cold --requests 12 --concurrency 1 --adapters a,b"
     with Mock(models=("base", "a", "b"), faults={0: "prose", 2: "prose"}) as mock:

@@ -76,7 +76,7 @@ class BenchOptions(Options):
     )
     turns: int = option(3, "requests in each of the agent's conversations", parse=count)
     adapters: list[str] | None = option(
-        None, "a,b,...: adapters that the agent's conversations take in turn", parse=several(str)
+        None, "a,b,...: adapters that the conversations take in turn", parse=several(str)
     )
     extra_body: dict[str, Any] | None = option(
         None, "JSON object of fields to set in each request; null removes one", parse=json_object
@@ -124,7 +124,7 @@ class BenchOptions(Options):
             (self.trace and sizes, "--trace brings its own requests: drop --workload and sizes"),
             (self.speed and not self.trace, "--speed needs --trace"),
             (self.burst and not self.rate, "--burst needs --rate"),
-            (self.adapters and self.workload != "agent", "--adapters needs --workload agent"),
+            (self.adapters and self.trace, "--adapters applies to a workload, not to --trace"),
             (self.warm_up and self.workload != "passages", "--warm-up needs --workload passages"),
             (self.find_capacity and not self.slo, "--find-capacity needs --slo"),
             (
