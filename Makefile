@@ -93,5 +93,5 @@ clean:
 	touch $@
 
 .venv/dev: pyproject.toml CMakeLists.txt $(CXX_SOURCES) | .venv/pyvenv.cfg
-	"$(BIN)/pip" install --no-compile --editable ".[dev]"
+	"$(BIN)/pip" install --editable ".[dev]"
 	touch $@ .venv/installed

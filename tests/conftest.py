@@ -38,7 +38,8 @@ def pytest_collection_modifyitems(config, items):
     seen, kept, dropped = Counter(), [], []
     for item in items:
         sweep, test = item.get_closest_marker("sweep"), item.nodeid.partition("[")[0]
-        (dropped if sweep and seen[test] % sweep.args[0] else kept).append(item)
+        stride = sweep.args[0] if sweep else 1
+        (kept if stride and seen[test] % stride == 0 else dropped).append(item)
         seen[test] += 1
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept

@@ -76,6 +76,7 @@ def test_a_head_that_is_not_tied_to_the_embeddings(tmp_path):
         check(model, tmp_path / "adapter", reference, 0.004, backend=backend)
 
 
+@pytest.mark.sweep(0)
 def test_triton_and_tensor_parallelism(tiny, tmp_path):
     reference = save_adapter(tiny, tmp_path, rank_pattern={"v_proj": 17})
     small = {"max_lora_rank": 32, "max_num_seqs": 1, "enforce_eager": True}

@@ -53,6 +53,7 @@ def test_every_dialect_plays_the_same_turn_streamed_or_not(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("kind", [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel])
+@pytest.mark.sweep(3)
 def test_the_agents_sdk(server, kind, stream):
     agents.set_tracing_disabled(True)
     asked = []

@@ -82,6 +82,7 @@ def test_every_finished_output_fits_its_schema(llm):
 
 
 @pytest.mark.parametrize("form", ["hermes", "qwen3_coder", "llama3", "mistral", "pythonic"])
+@pytest.mark.sweep(2)
 def test_every_finished_call_fits_its_tool(llm, form, monkeypatch):
     template = "{{ messages[-1].content }}"  # Leaves the tools out, to keep the prompt short.
     options = EngineOptions("m", tool_call_parser=form, chat_template=template)

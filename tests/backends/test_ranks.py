@@ -210,6 +210,7 @@ def is_running(pid):
 
 
 @pytest.mark.parametrize("victim", ["rank", "server"])
+@pytest.mark.sweep(2)
 def test_no_process_outlives_the_death_of_another(tiny, victim):
     command = [sys.executable, "-m", "sapwood", "serve", tiny, "--port", "0", "-tp", "2"]
     command += ["--backend", "torch", "--device", "cpu", "--kv-cache-memory-bytes", "8M"]

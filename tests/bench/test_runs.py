@@ -93,7 +93,7 @@ def test_an_open_loop_counts_the_wait_in_a_queue(bench):
 
 def test_any_workload_takes_adapters_in_turn(bench):
     with Mock(models=("base", "a", "b")) as mock:
-        bench(mock.url, "--cache cold --requests 4 --output-tokens 1 --adapters a,b")
+        bench(mock.url, "--cache cold --requests 4 --output-tokens 2 --adapters a,b")
     assert Counter(x.body["model"] for x in mock.served) == {"a": 2, "b": 2}
 
 

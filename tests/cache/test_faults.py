@@ -134,6 +134,7 @@ main(["serve", "--port", "0", "--device", "cpu", *sys.argv[2:]])
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.sweep(2)
 def test_a_signal_during_a_write(tiny, tmp_path, monkeypatch, signal_number):
     is_killed = signal_number == signal.SIGKILL
     command = [sys.executable, "-c", SLOW_SERVER, "60" if is_killed else "0.05", tiny]

@@ -20,7 +20,7 @@ def model(request, tiny, tiny_gguf, tmp_path_factory):
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(5)
 def test_same_bits(model, isa):
     def start(num_pages, **options):
         options = EngineOptions(

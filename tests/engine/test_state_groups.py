@@ -195,6 +195,7 @@ def random_request(engine, rng):
 
 @any_layout
 @either_way
+@pytest.mark.sweep(5)
 def test_pages_balance_and_answers_hold_whatever_happens(layout, runs_ahead):
     num_preemptions = num_hits = num_accepted = num_restored = 0
     for seed in range(20):

@@ -59,6 +59,7 @@ def engine(request, model, tmp_path_factory):
     engine.core.close(flushes=False)
 
 
+@pytest.mark.sweep(2)
 def test_logprobs_equal_transformers(model, engine):
     output = engine.run(TOKENS, SamplingParams(max_tokens=0, prompt_logprobs=5), cache_salt="own")
     for row, scored in zip(model.expected[:-1], output.prompt_logprobs, strict=True):
@@ -66,6 +67,7 @@ def test_logprobs_equal_transformers(model, engine):
         np.testing.assert_allclose(found, row[list(ids)], atol=2e-4)
 
 
+@pytest.mark.sweep(2)
 def test_hits_drafts_preemption_and_storage_change_nothing_and_compile_nothing(model, engine):
     rng, cache = random.Random(0), engine.scheduler.cache
     for _ in range(2):
@@ -89,6 +91,7 @@ def test_hits_drafts_preemption_and_storage_change_nothing_and_compile_nothing(m
     assert compilations == []
 
 
+@pytest.mark.sweep(2)
 def test_a_step_writes_the_cache_in_place(engine):
     executor = engine.core.executor
 

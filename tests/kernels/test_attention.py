@@ -86,6 +86,7 @@ class Case:
 
 
 @pytest.mark.parametrize("shape", [*SHAPES, *VARIANTS], ids=str)
+@pytest.mark.sweep(2)
 def test_attention_is_right_and_has_the_same_bits_however_it_is_cut(isa, rng, shape):
     shape, extras = VARIANTS.get(shape, (shape, {}))
     case, num_pages = Case(rng, *shape, **extras), LENGTH // PAGE

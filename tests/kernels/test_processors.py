@@ -80,7 +80,7 @@ def test_a_process_that_is_refused_amx_falls_back():
     ("processor", "expected"),
     [("Nehalem", "portable"), ("IvyBridge", "portable"), ("Haswell", "avx2 portable")],
 )
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(3)
 def test_an_older_processor_falls_back(processor, expected):
     command = ["qemu-x86_64", "-cpu", processor, sys.executable, "-c", STEP]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

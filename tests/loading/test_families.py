@@ -37,7 +37,7 @@ def test_the_cpu_backend_as_saved_and_as_published(case, tmp_path):
         case.family.assert_matches(case.family.publish(case.folder, tmp_path / "hub"), reference)
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 def test_the_gpu_backend(case):
     reference = case.family.reference_model(case.folder, "eager")
     case.family.assert_matches(case.folder, reference, backend="torch")
@@ -51,7 +51,7 @@ def test_two_ranks(case):
     assert own_bytes < 0.8 * all_bytes
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 def test_same_bits_in_a_crowd_with_hits_drafts_preemption_and_a_restart(case, tmp_path):
     # Two tokens alone repeat themselves, so drafts are made, and some are right.
     params = SamplingParams(max_tokens=24, logprobs=2, allowed_token_ids=[60, 51], seed=0)

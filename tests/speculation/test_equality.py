@@ -83,6 +83,7 @@ def test_same_tokens_on_the_gpu_backend(drafting):
     assert engine.core.draft_policy.num_accepted > 5
 
 
+@pytest.mark.sweep(0)
 def test_a_head_drafts_under_tensor_parallelism(fitted):
     *_, model, config = fitted("eagle3")
     params, options = SamplingParams(temperature=0, max_tokens=30), {"backend": "torch"}
@@ -97,6 +98,7 @@ def test_a_head_drafts_under_tensor_parallelism(fitted):
     assert draft_policy.num_accepted > 5
 
 
+@pytest.mark.sweep(0)
 def test_a_real_model_quoting_and_calling_tools(smollm):
     text = "Sapwood carries water from the roots to the leaves, and later becomes heartwood."
     tool = {"name": "note", "parameters": {"properties": {"text": {"type": "string"}}}}

@@ -20,6 +20,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.sweep(5)
 def test_draft_logits_match_pytorch(fitted, method, backend):
     check_draft_logits(*fitted(method)[1:], backend)
 

@@ -156,7 +156,7 @@ class Driver:
     def add(self, prompt, params=None, **options):
         """Returns the first choice's sequence."""
         if not isinstance(params, SamplingParams):
-            params = SamplingParams(max_tokens=params or 1)
+            params = SamplingParams(max_tokens=params or 1, ignore_eos=True)
         specs = self.input_processor.add(group := RequestGroup(), prompt, params, **options)
 
         def listen(update):
